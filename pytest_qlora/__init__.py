@@ -1,0 +1,9 @@
+"""Prove a QLoRA fine-tune before it ships.
+
+Public: the names here and those that `checks`, `faults`, `stats` and `training` export. The rest may change.
+Every pytest run on the machine imports this module, so it must load nothing beyond the standard library.
+"""
+
+from pytest_qlora.core.units import GiB, MiB
+
+__all__ = ["GiB", "MiB"]
