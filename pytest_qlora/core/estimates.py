@@ -1,0 +1,25 @@
+"""Memory by arithmetic, for the ways of training and serving that are not traced."""
+
+from typing import NamedTuple
+
+
+class Footprint(NamedTuple):
+    weights: int
+    optimizer: int
+    gradients: int
+    activations: int
+
+
+def full_fine_tuning(parameters: int, activations: int = 0) -> Footprint:
+    """18 bytes a parameter: 16-bit weights, AdamW's two moments and master copy, and 32-bit gradients."""
+    return Footprint(2 * parameters, 12 * parameters, 4 * parameters, activations)
+
+
+def per_gpu(footprint: Footprint, *, gpus: int, stage: int) -> int:
+    """ZeRO's stage 1 shards the optimizer, 2 the gradients too, and 3, like FSDP, the weights as well."""
+    shardable = (footprint.optimizer, footprint.gradients, footprint.weights)
+    return -(-sum(shardable[:stage]) // gpus) + sum(shardable[stage:]) + footprint.activations
+
+
+def concurrent_requests(cache_bytes: int, *, bytes_per_token: int, tokens: int) -> int:
+    return max(0, cache_bytes) // (bytes_per_token * tokens)

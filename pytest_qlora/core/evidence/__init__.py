@@ -1,0 +1,1 @@
+"""What measurements find. Frozen, JSON-serializable, and free of absolute paths."""

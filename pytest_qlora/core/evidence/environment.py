@@ -1,0 +1,38 @@
+"""The machine and its libraries."""
+
+from pytest_qlora.core.frozen import Frozen
+
+
+class Trial(Frozen):
+    """Something that was really run."""
+
+    name: str
+    error: str | None = None
+
+
+class Stack(Frozen):
+    device: str
+    cuda: str | None
+    """The CUDA version that torch was built for."""
+    capability: tuple[int, int] | None
+    bf16: bool
+    matmul: Trial
+    attention: Trial
+    sdpa_backends: list[str]
+
+
+class Setting(Frozen):
+    stack: Stack
+    driver: str | None
+    """None where NVML finds no card."""
+    wants_4bit: bool
+    wants_int8: bool
+    wants_gpu: bool
+    variables: dict[str, str]
+    hub_kernels: bool
+    other_processes: dict[int, int]
+    """Bytes on the card, by process id."""
+    installed: dict[str, str]
+    lock: str | None
+    locked: dict[str, list[str]]
+    """The versions that the lock allows for each library of the training stack."""

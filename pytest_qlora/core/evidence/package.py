@@ -1,0 +1,56 @@
+"""A package's manifest, and what a fresh interpreter found in the package."""
+
+from typing import Any, Literal
+
+from pytest_qlora.core.evidence.cohorts import Generation
+from pytest_qlora.core.evidence.memory import MemoryTrace
+from pytest_qlora.core.frozen import Frozen
+
+MANIFEST = "qlora-package.json"
+
+
+class BaseIdentity(Frozen):
+    model: str
+    revision: str | None
+    weights_fingerprint: str
+
+
+class Quality(Frozen):
+    scorer: str
+    rows: int
+    base_score: float
+    adapter_score: float
+
+
+class Manifest(Frozen):
+    format: Literal[1] = 1
+    files: dict[str, str]
+    """SHA-256 of every other file of the package."""
+    base: BaseIdentity
+    dtype: str
+    quantization: dict[str, Any] | None
+    lora: dict[str, Any]
+    libraries: dict[str, str]
+    memory: MemoryTrace | None
+    quality: dict[str, Quality]
+
+
+class Replayed(Frozen):
+    cohort: str
+    line: int
+    judged: Generation
+    reloaded: Generation
+    logit_gap: float = 0.0
+    """Where the two first part, how far the judged token now lies below the best."""
+    logit_noise: float = 0.0
+    """How far that position's logits move when only the batch changes."""
+
+
+class CleanLoad(Frozen):
+    expected_files: dict[str, str]
+    found_files: dict[str, str]
+    expected_base: str
+    found_base: str
+    """Nothing is loaded unless these four agree."""
+    key_problems: list[str] = []
+    replayed: list[Replayed] = []

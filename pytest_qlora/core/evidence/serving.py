@@ -1,0 +1,59 @@
+"""An adapter as a server would read it, and what a running server answered."""
+
+from typing import Any
+
+from pytest_qlora.core.evidence.cohorts import Answer
+from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.recipe.shipping import Server
+
+
+class Servable(Frozen):
+    server: Server
+    version: str
+    """The release or commit whose source the rules were taken from."""
+    max_lora_rank: int
+    enable_embedding_modules: bool
+    config: dict[str, Any]
+    ranks: dict[str, int]
+    """By module, the rank that its tensors have."""
+    other_tensors: list[str]
+    """Keys that are neither an A nor a B."""
+    resized_vocabulary: bool
+    tied_embeddings: bool
+
+
+class Reply(Frozen):
+    text: str = ""
+    truncated: bool = False
+    tokens: int = 0
+    counted_by_server: bool = False
+    """Otherwise `tokens` is the number of chunks."""
+    first_token_seconds: float = 0
+    seconds: float = 0
+    """Both are of the attempt that succeeded."""
+    retried: list[str] = []
+    """What went wrong in each attempt that failed."""
+    answered: bool = True
+
+
+class Exchange(Frozen):
+    cohort: str
+    line: int
+    base: Answer
+    judged: Answer
+    had_room: bool
+    """The judged answer stopped before the last token that was allowed."""
+    reply: Reply
+    score: float | None
+    """None for a row of a likelihood cohort, and where no answer came."""
+
+
+class Served(Frozen):
+    url: str
+    model: str
+    concurrency: int
+    seconds: float
+    """From the first timed request to the last reply, waits before retries included."""
+    exchanges: list[Exchange]
+    score_ranges: dict[str, tuple[float, float]]
+    """For the cohorts that are scored on text."""

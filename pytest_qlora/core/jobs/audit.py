@@ -1,0 +1,35 @@
+"""Reading an adapter's tensors against its base's architecture."""
+
+from pytest_qlora.core.evidence.adapter_files import Contents
+from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.jobs.job import Job, ModelSpec, Pinned, PinnedRows, TrainerSpec
+
+
+class AuditJob(Job[Contents]):
+    runs = "pytest_qlora.worker.audit:audit"
+    evidence = Contents
+    uses_device = False
+
+    adapter: Pinned
+    base: Pinned | None
+    trust_remote_code: bool = False
+
+
+class LoneAuditJob(AuditJob):
+    """For a command with no other job, which need not wait for a fork server to import the trainers."""
+
+    runs = "pytest_qlora.worker.audit_alone:audit_alone"
+    fresh_interpreter = True
+
+
+class Unsaved(Frozen):
+    names: list[str]
+
+
+class UnsavedJob(Job[Unsaved]):
+    runs = "pytest_qlora.worker.unsaved:unsaved"
+    evidence = Unsaved
+
+    model: ModelSpec
+    trainer: TrainerSpec
+    rows: PinnedRows

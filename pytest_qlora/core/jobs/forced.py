@@ -1,0 +1,31 @@
+"""Jobs that score given answers, and generate nothing."""
+
+from pytest_qlora.core.evidence.cohorts import ForcedRows
+from pytest_qlora.core.jobs.job import Job, ModelSpec, Pinned, PinnedRows
+
+
+class ForcedJob(Job[ForcedRows]):
+    """The log-likelihood of each row's last answer, or of each of its `choices` in that place."""
+
+    runs = "pytest_qlora.worker.forced:likelihoods"
+    evidence = ForcedRows
+
+    model: ModelSpec
+    adapter: Pinned | None
+    rows: PinnedRows
+    batch_size: int
+    choices: list[list[str]] | None = None
+
+
+class DivergenceJob(Job[ForcedRows]):
+    """KL(base || model), along the base's own answers."""
+
+    runs = "pytest_qlora.worker.forced:divergences"
+    evidence = ForcedRows
+
+    model: ModelSpec
+    adapter: Pinned | None
+    rows: PinnedRows
+    batch_size: int
+    base: ModelSpec
+    answers: list[list[int]]

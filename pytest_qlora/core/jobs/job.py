@@ -1,0 +1,87 @@
+"""The base of all jobs, and the parts that many share."""
+
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Generic, TypeVar
+
+from pydantic import PlainSerializer, SerializationInfo
+
+from pytest_qlora.core.defaults import DeviceKind
+from pytest_qlora.core.files import json_digest
+from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.recipe import Dtype
+from pytest_qlora.core.rows import Row
+
+EvidenceT = TypeVar("EvidenceT", bound=Frozen)
+
+
+def _outside_the_key(value: Path | str, info: SerializationInfo) -> str | None:
+    return None if info.context == "key" else str(value)
+
+
+Place = Annotated[Path, PlainSerializer(_outside_the_key)]
+"""A path that is no part of a cache key: moving a project must not measure it again."""
+
+
+class Job(Frozen, Generic[EvidenceT]):
+    runs: ClassVar[str]
+    """The worker's `module:function`, which takes the job and returns its evidence."""
+    evidence: ClassVar[type[Frozen]]
+    fresh_interpreter: ClassVar[bool] = False
+    uses_device: ClassVar[bool] = True
+
+    label: Annotated[str, PlainSerializer(_outside_the_key)] = ""
+    """What progress lines and errors call it."""
+
+    def digest(self) -> str:
+        return json_digest([self.runs, self.model_dump(mode="json", context="key")])
+
+
+class Pinned(Frozen):
+    """A file or folder, known to the cache by its content."""
+
+    path: Place
+    digest: str
+
+
+class PinnedRows(Pinned):
+    def read(self) -> list[Row]:
+        with self.path.open(encoding="utf-8", newline="\n") as file:
+            return [Row.model_validate_json(line) for line in file]
+
+
+class UserFunction(Frozen):
+    reference: str
+    root: Place
+    digest: str
+
+
+class ModelSpec(Frozen):
+    """How to load the base."""
+
+    folder: Pinned
+    device: DeviceKind
+    dtype: Dtype
+    quantization: dict[str, Any] | None = None
+    attn_implementation: str | None = None
+    trust_remote_code: bool = False
+    use_kernels: bool = False
+
+
+class TrainerSpec(Frozen):
+    """How to build the user's trainer."""
+
+    build: UserFunction
+    lora: dict[str, Any]
+    training: dict[str, Any]
+    chat_template: str | None = None
+    """The text of `[training] chat_template_path`."""
+
+    def with_training(self, **changes: Any) -> "TrainerSpec":
+        return self.model_copy(update={"training": self.training | changes})
+
+
+class FolderJob(Job[EvidenceT]):
+    """A job that also leaves a folder, which the worker builds atomically."""
+
+    output: Place = Path()
+    """Left unset, it is a folder in the cache."""

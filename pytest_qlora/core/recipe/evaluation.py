@@ -1,0 +1,111 @@
+"""Tables about how the adapter is evaluated."""
+
+import re
+from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from pytest_qlora.core.recipe.sources import RowSource
+
+Word = Annotated[str, Field(min_length=1)]
+
+
+class CohortTable(RowSource):
+    data: str
+    validation: str | None = None
+    scorer: str = "exact"
+    score_range: list[float] = Field([0.0, 1.0], min_length=2, max_length=2)
+    max_new_tokens: PositiveInt = 64
+    batch_size: PositiveInt | None = None
+    slice_by: Word | None = None
+    group_by: Word | None = None
+    """The column whose rows stand or fall together. Left out, it is `group`, where rows have that."""
+
+    # What scorers look for. A row's column of the same name goes first.
+    keywords: list[Any] | None = None
+    pattern: str | None = None
+    json_schema: dict[str, Any] | str | None = None
+    language: str | None = None
+    choices: list[str] | None = None
+    refuse_when: dict[str, Any] | None = Field(None, min_length=1)
+    """Column values that mark the rows to be refused. The other rows must then be answered."""
+
+    @field_validator("score_range")
+    @classmethod
+    def _ascends(cls, bounds: list[float]) -> list[float]:
+        if bounds[0] >= bounds[1]:
+            raise ValueError("must be [lowest, highest]")
+        return bounds
+
+
+class ComparisonTable(RowSource):
+    """Which prompts base and adapter are compared on: those of some cohorts, or of a file of its own."""
+
+    cohorts: list[str] | None = Field(None, min_length=1)
+    data: str | None = None
+    max_new_tokens: PositiveInt | None = None
+    rows: PositiveInt = 100
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if self.cohorts and self.data:
+            raise ValueError("takes cohorts or data, not both")
+        if not self.data and (idle := sorted(self.model_fields_set & set(RowSource.model_fields))):
+            raise ValueError(f"{' and '.join(idle)} can have no effect without data")
+        return self
+
+
+class JudgeTable(ComparisonTable):
+    """The model that compares base and adapter."""
+
+    model: Word
+    """Its name on the server at `url`. With no `url`, a folder or Hub id, which runs on this machine."""
+    revision: str | None = None
+    url: str | None = None
+    api_key_env: Word | None = None
+    criteria: Word = "Prefer the answer that is more correct, more helpful and closer to what was asked."
+    max_tokens: PositiveInt = 256
+    concurrency: PositiveInt = 4
+    timeout_seconds: PositiveFloat = 120
+
+    @field_validator("url")
+    @classmethod
+    def _is_plain_http(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError('must be like "http://localhost:8000/v1"')
+        if parts.username or parts.password or parts.query:
+            raise ValueError("goes into the receipt, so it takes no password or query; name a variable in api_key_env")
+        return url
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _is_a_name(cls, name: str) -> str:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name):
+            raise ValueError("must be the name of an environment variable, not the key itself")
+        return name
+
+    @model_validator(mode="after")
+    def _is_served_or_local(self) -> Self:
+        keys = {"revision"} if self.url else {"api_key_env", "concurrency", "timeout_seconds"}
+        if idle := sorted(self.model_fields_set & keys):
+            raise ValueError(f"{' and '.join(idle)} can have no effect {'with' if self.url else 'without'} url")
+        return self
+
+
+class ReviewTable(ComparisonTable):
+    """A person's verdicts on a sample of answers."""
+
+    rows: PositiveInt = 50
+    criteria: list[str] = ["correct", "helpful"]
+    folder: Word = "review"
+
+    @field_validator("criteria")
+    @classmethod
+    def _can_head_columns(cls, names: list[str]) -> list[str]:
+        if odd := [name for name in names if not re.fullmatch(r"\w([\w -]*\w)?", name) or name.lower() == "answer"]:
+            raise ValueError(f'"{odd[0]}" cannot head a column; use a word or two, other than "answer"')
+        if len({name.casefold() for name in names}) < len(names):
+            raise ValueError("a criterion is listed twice")
+        return names

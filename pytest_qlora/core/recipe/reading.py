@@ -1,0 +1,84 @@
+"""Reading a recipe, and wording what is wrong with its shape."""
+
+import codecs
+import copy
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from pytest_qlora.core.errors import BadInput, BadRecipe
+from pytest_qlora.core.recipe.tables import Recipe
+from pytest_qlora.core.text import nearest
+
+
+def read_tables(file: Path) -> dict[str, Any]:
+    """The file's tables, unchecked. Takes what Windows editors save: a byte-order mark, or UTF-16."""
+    try:
+        raw = file.read_bytes()
+        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+    except OSError as error:
+        raise BadInput(f"cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise BadRecipe(file.name, [f"line {line} is not UTF-8; save the file as UTF-8"]) from None
+    except tomllib.TOMLDecodeError as error:
+        raise BadRecipe(file.name, [f"not valid TOML: {error}"]) from None
+
+
+def parse_recipe(tables: Mapping[str, Any], file: Path) -> Recipe:
+    """Check the recipe's own tables. The library tables and the files that it names are checked elsewhere."""
+    recipe, problems = salvage_recipe(tables, file)
+    if problems:
+        raise BadRecipe(file.name, problems)
+    return recipe
+
+
+def salvage_recipe(tables: Mapping[str, Any], file: Path) -> tuple[Recipe, list[str]]:
+    """The recipe without its broken keys, and their problems, so that the search for others can go on."""
+    kept = copy.deepcopy(dict(tables))
+    problems: list[str] | None = None
+    while True:
+        try:
+            return Recipe.model_validate(kept).at(file), problems or []
+        except ValidationError as error:
+            problems = problems or [_describe(found) for found in error.errors()]
+            first = error.errors()[0]
+            _drop(kept, first["loc"][:-1] if first["type"] == "missing" else first["loc"])
+            kept.setdefault("base", {"model": "unknown"})
+
+
+def _drop(table: dict[Any, Any], location: tuple[int | str, ...]) -> None:
+    if len(location) > 1 and isinstance(table[location[0]], dict):
+        _drop(table[location[0]], location[1:])
+    elif location:
+        del table[location[0]]
+
+
+def _describe(error: Mapping[str, Any]) -> str:
+    location = [str(part) for part in error["loc"]]
+    if error["type"] == "extra_forbidden":
+        what = "table" if isinstance(error["input"], dict) else "key"
+        cause = f"unknown {what}{nearest(location[-1], _keys_at(location[:-1]))}"
+    elif error["type"] == "missing":
+        cause = "missing"
+    elif error["type"] == "value_error":
+        cause = str(error["ctx"]["error"])
+    elif error["type"] in {"model_type", "dict_type"}:
+        cause = f"should be a table, not {error['input']!r}"
+    else:
+        cause = f"{error['msg'].removeprefix('Input ')}, not {error['input']!r}"
+    return f"{'.'.join(location)}: {cause}"
+
+
+def _keys_at(location: list[str]) -> list[str]:
+    table: type[BaseModel] = Recipe
+    for name in location:
+        if name in table.model_fields:  # Otherwise it is a name of the user's, such as a cohort's.
+            kind = table.model_fields[name].annotation
+            kinds = (kind, *get_args(kind))
+            table = next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), table)
+    return list(table.model_fields)

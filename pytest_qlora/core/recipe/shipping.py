@@ -1,0 +1,85 @@
+"""Tables about how the adapter ships."""
+
+import re
+from typing import Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from pytest_qlora.core.recipe.table import Table
+
+MergeInto = Literal["dequantized", "original", "quantized"]
+Server = Literal["peft", "transformers", "vllm", "llama.cpp"]
+
+_VLLM_KEYS = ("max_lora_rank", "enable_embedding_modules")
+_OWN_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens")
+
+
+class MergeTable(Table):
+    """How the adapter is merged into its base."""
+
+    into: MergeInto = "dequantized"
+    dtype: Literal["bfloat16", "float16", "float32"] | None = None
+    path: str | None = None
+    """A folder that is already merged, to be judged in place of a merge made here."""
+    rows: PositiveInt = 16
+    """How many cohort rows the logits are compared on."""
+
+    @model_validator(mode="after")
+    def _is_made_or_given(self) -> Self:
+        if self.path and (idle := sorted(self.model_fields_set & {"into", "dtype"})):
+            raise ValueError(f"{' and '.join(idle)} can have no effect on the finished folder that path names")
+        return self
+
+
+class ServingTable(Table):
+    """Where the adapter is served."""
+
+    server: Server = "peft"
+    merged: bool = False
+    """The server gets the merged model, so its rules for adapters do not apply."""
+    max_lora_rank: PositiveInt = 16
+    enable_embedding_modules: bool = False
+    """This and `max_lora_rank` are vLLM's own settings, with its defaults."""
+
+    url: str | None = None
+    model: str | None = None
+    api_key_env: str | None = None
+    request: dict[str, Any] = Field(default_factory=dict)
+    """Further fields of each request's body."""
+    concurrency: PositiveInt = 4
+    rows: PositiveInt = 200
+    """The most rows of one cohort that are sent."""
+    timeout_seconds: PositiveFloat = 120
+    retries: NonNegativeInt = 3
+
+    @field_validator("url")
+    @classmethod
+    def _is_plain(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.username or parts.password or parts.query or parts.fragment:
+            raise ValueError("goes into receipts, so it may hold no password or query; use api_key_env for a key")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError('should be like "http://localhost:8000/v1"')
+        root = url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+        return root if parts.path.strip("/") else f"{root}/v1"
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _is_a_variable(cls, name: str) -> str:
+        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+            raise ValueError("is the name of an environment variable in capitals, never the key itself")
+        return name
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        given = self.model_fields_set
+        problems = ["model is missing: the name under which the server offers the tune"] * bool(
+            self.url and not self.model
+        )
+        if self.server != "vllm":
+            problems += [f'{key} needs server = "vllm"' for key in _VLLM_KEYS if key in given]
+        problems += [f"request.{key} is set by the contract" for key in _OWN_FIELDS if key in self.request]
+        if problems:
+            raise ValueError("; ".join(problems))
+        return self

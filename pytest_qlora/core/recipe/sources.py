@@ -1,0 +1,54 @@
+"""Tables that name rows."""
+
+import codecs
+from typing import Self
+
+from pydantic import field_validator, model_validator
+
+from pytest_qlora.core.recipe.table import Table
+
+
+class Columns(Table):
+    """Where each part of a row is: a column's name, or text with `{column}` in it."""
+
+    prompt: str | None = None
+    completion: str | None = None
+    system: str | None = None
+    messages: str | None = None
+    tools: str | None = None
+    text: str | None = None
+
+    @model_validator(mode="after")
+    def _names_one_format(self) -> Self:
+        named = [key for key in ("prompt", "messages", "text") if getattr(self, key) is not None]
+        if len(named) != 1:
+            raise ValueError('needs exactly one of "prompt", "messages" and "text"')
+        if self.completion is not None and self.prompt is None:
+            raise ValueError('"completion" goes with "prompt"')
+        if self.text is not None and (self.system or self.tools):
+            raise ValueError('plain "text" has no "system" or "tools"')
+        return self
+
+
+class RowSource(Table):
+    """How to read the rows that a table names. `[data]` and every cohort share these keys."""
+
+    columns: Columns | None = None
+    system: str | None = None
+    """The system prompt of every row that has none."""
+    encoding: str | None = None
+    """For a file that is neither UTF-8 nor UTF-16."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(f'unknown encoding "{name}"; Excel in Western Europe writes "cp1252"') from None
+        return name and codecs.lookup(name).name
+
+
+class DataTable(RowSource):
+    train: str
+    validation: str | None = None

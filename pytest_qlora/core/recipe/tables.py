@@ -1,0 +1,131 @@
+"""What `qlora.toml` may hold."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, PrivateAttr, field_validator, model_validator
+
+from pytest_qlora.core.cards import Card, find_card
+from pytest_qlora.core.recipe.evaluation import CohortTable, JudgeTable, ReviewTable
+from pytest_qlora.core.recipe.receipt import ReceiptTable
+from pytest_qlora.core.recipe.shipping import MergeTable, ServingTable
+from pytest_qlora.core.recipe.sources import DataTable
+from pytest_qlora.core.recipe.table import Table
+from pytest_qlora.core.units import parse_size
+
+Dtype = Literal["bfloat16", "float16", "float32"]
+
+LIBRARY_TABLES = ("quantization", "lora", "training")
+"""Tables that pass to BitsAndBytesConfig, LoraConfig and SFTConfig under those libraries' own names."""
+
+
+class BaseTable(Table):
+    model: str = Field(min_length=1)
+    revision: str | None = None
+    dtype: Dtype | None = None
+    attn_implementation: str | None = None
+    trust_remote_code: bool = False
+    use_kernels: bool = False
+
+
+class TrainerTable(Table):
+    build: str
+
+
+class AdapterTable(Table):
+    path: str
+
+
+class ProbeTable(Table):
+    steps: PositiveInt = 16
+    ranks: list[PositiveInt] | None = None
+    seeds: list[int] | None = Field(None, min_length=1)
+    cohort: str | None = None
+    rows: PositiveInt = 100
+
+
+class TargetTable(Table):
+    gpu: str | None = None
+    capacity: str | None = None
+    expandable_segments: bool = False
+
+    @field_validator("gpu")
+    @classmethod
+    def _is_known(cls, name: str) -> str:
+        return find_card(name).name
+
+    @field_validator("capacity")
+    @classmethod
+    def _is_a_size(cls, size: str) -> str:
+        if parse_size(size) <= 0:
+            raise ValueError("must be above zero")
+        return size
+
+    @property
+    def card(self) -> Card | None:
+        return find_card(self.gpu) if self.gpu else None
+
+    @property
+    def usable_bytes(self) -> int | None:
+        """None where the target is simply the machine that runs the contracts."""
+        if self.capacity:
+            return parse_size(self.capacity)
+        return self.card.usable_bytes if self.card else None
+
+
+class EnvironmentTable(Table):
+    lock: str | None = None
+
+
+class GateTable(Table):
+    require: list[str] = Field(default_factory=list)
+    waive: dict[str, str] = Field(default_factory=dict)
+    stall_seconds: PositiveFloat = 1800
+
+    @model_validator(mode="after")
+    def _waivers_make_sense(self) -> Self:
+        problems = [f'"{name}" is both required and waived' for name in self.waive if name in self.require]
+        problems += [f'the waiver of "{name}" needs a reason' for name, why in self.waive.items() if not why.strip()]
+        if problems:
+            raise ValueError("; ".join(problems))
+        return self
+
+
+class Recipe(Table):
+    base: BaseTable
+    quantization: dict[str, Any] | None = None
+    lora: dict[str, Any] | None = None
+    training: dict[str, Any] | None = None
+    trainer: TrainerTable | None = None
+    data: DataTable | None = None
+    adapter: AdapterTable | None = None
+    cohorts: dict[str, CohortTable] = Field(default_factory=dict)
+    probe: ProbeTable = ProbeTable()
+    target: TargetTable = TargetTable()
+    environment: EnvironmentTable = EnvironmentTable()
+    judge: JudgeTable | None = None
+    review: ReviewTable | None = None
+    receipt: ReceiptTable = ReceiptTable()
+    merge: MergeTable = MergeTable()
+    serving: ServingTable = ServingTable()
+    gate: GateTable = GateTable()
+
+    _file: Path = PrivateAttr(Path("qlora.toml"))
+
+    @property
+    def file(self) -> Path:
+        return self._file
+
+    @property
+    def root(self) -> Path:
+        """The folder that the recipe's paths are relative to."""
+        return self._file.parent
+
+    def at(self, file: Path) -> Self:
+        """The same recipe, as if read from `file`."""
+        placed = self.model_copy()
+        placed._file = file.absolute()
+        return placed
+
+    def path(self, relative: str) -> Path:
+        return self.root / Path(relative).expanduser()

@@ -1,0 +1,36 @@
+"""Wording shared by messages."""
+
+import difflib
+import unicodedata
+from collections.abc import Iterable
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some_of(items: Iterable[str], most: int = 3) -> str:
+    """The first few items, with a count of the rest."""
+    listed = list(items)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A "did you mean" clause to append to a message, or nothing when no known word is close."""
+    by_lower = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.6)
+    return f'; did you mean "{by_lower[close[0]]}"?' if close else ""
+
+
+def printable(text: str) -> str:
+    """Text with control characters escaped, so that it cannot drive a terminal. Line breaks stay."""
+    return "".join(
+        ascii(char)[1:-1] if char != "\n" and unicodedata.category(char) in {"Cc", "Cf", "Cs", "Zl", "Zp"} else char
+        for char in text
+    )
+
+
+def excerpt(text: str, width: int = 100) -> str:
+    """Someone else's text on one quoted line."""
+    line = printable(text).replace("\n", "\\n")
+    return f'"{line}"' if len(line) <= width else f'"{line[: width - 3]}..."'

@@ -1,0 +1,78 @@
+"""Users' functions, named as `path.py:function`."""
+
+import ast
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.files import file_digest, json_digest
+from pytest_qlora.core.text import nearest
+
+
+def locate(reference: str, root: Path) -> tuple[Path, str]:
+    """The file and function name, checked without running the file."""
+    file, _, name = reference.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        raise BadInput(f'"{reference}" is not of the form "path.py:function"')
+    path = root / file
+    if not path.is_file():
+        raise BadInput(f"no such file: {file}")
+    try:
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    except SyntaxError as error:
+        raise BadInput(f"{file}, line {error.lineno}: {error.msg}") from None
+    names = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    names |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
+    names |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    if name not in names and "*" not in names:
+        raise BadInput(f'{file} defines no "{name}"{nearest(name, names)}')
+    return path, name
+
+
+def load_function(reference: str, root: Path) -> Callable[..., Any]:
+    """Run the file as a script would be run: its folder and the project's are importable."""
+    path, name = locate(reference, root)
+    sys.path.extend(folder for folder in (str(path.parent), str(root)) if folder not in sys.path)
+    spec = importlib.util.spec_from_file_location(f"qlora_user_{file_digest(path)[:16]}", path)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # Compiled here because a .pyc is trusted by size and whole seconds, and so can outlive an edit.
+    exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
+    function: Callable[..., Any] = getattr(module, name)
+    return function
+
+
+def code_digest(reference: str, root: Path) -> str:
+    """A digest of the function's file and of every project file that it imports, however indirectly."""
+    path, name = locate(reference, root)
+    digests: dict[Path, str] = {}
+    pending = [path]
+    while pending:
+        file = pending.pop()
+        if file not in digests:
+            digests[file] = file_digest(file)
+            pending.extend(_imported_files(file, (path.parent, root)))
+    return json_digest([name, digests[path], sorted(digests.values())])
+
+
+def _imported_files(file: Path, folders: tuple[Path, ...]) -> Iterator[Path]:
+    try:
+        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    except SyntaxError:
+        return
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            names, starts = [alias.name for alias in node.names], folders
+        elif isinstance(node, ast.ImportFrom):
+            names = [f"{node.module or ''}.{alias.name}".strip(".") for alias in node.names]
+            starts = (file.parents[node.level - 1],) if node.level else folders
+        else:
+            continue
+        for parts in (name.split(".") for name in names):
+            if parts[0] == "pytest_qlora":  # Upgrading the plugin must not retrain a candidate.
+                continue
+            for stem in (start.joinpath(*parts[: depth + 1]) for start in starts for depth in range(len(parts))):
+                yield from (found for found in (stem.with_suffix(".py"), stem / "__init__.py") if found.is_file())

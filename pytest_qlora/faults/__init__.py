@@ -1,0 +1,64 @@
+"""Faults for controls. Each changes what is really measured, never finished evidence."""
+
+from pytest_qlora.faults.adapter import AppliedTwice, LostTune, MisstatedRank, NonFiniteWeight, RenamedKeys, ServedBase
+from pytest_qlora.faults.data import (
+    DeadModule,
+    LeakedRows,
+    MaskedStopToken,
+    NanLoss,
+    OverlongRows,
+    RenamedCheckpoint,
+    UnmaskedPrompts,
+    UnscaledLoss,
+)
+from pytest_qlora.faults.evaluation import BaseAgainstItself, JudgePicksFirst, OtherAdaptersSheet
+from pytest_qlora.faults.fault import Fault
+from pytest_qlora.faults.memory import (
+    Ballast,
+    HalfAByteEach,
+    OtherLock,
+    PaddedOutRows,
+    PaddedRank,
+    StalledOptimizer,
+    StopAfterLoad,
+    UndeclaredQuantization,
+    Untimed,
+)
+from pytest_qlora.faults.preflight import NominalCapacity
+from pytest_qlora.faults.quality import ChangedByte, OtherBase, ScrambledAdapter, TrainingRows, ZeroedAdapter
+
+__all__ = [
+    "AppliedTwice",
+    "Ballast",
+    "BaseAgainstItself",
+    "ChangedByte",
+    "DeadModule",
+    "Fault",
+    "HalfAByteEach",
+    "JudgePicksFirst",
+    "LeakedRows",
+    "LostTune",
+    "MaskedStopToken",
+    "MisstatedRank",
+    "NanLoss",
+    "NominalCapacity",
+    "NonFiniteWeight",
+    "OtherAdaptersSheet",
+    "OtherBase",
+    "OtherLock",
+    "OverlongRows",
+    "PaddedOutRows",
+    "PaddedRank",
+    "RenamedCheckpoint",
+    "RenamedKeys",
+    "ScrambledAdapter",
+    "ServedBase",
+    "StalledOptimizer",
+    "StopAfterLoad",
+    "TrainingRows",
+    "UndeclaredQuantization",
+    "UnmaskedPrompts",
+    "UnscaledLoss",
+    "Untimed",
+    "ZeroedAdapter",
+]

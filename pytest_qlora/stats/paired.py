@@ -1,0 +1,89 @@
+"""The interval that suits a set of paired scores, and how many rows would settle it."""
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from scipy.special import stdtrit
+
+from pytest_qlora.stats.bounded import bounded_mean_interval
+from pytest_qlora.stats.melded import paired_binary_interval
+from pytest_qlora.stats.weighted import weighted_mean_interval
+
+MOST_ROWS = 100_000
+
+_melded = functools.lru_cache(maxsize=1024)(paired_binary_interval)  # Small slices repeat the same few counts.
+
+
+@dataclass(frozen=True)
+class Paired:
+    before: Sequence[float]
+    after: Sequence[float]
+    score_range: tuple[float, float] = (0.0, 1.0)
+    groups: Sequence[Hashable | None] = ()
+    """Rows that share one are a cluster: they keep their weight in the mean, but are one observation."""
+
+    @functools.cached_property
+    def clusters(self) -> list[list[int]]:
+        found: dict[Hashable, list[int]] = {}
+        for index, group in enumerate(self.groups or [None] * len(self.before)):
+            found.setdefault(index if group is None else (group,), []).append(index)
+        return list(found.values())
+
+    @property
+    def method(self) -> str:
+        if len(self.clusters) < len(self.before):
+            return "clustered"
+        return "melded" if self.is_pass_fail else "gaffke"
+
+    @property
+    def deltas(self) -> list[float]:
+        return [after - before for before, after in zip(self.before, self.after, strict=True)]
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.deltas)
+
+    @property
+    def is_pass_fail(self) -> bool:
+        return {*self.before, *self.after} <= set(self.score_range)
+
+    def interval(self, confidence: float = 0.95, *, copies: float = 1) -> tuple[float, float]:
+        deltas, span = self.deltas, self.score_range[1] - self.score_range[0]
+        if self.method == "clustered":
+            before, after = (
+                [fmean(side[i] for i in rows) for rows in self.clusters] for side in (self.before, self.after)
+            )
+            means, sizes = Paired(before, after, self.score_range), [len(rows) for rows in self.clusters]
+            if len(set(sizes)) == 1:
+                return means.interval(confidence, copies=copies)
+            return weighted_mean_interval(means.deltas, sizes, -span, span, confidence, copies=copies)
+        if not self.is_pass_fail:
+            return bounded_mean_interval(deltas, -span, span, confidence, copies=copies)
+        wins, losses = sum(delta > 0 for delta in deltas), sum(delta < 0 for delta in deltas)
+        low, high = _melded(wins * copies, losses * copies, len(deltas) * copies, confidence)
+        return low * span, high * span
+
+    def rows_to_decide(self, limit: float) -> int | None:
+        """About how many rows like these would put the interval on one side of `limit`; None if over MOST_ROWS."""
+        rows = len(self.before)
+
+        def decides(size: int) -> bool:
+            low, high = self.interval(copies=size / rows)
+            return low >= limit or high < limit
+
+        too_few, enough = rows, max(MOST_ROWS, rows)
+        if not decides(enough):
+            return None
+        while enough - too_few > max(1, too_few // 100):
+            middle = max(too_few + 1, math.isqrt(too_few * enough))
+            too_few, enough = (too_few, middle) if decides(middle) else (middle, enough)
+        return enough
+
+
+def lower_bound_over_seeds(gains: Sequence[float], confidence: float) -> float:
+    """The low end of Student's t interval for the mean of one gain per seed."""
+    spread = stdev(gains) / math.sqrt(len(gains))
+    return fmean(gains) - float(stdtrit(len(gains) - 1, (1 + confidence) / 2)) * spread
