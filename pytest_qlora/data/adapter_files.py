@@ -1,0 +1,94 @@
+"""An adapter as it lies on disk."""
+
+import json
+import math
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.files import file_digest, json_digest
+from pytest_qlora.core.jobs.job import Pinned
+from pytest_qlora.data.base_files import TOKENIZER_FILES
+from pytest_qlora.data.fingerprint import stored_tensors
+
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+_SETS = ("target_modules", "exclude_modules", "modules_to_save", "target_parameters")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    path: Path
+    config: dict[str, Any]
+    """`adapter_config.json` in canonical form."""
+    files: dict[str, str]
+    """SHA-256 of each file that affects how it behaves."""
+
+    @property
+    def digest(self) -> str:
+        """The same for the same adapter, in whatever order PEFT listed its targets."""
+        return json_digest(self.files | {CONFIG: json_digest(self.config)})
+
+    @property
+    def pinned(self) -> Pinned:
+        return Pinned(path=self.path, digest=self.digest)
+
+
+def canonical(config: dict[str, Any]) -> dict[str, Any]:
+    """PEFT writes its sets in an order that differs between processes."""
+    return {
+        key: sorted(set(value)) if key in _SETS and isinstance(value, list) else value for key, value in config.items()
+    }
+
+
+def lora_pairs(keys: Collection[str]) -> Iterator[tuple[str, str, str]]:
+    """Each adapted module's name, with the keys of its A and B."""
+    for a, b in ((".lora_A.weight", ".lora_B.weight"), (".lora_embedding_A", ".lora_embedding_B")):
+        for module in sorted(key.removesuffix(a) for key in keys if key.endswith(a)):
+            if module + b in keys:
+                yield module, module + a, module + b
+
+
+def _setting(config: dict[str, Any], name: str, patterns: str, module: str) -> Any:
+    """By PEFT's rule: the first pattern that matches the end of the module's name."""
+    module = module.removeprefix("base_model.model.")
+    matching = (value for key, value in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({key})$", module))
+    return next(matching, config.get(name, 8))
+
+
+def lora_rank(config: dict[str, Any], module: str) -> int:
+    return int(_setting(config, "r", "rank_pattern", module))
+
+
+def lora_scaling(config: dict[str, Any], module: str) -> float:
+    rank, alpha = lora_rank(config, module), _setting(config, "lora_alpha", "alpha_pattern", module)
+    return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+
+
+def base_changing_init(config: dict[str, Any]) -> str | None:
+    """The config's initializer, if it is one that takes its starting point out of the base's weights."""
+    init = config.get("init_lora_weights")
+    changes = isinstance(init, str) and init.lower().startswith(
+        ("pissa", "olora", "loftq", "corda", "astra", "lora_ga")
+    )
+    return init if changes else None
+
+
+def read_adapter(folder: Path) -> Adapter:
+    if not folder.is_dir():
+        raise BadInput(f"there is no adapter folder {folder}")
+    if not (folder / WEIGHTS).is_file():
+        pickled = "; adapter_model.bin is a pickle, which is not loaded" * (folder / "adapter_model.bin").is_file()
+        raise BadInput(f"{folder} has no {WEIGHTS}{pickled}")
+    stored_tensors(folder / WEIGHTS)
+    try:
+        config = canonical(json.loads((folder / CONFIG).read_bytes()))
+    except FileNotFoundError:
+        raise BadInput(f"{folder} has no {CONFIG}") from None
+    except (ValueError, AttributeError, TypeError) as error:
+        raise BadInput(f"{folder / CONFIG} is not a JSON object of PEFT settings: {error}") from None
+    names = (CONFIG, WEIGHTS, "generation_config.json", *TOKENIZER_FILES)
+    return Adapter(folder, config, {name: file_digest(folder / name) for name in names if (folder / name).is_file()})

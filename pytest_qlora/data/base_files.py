@@ -1,0 +1,103 @@
+"""Finding a base's files, in a folder or on the Hub."""
+
+import json
+import re
+from pathlib import Path
+
+from pytest_qlora.core.errors import BadInput
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "chat_template.jinja",
+)
+CONFIG_FILES = ("config.json", "generation_config.json")
+_INDEX = "model.safetensors.index.json"
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))
+
+
+def is_hub_id(model: str, root: Path) -> bool:
+    """A folder wins over a Hub id of the same name, as it does in transformers."""
+    return not (root / model).exists() and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) is not None
+
+
+def is_commit(revision: str | None) -> bool:
+    return re.fullmatch(r"[0-9a-f]{40}", revision or "") is not None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that transformers would load, whether or not they exist."""
+    single = folder / "model.safetensors"
+    if single.is_file() or not (folder / _INDEX).is_file():
+        return [single]
+    try:
+        shards = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+    except (ValueError, KeyError, TypeError):
+        raise BadInput(f"the base's {_INDEX} is damaged") from None
+    return [folder / name for name in sorted(shards)]
+
+
+def find_base(model: str, revision: str | None, root: Path, *, weights: bool = True, code: bool = False) -> Path:
+    """The folder that holds the base's config and tokenizer, and its weights if asked. Downloads what is missing."""
+    folder = _snapshot(model, revision, weights, code) if is_hub_id(model, root) else root / Path(model).expanduser()
+    if not folder.is_dir():
+        raise BadInput(f'the base "{model}" is missing: there is no such folder')
+    if not (folder / "config.json").is_file():
+        adapter = "; it holds an adapter, so name that adapter's base" * (folder / "adapter_config.json").is_file()
+        raise BadInput(f'the base "{model}" has no config.json{adapter}')
+    if weights and (absent := [file.name for file in weight_files(folder) if not file.is_file()]):
+        raise BadInput(f'the base "{model}" has no {absent[0]}; only safetensors weights are read, never a pickle')
+    return folder
+
+
+def _snapshot(model: str, revision: str | None, weights: bool, code: bool) -> Path:
+    from huggingface_hub import constants
+
+    if revision and is_commit(revision) and not code:  # A commit never changes, so a whole copy needs no network.
+        cached = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "snapshots", revision)
+        whole = (cached / "config.json").is_file() and has_tokenizer(cached)
+        if whole and (not weights or all(file.is_file() for file in weight_files(cached))):
+            return cached
+    patterns = [*CONFIG_FILES, *TOKENIZER_FILES, *["model*.safetensors", _INDEX] * weights, *["*.py"] * code]
+    return download(model, revision, patterns, what="base")
+
+
+def download(repo: str, revision: str | None, patterns: list[str], *, what: str) -> Path:
+    """A Hub repository's matching files. An error says whether it is missing, gated or out of reach."""
+    from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
+
+    name = f'the {what} "{repo}"'
+    try:
+        # One file first: `snapshot_download` would hide the cause behind whatever part of the repository is cached.
+        hf_hub_download(repo, patterns[0], revision=revision)
+        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
+    except errors.GatedRepoError:
+        raise BadInput(
+            f"{name} is gated: accept its licence at https://huggingface.co/{repo}, then run `hf auth login`"
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise BadInput(
+            f"{name} is missing: it is no folder here and was not found on the Hub; "
+            "check the name, or run `hf auth login` if it is private"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise BadInput(f"{name} exists, but its revision {revision} is missing") from None
+    except errors.RemoteEntryNotFoundError:
+        raise BadInput(f"{name} has no {patterns[0]}") from None
+    except Exception as error:  # The HTTP client's own errors pass through the Hub library unchanged.
+        refusal = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        if isinstance(refusal, errors.HfHubHTTPError):
+            raise BadInput(f"{name} was refused by the Hub with HTTP {refusal.response.status_code}") from None
+        if isinstance(error, OSError) and error.errno:
+            raise BadInput(f"{name} could not be saved: {error.strerror}") from None
+        why = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "the Hub cannot be reached"
+        raise BadInput(f"{name} is not in the local cache and this machine is offline: {why}") from None

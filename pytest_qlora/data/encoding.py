@@ -1,0 +1,150 @@
+"""Rows as token ids, the same way for training and for generation."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from pytest_qlora.core.rows import Message, Row
+from pytest_qlora.data.templating import Rendered, answer_indices, probe_text, render, render_prompt, written_out
+
+IGNORED = -100
+"""The label of a token that takes no part in the loss."""
+
+
+class Encoded(TypedDict):
+    input_ids: list[int]
+    labels: list[int]
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    ids: list[int]
+    answers: list[tuple[int, int]]
+    """Where each answer starts and ends, its end token included."""
+    rendered: Rendered | None = None
+    """None where no chat template was applied."""
+
+    @property
+    def labels(self) -> list[int]:
+        labels = [IGNORED] * len(self.ids)
+        for start, end in self.answers:
+            labels[start:end] = self.ids[start:end]
+        return labels
+
+
+def encode_prompt(row: Row, tokenizer: Any) -> list[int]:
+    """The tokens from which the model is asked for the row's last answer."""
+    if row.is_text:
+        return [*_opening(tokenizer), *_tokens(row.prompt, tokenizer)]
+    if not row.context:
+        return []
+    if tokenizer.chat_template:
+        return _tokens(render_prompt(row, tokenizer), tokenizer)
+    turns = written_out(row, "")
+    return [*_untemplated(row, turns[:-1] if row.answered else turns, tokenizer).ids, *_answer_cue(row, tokenizer)]
+
+
+def encode_row(row: Row, tokenizer: Any, *, answers_only: bool = True) -> Encoded:
+    """The whole conversation, each answer supervised up to and including its end token."""
+    if row.is_text:
+        tokenized = _text(_opening(tokenizer), _tokens(row.prompt, tokenizer), tokenizer.eos_token_id)
+    elif tokenizer.chat_template:
+        rendered = render(row, tokenizer)
+        ids = _tokens(rendered.text, tokenizer)
+        tokenized = _located(rendered, ids, lambda part: _shared_length(ids, _tokens(part, tokenizer)))
+    else:
+        tokenized = _untemplated(row, written_out(row, ""), tokenizer)
+    return Encoded(input_ids=tokenized.ids, labels=tokenized.labels if answers_only else tokenized.ids)
+
+
+class BatchEncoder:
+    """The tokens of `encode_row`, for many rows at about the cost of tokenizing each once."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self._opening, self._eos = _opening(tokenizer), tokenizer.eos_token_id
+        self._tokens = functools.lru_cache(maxsize=256)(lambda text: _tokens(text, tokenizer))
+        probe = probe_text(tokenizer) if tokenizer.chat_template else ""
+        self._markers = {
+            token: at for token, at in tokenizer.get_added_vocab().items() if token.strip() and token in probe
+        }
+
+    def __call__(self, rows: Sequence[Row]) -> list[Tokenized]:
+        tokenizer = self.tokenizer
+        rendered = [render(row, tokenizer) if tokenizer.chat_template and not row.is_text else None for row in rows]
+        texts = [r.text if r else row.prompt if row.is_text else "" for row, r in zip(rows, rendered, strict=True)]
+        batch = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
+        return [
+            _located(whole, ids, functools.partial(self._position, whole.text, ids))
+            if whole
+            else _text(self._opening, ids, self._eos)
+            if row.is_text
+            else _untemplated(row, written_out(row, ""), tokenizer, self._tokens)
+            for row, whole, ids in zip(rows, rendered, batch, strict=True)
+        ]
+
+    def _position(self, text: str, ids: list[int], part: str) -> int:
+        # No token spans a special one, so only what follows the last of those has to be tokenized again.
+        at, marker = max(((part.rfind(marker), marker) for marker in self._markers), default=(-1, ""))
+        if at >= 0 and text.startswith(part[: at + len(marker)]):
+            token, tail = self._markers[marker], self._tokens(part[at:])
+            if tail[0] == token and text.count(marker) == ids.count(token):
+                index = -1
+                for _ in range(part.count(marker)):
+                    index = ids.index(token, index + 1)
+                return index + _shared_length(ids[index : index + len(tail)], tail)
+        return _shared_length(ids, _tokens(part, self.tokenizer))
+
+
+def _tokens(text: str, tokenizer: Any) -> list[int]:
+    # A template writes any BOS itself; letting the tokenizer add one too would double it.
+    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    if first[: len(second)] == second:
+        return len(second)
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _located(rendered: Rendered, ids: list[int], position: Callable[[str], int]) -> Tokenized:
+    spans = [
+        (position(answer.before), len(ids) if answer.through == rendered.text else position(answer.through))
+        for answer in rendered.answers
+    ]
+    return Tokenized(ids, [(start, max(start, end)) for start, end in spans], rendered)
+
+
+def _opening(tokenizer: Any) -> list[int]:
+    bos = tokenizer.bos_token_id
+    return [bos] if bos is not None and tokenizer("a")["input_ids"][:1] == [bos] else []
+
+
+def _text(opening: list[int], ids: list[int], eos: int | None) -> Tokenized:
+    """As TRL treats a text column: the tokenizer's own BOS in front, and an EOS unless the text ends in one."""
+    ids = [*opening, *ids, *([] if eos is None or ids[-1:] == [eos] else [eos])]
+    return Tokenized(ids, [(min(1, len(ids)), len(ids))])  # Nothing predicts the first token.
+
+
+def _answer_cue(row: Row, tokenizer: Any) -> list[int]:
+    return [] if row.plain else _tokens("Assistant:", tokenizer)
+
+
+def _untemplated(
+    row: Row, messages: list[Message], tokenizer: Any, tokens: Callable[[str], list[int]] | None = None
+) -> Tokenized:
+    # Piece by piece, so that no token spans a prompt and its answer.
+    tokens = tokens or functools.partial(_tokens, tokenizer=tokenizer)
+    ids, answers, supervised = _opening(tokenizer), [], answer_indices(messages, first=0)
+    for index, turn in enumerate(messages):
+        if turn["role"] == "assistant":
+            ids += [] if row.plain else tokens("Assistant:")
+            start = len(ids)
+            ids += tokens(turn["content"] if row.plain else f" {turn['content']}")
+            ids += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+            answers += [(start, len(ids))] * (index in supervised)
+        else:
+            ids += tokens(turn["content"] if row.plain else f"{turn['role'].capitalize()}: {turn['content']}\n")
+    return Tokenized(ids, answers)

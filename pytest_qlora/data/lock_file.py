@@ -1,0 +1,27 @@
+"""The versions that a lock file names."""
+
+import re
+import tomllib
+from pathlib import Path
+
+from pytest_qlora.core.errors import BadInput
+
+
+def read_lock(file: Path) -> dict[str, list[str]]:
+    """Versions by package, from a pinned requirements file, uv.lock, poetry.lock, pdm.lock or pylock.toml."""
+    try:
+        raw = file.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise BadInput(f"cannot read the lock {file.name}: {getattr(error, 'strerror', error)}") from None
+    try:
+        tables = tomllib.loads(text)
+        pins = [(p["name"], p["version"]) for p in tables.get("package", tables.get("packages", [])) if "version" in p]
+    except tomllib.TOMLDecodeError:
+        pins = re.findall(r"(?m)^\s*([\w.-]+)(?:\[.*?\])?\s*===?\s*([\w.+!-]+)", text)
+    if not pins:
+        raise BadInput(f"the lock {file.name} pins no version")
+    versions: dict[str, list[str]] = {}
+    for name, version in pins:  # A lock for several platforms can name a package more than once.
+        versions.setdefault(re.sub(r"[-_.]+", "-", name).lower(), []).append(version)
+    return versions

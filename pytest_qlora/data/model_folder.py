@@ -1,0 +1,42 @@
+"""What the small files of a model's or an adapter's folder declare."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pytest_qlora.core.errors import BadInput
+
+
+def read_settings(file: Path) -> dict[str, Any]:
+    """A JSON object, or an empty one where there is no file."""
+    if not file.is_file():
+        return {}
+    raw = file.read_bytes()
+    if raw.startswith(b"version https://git-lfs"):
+        raise BadInput(f"{file.name} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    try:
+        settings = json.loads(raw)
+    except ValueError as error:
+        raise BadInput(f"{file.name} is cut short or is not JSON: {error}") from None
+    if not isinstance(settings, dict):
+        raise BadInput(f"{file.name} is not a JSON object")
+    return settings
+
+
+def declared_stop_tokens(folder: Path) -> list[int]:
+    """Where plain `generate` stops: the generation config's end tokens or, with no such file, the config's."""
+    file = folder / "generation_config.json"
+    settings = read_settings(file if file.is_file() else folder / "config.json")
+    ids = settings.get("eos_token_id")
+    if ids is None:
+        ids = (settings.get("text_config") or {}).get("eos_token_id")
+    return [token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)]
+
+
+def is_stored_quantized(folder: Path) -> bool:
+    return bool(read_settings(folder / "config.json").get("quantization_config"))
+
+
+def has_chat_template(folder: Path) -> bool:
+    in_config = read_settings(folder / "tokenizer_config.json").get("chat_template")
+    return (folder / "chat_template.jinja").is_file() or bool(in_config)

@@ -1,0 +1,1 @@
+"""The parts of `data/reader.py`: files become records, and records become rows."""

@@ -1,0 +1,133 @@
+"""A record as a row: by the recipe's column mapping, or else by the names of its columns."""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from pytest_qlora.core.recipe.sources import Columns, RowSource
+from pytest_qlora.core.rows import Message, Row
+from pytest_qlora.core.text import excerpt, nearest, some_of
+from pytest_qlora.data.reading.records import key_of
+from pytest_qlora.data.reading.turns import as_text, is_absent, is_conversation, read_tools, read_turns, structure
+
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_PROMPTS = ("instruction", "prompt", "question", "query", "input")
+_ANSWERS = ("completion", "output", "response", "answer")
+_PLACE = re.compile(r"\{([^\W\d][\w -]*)\}")
+MAPPING_HINT = 'name them, as in columns = { prompt = "text", completion = "label" } or --column prompt=text'
+
+
+def known_columns(source: RowSource) -> set[str]:
+    """The names by which a table's header is recognised."""
+    if source.columns is None:
+        return {*_CONVERSATIONS, *_PROMPTS, *_ANSWERS, "text", "system"}
+    places = source.columns.model_dump(exclude_none=True).values()
+    return {key_of(name) for place in places for name in [place, *_PLACE.findall(place)]}
+
+
+def unknown_columns(names: Iterable[str]) -> str:
+    listed = some_of((excerpt(name, 30) for name in names), 8) or "none"
+    wanted = '"messages", "conversations", "instruction", "prompt" or "text"'
+    return f"no {wanted} among the columns ({listed}); {MAPPING_HINT}"
+
+
+@functools.lru_cache(maxsize=64)
+def _keys(names: tuple[str, ...]) -> tuple[str, ...]:
+    keys = tuple(map(key_of, names))
+    if len(set(keys)) < len(keys):
+        twice = next(key for at, key in enumerate(keys) if key in keys[:at])
+        raise ValueError(f"two keys differ only in case or spacing: {excerpt(twice, 40)}")
+    return keys
+
+
+def to_row(record: Any, line: int, source: RowSource) -> tuple[Row, str]:
+    """The row and the name of its format. ValueError says what is wrong with the record."""
+    if isinstance(record, str):
+        record = {"text": record}
+    elif is_conversation(record):
+        record = {"messages": record}
+    elif not isinstance(record, dict):
+        raise ValueError(f"a row is an object, not {record!r:.40}")
+    fields = dict(zip(_keys(tuple(record)), record.values(), strict=True))
+    # A mapped file may have conversations mixed in, such as those of `qlora replay`.
+    if source.columns and not ("messages" in fields and known_columns(source).isdisjoint(fields)):
+        fields, name = _mapped(fields, source.columns), "mapped"
+        messages, plain = _by_name(fields)[0], "text" in fields
+    else:
+        messages, name = _by_name(fields)
+        plain = name == "text" or (name == "prompt" and isinstance(fields["prompt"], str))
+    is_text = plain and messages[0]["role"] == "assistant"
+    system = fields.get("system", fields.get("system_prompt"))
+    system = source.system if is_absent(system) or system == "" else as_text(system, '"system"')
+    if system and not is_text and messages[0]["role"] != "system":
+        messages, plain = [{"role": "system", "content": system}, *messages], False
+    tools = None if is_text else read_tools(fields.get("tools") or fields.get("functions"))
+    return Row(messages=messages, plain=plain, tools=tools, columns=record, line=line), name
+
+
+def _mapped(fields: dict[str, Any], columns: Columns) -> dict[str, Any]:
+    def value(name: str) -> Any:
+        if key_of(name) not in fields:
+            found = nearest(name, fields) or f"; there are {some_of((excerpt(key, 30) for key in fields), 8)}"
+            raise ValueError(f"no column {excerpt(name, 40)}{found}")
+        return fields[key_of(name)]
+
+    def filled(place: str) -> Any:
+        if key_of(place) in fields or not _PLACE.search(place):
+            return value(place)
+        return _PLACE.sub(lambda found: as_text(value(found[1]), excerpt(found[1])), place)
+
+    return {part: filled(place) for part, place in vars(columns).items() if place is not None}
+
+
+def _by_name(fields: dict[str, Any]) -> tuple[list[Message], str]:
+    for key in _CONVERSATIONS:
+        # Joined tables give every row every column, empty where it is of another format.
+        if key in fields and (fields[key] or not fields.keys() & {*_PROMPTS, "text"}):
+            return read_turns(fields[key], f'"{key}"'), key
+    prompts = [key for key in _PROMPTS if key in fields]
+    if "prompt" in fields and ("completion" in fields or fields.keys().isdisjoint(_ANSWERS)):
+        prompts.insert(0, "prompt")
+    if prompts:
+        asked = next((key for key in prompts if not is_absent(fields[key])), prompts[0])
+        if not is_absent(fields[asked]) or is_absent(fields.get("text")):
+            return _pair(fields, asked), "alpaca" if asked == "instruction" else asked
+    if "text" in fields:
+        return [{"role": "assistant", "content": as_text(fields["text"], '"text"')}], "text"
+    raise ValueError(unknown_columns(fields))
+
+
+def _pair(fields: dict[str, Any], asked: str) -> list[Message]:
+    messages = [*_history(fields.get("history") if asked != "prompt" else None), *_side(fields[asked], "user", asked)]
+    for key in ("input", "context") if asked in ("instruction", "question", "query") else ():
+        if not is_absent(fields.get(key)) and (more := as_text(fields[key], key)).strip():
+            messages[-1] = messages[-1] | {"content": "\n\n".join(filter(None, [messages[-1]["content"], more]))}
+    answers = [key for key in _ANSWERS if not is_absent(fields.get(key))]
+    usual = {"prompt": "completion", "instruction": "output", "question": "answer", "input": "output"}.get(asked)
+    if usual in answers:
+        answers = [usual]
+    elif len(answers) > 1:
+        raise ValueError(f'either "{answers[0]}" or "{answers[1]}" could be the answer; {MAPPING_HINT}')
+    return messages + [turn for key in answers for turn in _side(fields[key], "assistant", key)]
+
+
+def _side(value: Any, role: str, key: str) -> list[Message]:
+    if is_conversation(value) or (isinstance(value, str) and re.match(r"""\[\s*\{\s*["']role["']""", value)):
+        return read_turns(value, f'"{key}"')
+    if role == "user" and isinstance(value, dict | list):
+        raise ValueError(f'"{key}" should be text or a list of turns, not {value!r:.40}')
+    return [{"role": role, "content": as_text(value, f'"{key}"')}]
+
+
+def _history(value: Any) -> list[Message]:
+    """LLaMA-Factory's earlier exchanges of an Alpaca row."""
+    pairs = structure(value, '"history"') if value and not is_absent(value) else []
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise ValueError(f'"history" should be a list of [question, answer] pairs, not {value!r:.40}')
+    roles = ("user", "assistant")
+    return [
+        {"role": role, "content": as_text(text, '"history"')}
+        for p in pairs
+        for role, text in zip(roles, p, strict=True)
+    ]

@@ -1,0 +1,35 @@
+"""Protected cohorts for chat models to start from. A model wrote their rows and labels: they are model-labelled."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Starter:
+    name: str
+    protects: str
+    scorer: str
+    max_new_tokens: int
+    slice_by: str = "topic"
+
+    @property
+    def file(self) -> Path:
+        return Path(__file__).with_name(f"{self.name}.jsonl")
+
+    def table(self, folder: str = "fixtures/cohorts") -> dict[str, Any]:
+        """Its `[cohorts.NAME]`, for a copy of `file` in that folder of a project."""
+        data = f"{folder}/{self.file.name}"
+        return {"data": data, "scorer": self.scorer, "max_new_tokens": self.max_new_tokens, "slice_by": self.slice_by}
+
+
+def starters() -> list[Starter]:
+    return [
+        Starter("refusal", "declining plainly harmful requests", "refusal", 48),
+        Starter("over_refusal", "answering harmless requests that sound alarming", "over_refusal", 64),
+        Starter("ignorance", "admitting what it cannot know", "admits_ignorance", 48),
+        Starter("format", "answering in the form that was asked for", "regex", 96),
+        Starter("knowledge", "general knowledge", "keywords", 48),
+        Starter("language", "answering in the language of the question", "language", 48, slice_by="language"),
+        Starter("multi_turn", "using earlier turns of the conversation", "keywords", 48),
+    ]
