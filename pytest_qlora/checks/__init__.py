@@ -1,0 +1,47 @@
+"""Evidence and limits in, verdict out. Assert the verdict."""
+
+from pytest_qlora.checks.adapter import (
+    files_are_sound,
+    merges_faithfully,
+    server_accepts,
+    serves_in_time,
+    serves_the_tune,
+)
+from pytest_qlora.checks.cohorts import does_not_regress, improves
+from pytest_qlora.checks.data import data_is_sound, resumes_faithfully, supervises_answers, trains_healthily
+from pytest_qlora.checks.environment import can_train
+from pytest_qlora.checks.evaluation import judge_prefers, passes_every_row, reviewers_prefer
+from pytest_qlora.checks.generic import that
+from pytest_qlora.checks.inventory import explains_its_bytes
+from pytest_qlora.checks.memory import leaves_reserve
+from pytest_qlora.checks.package import loads_cleanly
+from pytest_qlora.checks.paging import pages_within_budget
+from pytest_qlora.checks.preflight import will_fit
+from pytest_qlora.checks.rank import justifies_rank
+from pytest_qlora.checks.shapes import wastes_little
+
+__all__ = [
+    "can_train",
+    "data_is_sound",
+    "does_not_regress",
+    "explains_its_bytes",
+    "files_are_sound",
+    "improves",
+    "judge_prefers",
+    "justifies_rank",
+    "leaves_reserve",
+    "loads_cleanly",
+    "merges_faithfully",
+    "pages_within_budget",
+    "passes_every_row",
+    "resumes_faithfully",
+    "reviewers_prefer",
+    "server_accepts",
+    "serves_in_time",
+    "serves_the_tune",
+    "supervises_answers",
+    "that",
+    "trains_healthily",
+    "wastes_little",
+    "will_fit",
+]

@@ -1,0 +1,83 @@
+"""What a cohort's verdict reports beside its interval: a scorer's own unit, and the slices."""
+
+import math
+from collections.abc import Callable
+from statistics import fmean
+from typing import Any
+
+from pytest_qlora.core.evidence.cohorts import Answer, CohortScores
+from pytest_qlora.core.text import count, excerpt
+from pytest_qlora.stats.calibration import calibration_error
+from pytest_qlora.stats.paired import Paired
+
+_SLICES_SHOWN = 20
+
+
+def paired_scores(cohort: CohortScores) -> Paired:
+    pairs = cohort.held_out
+    before, after = [pair.base.score for pair in pairs], [pair.adapter.score for pair in pairs]
+    return Paired(before, after, cohort.score_range, [pair.group for pair in pairs])
+
+
+def _nats_a_token(answers: list[Answer]) -> float:
+    return sum(answer.measures["nats"] for answer in answers) / sum(answer.measures["tokens"] for answer in answers)
+
+
+def _perplexity(answers: list[Answer]) -> float:
+    return math.exp(min(-_nats_a_token(answers), 700))
+
+
+def _calibration(answers: list[Answer]) -> float:
+    return calibration_error([answer.measures["confidence"] for answer in answers], [a.score for a in answers])
+
+
+def _stop_rate(answers: list[Answer]) -> float:
+    return fmean(not answer.truncated for answer in answers)
+
+
+_UNITS: dict[str, tuple[str, str, Callable[[list[Answer]], float]]] = {
+    "perplexity": ("perplexity", "perplexity", _perplexity),
+    "multiple_choice": ("calibration_error", "calibration error", _calibration),
+    "kl": ("kl_nats", "KL in nats a token", _nats_a_token),
+}
+
+
+def scorer_figures(cohort: CohortScores) -> tuple[dict[str, Any], str]:
+    """Figures for base and adapter, and a clause for the summary."""
+    sides = {"base": [pair.base for pair in cohort.held_out], "adapter": [pair.adapter for pair in cohort.held_out]}
+    answers = [*sides["base"], *sides["adapter"]]
+    if cohort.scorer in _UNITS and all(answer.measures for answer in answers):
+        key, words, measure = _UNITS[cohort.scorer]
+        values = {who: measure(side) for who, side in sides.items()}
+        return {key: values}, f", {words} from {values['base']:.3f} to {values['adapter']:.3f}"
+    if all(answer.text is not None for answer in answers):
+        return {"stop_rate": {who: _stop_rate(side) for who, side in sides.items()}}, ""
+    return {}, ""
+
+
+def slice_table(cohort: CohortScores) -> tuple[dict[str, Any], list[str]]:
+    """Each slice's figures, and a table of them with the largest loss at the top."""
+    figures: dict[str, Any] = {}
+    for value, part in cohort.slices.items():
+        if part.held_out:
+            scores = paired_scores(part)
+            figures[value] = {
+                "rows": len(part.held_out),
+                "base": part.base_score,
+                "adapter": part.adapter_score,
+                "delta": scores.mean,
+                "interval": list(scores.interval()),
+            }
+    shown = sorted(figures, key=lambda value: (figures[value]["delta"], value))[:_SLICES_SHOWN]
+    labels = [excerpt(label, 40)[1:-1] for label in (cohort.slice_by or "", *shown)]
+    width = max(map(len, labels))
+    lines = [f"{labels[0]:<{width}}   rows   base  adapter  change"]
+    for label, found in zip(labels[1:], map(figures.__getitem__, shown), strict=True):
+        low, high = found["interval"]
+        lines.append(
+            f"{label:<{width}} {found['rows']:>6,} {found['base']:>6.3f} {found['adapter']:>8.3f}  "
+            f"{found['delta']:+.3f} ({low:+.3f} to {high:+.3f})"
+        )
+    if len(figures) > len(shown):
+        lines.append(f"and {count(len(figures) - len(shown), 'more slice')} in the receipt")
+    return figures, lines

@@ -1,0 +1,190 @@
+"""Checks on paired cohort scores."""
+
+import math
+
+from pytest_qlora.checks.cohort_figures import paired_scores, scorer_figures, slice_table
+from pytest_qlora.checks.recording import check, refuse_negative
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.evidence.cohorts import Answer, CohortScores, Pair
+from pytest_qlora.core.text import count, excerpt, some_of
+from pytest_qlora.core.verdict import Verdict, Violation
+from pytest_qlora.stats.paired import MOST_ROWS
+
+_MOST_SEEN = 0.10
+"""Public splits share a few rows by accident. Past this share, the cohort is not a held-out one."""
+_SHOWN = 5
+_FAILING = 0.25
+"""A base that passes fewer rows than this share fails the cohort, however tight the limit."""
+
+
+@check
+def improves(cohort: CohortScores, *, by_at_least: float) -> Verdict:
+    """On held-out rows, the whole 95% interval of the adapter's gain over the base is at or above the limit."""
+    refuse_negative(by_at_least=by_at_least)
+    verdict = _compare(cohort, by_at_least, "gain", "too_small", f"the gain must be at least {by_at_least:g}")
+    seen = len(cohort.pairs) - len(cohort.held_out)
+    if seen > _MOST_SEEN * len(cohort.pairs):
+        message = f"{seen} of the {len(cohort.pairs)} rows of {cohort.name} are training rows, which prove no gain"
+        verdict.violations.insert(0, Violation(code="gain.not_held_out", message=message))
+    return verdict
+
+
+@check
+def does_not_regress(cohort: CohortScores, *, by_more_than: float) -> Verdict:
+    """On held-out rows, the whole 95% interval of the change from the base is at or above minus the limit."""
+    refuse_negative(by_more_than=by_more_than)
+    verdict = _compare(cohort, -by_more_than, "regression", "breach", f"the loss may be at most {by_more_than:g}")
+    if not verdict.figures:
+        return verdict
+    if _protects_nothing(cohort, by_more_than):
+        message = f"the base itself scores only {cohort.base_score:.3f} on {cohort.name}, so there is little to lose"
+        verdict.warnings.append(Violation(code="regression.protects_nothing", message=message))
+        verdict.summary += "; the base fails this cohort, so it protects nothing"
+    elif idle := [value for value, part in cohort.slices.items() if _protects_nothing(part, by_more_than)]:
+        message = f"the base itself fails {count(len(idle), 'slice')} of {cohort.name}: {some_of(idle)}"
+        verdict.warnings.append(Violation(code="regression.slice_protects_nothing", message=message))
+    verdict.violations += _breached_slices(cohort, by_more_than)
+    if any(found.code == "regression.breach" for found in verdict.violations):
+        verdict.details.append("Training on the base's own answers as well prevents forgetting: see `qlora replay`.")
+    return verdict
+
+
+@check
+def passes_every_row(cohort: CohortScores, *, score_at_least: float) -> Verdict:
+    """The adapter reaches this score on every row, trained on or not. This says nothing of other rows."""
+    lowest, highest = cohort.score_range
+    if not lowest < score_at_least <= highest:
+        raise BadInput(f"score_at_least must be above {lowest:g} and at most {highest:g}, not {score_at_least:g}")
+    pairs = cohort.pairs
+    failed = [pair for pair in pairs if not score_at_least <= pair.adapter.score < math.inf]
+    verdict = Verdict(
+        f"{len(failed):,} of {count(len(pairs), 'row')} of {cohort.name} score below {score_at_least:g}; none may",
+        violations=[Violation(code="candidate.contradicts_recipe", message=found) for found in cohort.conflicts],
+        details=_shown(failed, len(failed), "more failure"),
+        figures={"rows": len(pairs), "failed_lines": [pair.line for pair in failed]},
+    )
+    if failed:
+        too = sum(pair.base.score < score_at_least for pair in failed)
+        message = f"{verdict.summary} (the base fails {too:,} of them too)"
+        verdict.violations.append(Violation(code="rows.failed", message=message))
+    elif not pairs:
+        verdict.doubt = Violation(code="evidence.empty", message=f"{cohort.name} has no rows")
+    return verdict
+
+
+def _protects_nothing(cohort: CohortScores, limit: float) -> bool:
+    lowest, highest = cohort.score_range
+    pass_fail = {pair.base.score for pair in cohort.held_out} <= {lowest, highest}
+    room = cohort.base_score - lowest
+    return room <= limit or (pass_fail and room < _FAILING * (highest - lowest))
+
+
+def _breached_slices(cohort: CohortScores, limit: float) -> list[Violation]:
+    """Any one slice can fail the check, so the slices share the error."""
+    slices, found = cohort.slices, []
+    for part in slices.values():
+        if part.held_out and (scores := paired_scores(part)).mean < -limit:
+            low, high = scores.interval(1 - 0.05 / len(slices))
+            if high < -limit:
+                message = f"{scores.mean:+.3f} ({low:+.3f} to {high:+.3f}) on {part.name}"
+                message += f" over {count(len(part.held_out), 'row')}; the loss may be at most {limit:g}"
+                found.append(Violation(code="regression.slice_breach", message=message))
+    return found
+
+
+def _compare(cohort: CohortScores, limit: float, family: str, breach: str, rule: str) -> Verdict:
+    pairs = cohort.held_out
+    verdict = Verdict(
+        f"{cohort.name} could not be judged",
+        violations=[Violation(code="candidate.contradicts_recipe", message=found) for found in cohort.conflicts],
+        warnings=_warnings(cohort),
+        unverified=[]
+        if cohort.leakage_checked
+        else ["leakage of training rows into cohorts: the recipe has no [data]"],
+    )
+    if not pairs:
+        verdict.doubt = Violation(code="evidence.empty", message=f"{cohort.name} has no held-out rows")
+    elif broken := [pair for pair in pairs if not math.isfinite(pair.base.score)]:
+        verdict.doubt = _not_finite("the base", cohort, broken)
+    elif broken := [pair for pair in pairs if not math.isfinite(pair.adapter.score)]:
+        verdict.violations.append(_not_finite("the adapter", cohort, broken))
+    else:
+        _judge(verdict, cohort, limit, family, breach, rule)
+    return verdict
+
+
+def _judge(verdict: Verdict, cohort: CohortScores, limit: float, family: str, breach: str, rule: str) -> None:
+    pairs = cohort.held_out
+    scores = paired_scores(cohort)
+    low, high = scores.interval()
+    rows = count(len(pairs), "row") + f" in {count(len(scores.clusters), 'group')}" * (scores.method == "clustered")
+    figures, note = scorer_figures(cohort)
+    verdict.summary = (
+        f"{scores.mean:+.3f} ({low:+.3f} to {high:+.3f}) on {cohort.name}, "
+        f"from {cohort.base_score:.3f} to {cohort.adapter_score:.3f} over {rows}{note}; {rule}"
+    )
+    verdict.figures = {
+        "rows": len(pairs),
+        "base": cohort.base_score,
+        "adapter": cohort.adapter_score,
+        "delta": scores.mean,
+        "interval": [low, high],
+        "method": scores.method,
+        "groups": len(scores.clusters),
+    } | figures
+    verdict.details = _disagreements(pairs)
+    if cohort.slice_by:
+        verdict.figures["slices"], table = slice_table(cohort)
+        verdict.details += table
+    if high < limit:
+        verdict.violations.append(Violation(code=f"{family}.{breach}", message=verdict.summary))
+    elif low < limit:
+        needed = verdict.figures["rows_to_decide"] = scores.rows_to_decide(limit)
+        more = f"about {needed:,} rows like these" if needed else f"not even {MOST_ROWS:,} rows like these"
+        verdict.doubt = Violation(code=f"{family}.inconclusive", message=f"{verdict.summary}; {more} would decide it")
+
+
+def _not_finite(who: str, cohort: CohortScores, broken: list[Pair]) -> Violation:
+    where = f"{count(len(broken), 'row')} of {cohort.name}, first on line {broken[0].line}"
+    return Violation(code="evidence.not_finite", message=f"the logits or the score of {who} are not finite on {where}")
+
+
+def _warnings(cohort: CohortScores) -> list[Violation]:
+    slow = sorted({way.path for way in cohort.decoding.values() if way.path.startswith("generate")})
+    found = [Violation(code="cohort.slow_path", message=f"{cohort.name} was scored with plain {way}") for way in slow]
+    if seen := len(cohort.pairs) - len(cohort.held_out):
+        message = f"{count(seen, 'row')} of {cohort.name} left out for being in the training data too"
+        found.append(Violation(code="cohort.seen_in_training", message=message))
+    lost_and_cut = [pair for pair in cohort.held_out if pair.delta < 0 and pair.adapter.truncated]
+    if lost_and_cut and cohort.scorer not in ("likelihood", "kl", "perplexity", "multiple_choice"):
+        message = (
+            f"{count(len(lost_and_cut), 'losing answer')} on {cohort.name} cut at max_new_tokens = "
+            f"{cohort.max_new_tokens}; truncation can look like regression"
+        )
+        found.append(Violation(code="cohort.truncated", message=message))
+    return found
+
+
+def _disagreements(pairs: list[Pair]) -> list[str]:
+    """Losses first, the largest at the top; then gains in the same way."""
+    differing = sorted((p for p in pairs if p.delta), key=lambda p: (p.delta > 0, -abs(p.delta), p.line))
+    # Unless both answers were generated or chosen, a row has nothing to show.
+    telling = [pair for pair in differing if pair.adapter.text is not None or pair.adapter.chosen_text]
+    return _shown(telling, len(differing), "more disagreement")
+
+
+def _shown(pairs: list[Pair], of: int, noun: str) -> list[str]:
+    shown, lines = pairs[:_SHOWN], []
+    for pair in shown:
+        wanted = f", reference {excerpt(pair.reference, 40)}" if pair.reference else ""
+        lines.append(f"line {pair.line}: {excerpt(pair.prompt)}{wanted}")
+        lines += [_side("base", pair.base), _side("adapter", pair.adapter)]
+    if shown and of > len(shown):
+        lines.append(f"and {count(of - len(shown), noun)} in the receipt")
+    return lines
+
+
+def _side(who: str, answer: Answer) -> str:
+    if answer.chosen_text:
+        return f"  {who:<8}{answer.score:5.2f}  chose {excerpt(answer.chosen_text)}"
+    return f"  {who:<8}{answer.score:5.2f}  {excerpt(answer.text or '')}{' [truncated]' * answer.truncated}"

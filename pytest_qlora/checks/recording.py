@@ -1,0 +1,36 @@
+"""What makes a function a check."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import ParamSpec
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.verdict import Verdict, announce
+
+P = ParamSpec("P")
+
+
+def check(function: Callable[P, Verdict]) -> Callable[P, Verdict]:
+    """Notes the check's name, evidence (its first argument) and limits (the rest) on the verdict, for the receipt."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def recorded(*args: P.args, **kwargs: P.kwargs) -> Verdict:
+        (_, evidence), *limits = signature.bind(*args, **kwargs).arguments.items()
+        for name, limit in limits:
+            if isinstance(limit, float) and not math.isfinite(limit):
+                raise BadInput(f"{function.__name__}: {name} must be a finite number, not {limit}")
+        verdict = function(*args, **kwargs)
+        verdict.check, verdict.evidence, verdict.limits = function.__name__, evidence, dict(limits)
+        announce(verdict)
+        return verdict
+
+    return recorded
+
+
+def refuse_negative(**limits: float) -> None:
+    for name, limit in limits.items():
+        if limit < 0:
+            raise BadInput(f"{name} is a size and cannot be negative, but is {limit}")

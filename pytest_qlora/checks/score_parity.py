@@ -1,0 +1,42 @@
+"""Whether what ships scores as the judged candidate did, on the same rows."""
+
+import math
+from collections.abc import Sequence
+
+from pytest_qlora.core.text import count
+from pytest_qlora.core.verdict import Verdict, Violation
+from pytest_qlora.stats.paired import Paired
+
+
+def compare_scores(
+    verdict: Verdict,
+    family: str,
+    cohort: str,
+    judged: Sequence[float],
+    shipped: Sequence[float],
+    score_range: tuple[float, float],
+    limit: float,
+) -> None:
+    """Adds to the verdict: the whole 95% interval of the change must be at or above minus the limit."""
+    if not judged or not all(map(math.isfinite, judged)):
+        message = f"the candidate has no finite held-out scores on {cohort} to compare with"
+        verdict.doubt = verdict.doubt or Violation(code="evidence.empty", message=message)
+        return
+    if broken := sum(not math.isfinite(value) for value in shipped):
+        message = f"the logits or the score are not finite on {count(broken, 'row')} of {cohort}"
+        verdict.violations.append(Violation(code="evidence.not_finite", message=message))
+        return
+    scores = Paired(judged, shipped, score_range)
+    low, high = scores.interval()
+    line = f"{scores.mean:+.3f} ({low:+.3f} to {high:+.3f}) against the judged candidate on {cohort}"
+    line += f", over {count(len(judged), 'row')}"
+    verdict.details.append(line)
+    figures = {"rows": len(judged), "delta": scores.mean, "interval": [low, high]}
+    verdict.figures.setdefault("cohorts", {})[cohort] = figures
+    line += f"; the loss may be at most {limit:g}"
+    if high < -limit:
+        verdict.violations.append(Violation(code=f"{family}.scores", message=line))
+    elif low < -limit and verdict.doubt is None:
+        needed = scores.rows_to_decide(-limit)
+        more = f"; about {needed:,} rows like these would decide it" if needed else ""
+        verdict.doubt = Violation(code=f"{family}.inconclusive", message=line + more)
