@@ -1,0 +1,1 @@
+"""What each measurement depends on; the cache, locks and worker processes."""

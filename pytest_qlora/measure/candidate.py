@@ -1,0 +1,115 @@
+"""The one adapter that a run judges, brief trainings, and planted copies."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from pytest_qlora.core.defaults import lora_settings
+from pytest_qlora.core.evidence.package import MANIFEST
+from pytest_qlora.core.evidence.training import TrainingLog
+from pytest_qlora.core.files import json_digest
+from pytest_qlora.core.jobs.adapters import PlantJob, TrainJob
+from pytest_qlora.core.jobs.describe import TargetsJob
+from pytest_qlora.core.jobs.job import TrainerSpec
+from pytest_qlora.core.rows import Row
+from pytest_qlora.data.adapter_files import Adapter, canonical, read_adapter
+from pytest_qlora.faults import Fault, ScrambledAdapter, ZeroedAdapter
+from pytest_qlora.measure.lab import Lab
+
+_CHANGES: dict[type, str] = {ZeroedAdapter: "zero", ScrambledAdapter: "scramble"}
+_NOT_KEPT_IN_THE_CONFIG = {"inference_mode", "runtime_config", "task_type", "base_model_name_or_path", "revision"}
+_PEFT_DEFAULTS: dict[str, Any] = {"use_dora": False, "use_rslora": False, "lora_dropout": 0.0, "bias": "none"}
+
+
+def candidate(lab: Lab, fault: Fault | None = None) -> Adapter:
+    """`[adapter] path` if given, else what the recipe trains; a planted copy if `fault` is one of an adapter."""
+    if "candidate" not in lab.memo:
+        given = lab.recipe.adapter
+        lab.memo["candidate"] = read_adapter(lab.recipe.path(given.path)) if given else trained_candidate(lab)
+    adapter: Adapter = lab.memo["candidate"]
+    lab.subjects |= {f"candidate/{name}": digest for name, digest in adapter.files.items()}
+    return planted(lab, adapter, _CHANGES[type(fault)]) if type(fault) in _CHANGES else adapter
+
+
+def planted(lab: Lab, adapter: Adapter, change: str, **arguments: int) -> Adapter:
+    job = PlantJob(label=f"planting a fault ({change})", adapter=adapter.pinned, change=change, arguments=arguments)
+    lab.workers.measure(job)
+    return read_adapter(lab.workers.folder(job))
+
+
+def trained_candidate(lab: Lab) -> Adapter:
+    """Named by the recipe and its inputs alone, so that no upgrade, prune or change of device trains it again."""
+    recipe, trainer, rows = lab.recipe, lab.trainer, lab.pinned_training_rows
+    validation = lab.pinned_validation_rows
+    identity = [
+        lab.model.folder.digest,
+        recipe.base.model_dump(exclude={"model", "revision"}, exclude_defaults=True),
+        [recipe.quantization, recipe.lora, recipe.training],
+        [trainer.build.digest, trainer.chat_template],
+        [
+            json_digest([[row.messages, row.tools] if row.tools else row.messages for row in lab.training_rows]),
+            validation and validation.digest,
+        ],
+    ]
+    folder = lab.output / "candidates" / json_digest(identity)[:16]
+    if not folder.is_dir():
+        lab.workers.measure(
+            TrainJob(
+                label="training the candidate",
+                model=lab.model,
+                trainer=trainer,
+                rows=rows,
+                validation=validation,
+                base_reference=lab.hub_reference,
+                checkpoints=folder.with_name(f"{folder.name}-checkpoints"),
+                output=folder,
+            )
+        )
+    return read_adapter(folder)
+
+
+def train_briefly(lab: Lab, trainer: TrainerSpec, rows: Sequence[Row], label: str) -> tuple[Adapter, TrainingLog]:
+    """A training that stops after `[probe] steps`."""
+    steps = lab.recipe.probe.steps
+    warmup = trainer.training.get("warmup_steps", 0)  # A whole run's warm-up could outlast this one. Below 1, a share.
+    brief = trainer.with_training(max_steps=steps, logging_steps=1, warmup_steps=min(warmup, max(1, steps // 4)))
+    job = TrainJob(label=label, model=lab.model, trainer=brief, rows=lab.pin(rows))
+    log = lab.workers.measure(job)
+    return read_adapter(lab.workers.folder(job)), log
+
+
+def conflicts(lab: Lab) -> list[str]:
+    """Where the candidate contradicts the recipe: in its config, or, for a package, in the base that it records."""
+    adapter = candidate(lab)
+    found = [
+        f"lora.{key} is {wanted!r} in the recipe but {have!r} in the adapter"
+        for key, wanted in canonical(lab.recipe.lora or {}).items()
+        for have in [adapter.config.get(key, _PEFT_DEFAULTS.get(key))]
+        if key not in _NOT_KEPT_IN_THE_CONFIG and not _agrees(lab, key, wanted, have)
+    ]
+    try:
+        recorded = json.loads((adapter.path / MANIFEST).read_bytes())["base"]["weights_fingerprint"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return found
+    if recorded != lab.base.weights_fingerprint:
+        found.append(f"it was packaged for base weights {recorded[:12]}, not {lab.base.weights_fingerprint[:12]}")
+    return found
+
+
+def _agrees(lab: Lab, key: str, wanted: Any, have: Any) -> bool:
+    if isinstance(wanted, dict) and isinstance(have, dict) and key.endswith("_config"):
+        return wanted.items() <= have.items()  # PEFT fills in a nested config's defaults.
+    if key == "target_modules" and wanted != have:
+        return _same_targets(lab, wanted, have)
+    return bool(wanted == have or (not wanted and not have))
+
+
+def _same_targets(lab: Lab, wanted: Any, have: Any) -> bool:
+    """PEFT rewrites targets when it saves them, so only the modules that they select can be compared."""
+    job = TargetsJob(
+        label="resolving the LoRA targets",
+        model=lab.model,
+        configs=[lora_settings(lab.recipe) | {"target_modules": wanted}, candidate(lab).config],
+    )
+    first, second = lab.workers.measure(job).modules
+    return first == second

@@ -1,0 +1,81 @@
+"""What evidence depends on besides its job: libraries, our own source, the device and the allocator."""
+
+import contextlib
+import functools
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+import pynvml
+
+from pytest_qlora.core.files import file_digest, json_digest
+
+_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "trl", "accelerate", "datasets", "tokenizers")
+_OPTIONAL = ("safetensors", "numpy", "jinja2", "triton", "kernels", "flash-attn", "liger-kernel", "pytest-qlora")
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+_MEASURED_VARIABLES = (*_ALLOCATOR_VARIABLES, "CUBLAS_WORKSPACE_CONFIG", "CUDA_VISIBLE_DEVICES", "USE_HUB_KERNELS")
+
+
+@functools.cache
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in (*_LIBRARIES, *_OPTIONAL):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+@functools.cache
+def worker_source_digest() -> str:
+    package = Path(__file__).parents[1]
+    files = sorted(file for layer in ("core", "data", "worker") for file in (package / layer).rglob("*.py"))
+    return json_digest([file_digest(file) for file in files])
+
+
+@functools.cache
+def installed_gpus() -> list[str]:
+    """Each NVIDIA card's id, with the driver's version. Whether torch can use one is a worker's question."""
+    try:
+        pynvml.nvmlInit()
+        cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        return [f"{pynvml.nvmlDeviceGetUUID(card)} {pynvml.nvmlSystemGetDriverVersion()}" for card in cards]
+    except pynvml.NVMLError:
+        return []
+
+
+def worker_environment(*, expandable_segments: bool | None, hub_kernels: bool) -> dict[str, str]:
+    """`expandable_segments` is None to leave the user's allocator settings as they are."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    environment |= {
+        # One GPU: given several, Trainer would spread the batch over them.
+        "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
+        # transformers and bitsandbytes would download and run kernels at a floating version.
+        "USE_HUB_KERNELS": "YES" if hub_kernels else "NO",
+        "TOKENIZERS_PARALLELISM": "false",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    }
+    # Threads that spin while they wait make a step ten times slower as soon as anything else wants a core.
+    environment.setdefault("GOMP_SPINCOUNT", "2000")
+    if not hub_kernels:
+        environment["HF_HUB_OFFLINE"] = "1"  # Whatever a worker needs has been downloaded for it.
+    if expandable_segments is not None:
+        given = ",".join(environment.pop(name, "") for name in _ALLOCATOR_VARIABLES).split(",")
+        kept = [option for option in given if option.strip() and "expandable_segments" not in option]
+        environment["PYTORCH_CUDA_ALLOC_CONF"] = ",".join([*kept, f"expandable_segments:{expandable_segments}"])
+    return environment
+
+
+def measured_settings(environment: dict[str, str]) -> dict[str, str]:
+    """The variables that change what is measured."""
+    return {name: environment[name] for name in _MEASURED_VARIABLES if name in environment}
+
+
+def environment_digest(environment: dict[str, str]) -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    processor = sorted({line for line in lines if line.startswith(("model name", "flags"))})
+    hardware = [installed_gpus(), platform.machine(), processor, psutil.virtual_memory().total]
+    return json_digest([library_versions(), worker_source_digest(), hardware, measured_settings(environment)])

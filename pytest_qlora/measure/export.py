@@ -1,0 +1,90 @@
+"""The merged folder that is to ship: made here, or given."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.exchange import read_entry, write_entry
+from pytest_qlora.core.files import file_digest, json_digest
+from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.jobs.job import ModelSpec, Pinned
+from pytest_qlora.core.jobs.merge import MergeJob
+from pytest_qlora.core.recipe.shipping import MergeInto
+from pytest_qlora.data.adapter_files import Adapter
+from pytest_qlora.data.base_files import has_tokenizer, weight_files
+from pytest_qlora.data.fingerprint import stored_tensors
+from pytest_qlora.measure.lab import Lab
+
+
+class _Digests(Frozen):
+    files: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Export:
+    path: Path
+    files: dict[str, str]
+    """SHA-256 of each file, as it is now."""
+
+    def spec(self, lab: Lab) -> ModelSpec:
+        """Loaded as a server would load it: any quantization is the folder's own."""
+        return folder_spec(lab, Pinned(path=self.path, digest=json_digest(self.files)))
+
+
+def folder_spec(lab: Lab, folder: Pinned) -> ModelSpec:
+    return lab.model.model_copy(update={"folder": folder, "quantization": None})
+
+
+def merge_job(lab: Lab, adapter: Adapter, into: MergeInto) -> MergeJob:
+    # A CPU judges in float32 only because it is quicker there; the file keeps the base's own precision.
+    dtype = lab.recipe.merge.dtype or (None if lab.dtype == "float32" else lab.dtype)
+    label = f"merging into the {into} base"
+    return MergeJob(label=label, model=lab.model, adapter=adapter.pinned, into=into, dtype=dtype)
+
+
+def export(lab: Lab, adapter: Adapter, *, planted: bool) -> Export:
+    """`[merge] path` if given, else the adapter merged as the recipe says. A planted adapter is always merged."""
+    table = lab.recipe.merge
+    if table.path and not planted:
+        folder = lab.recipe.path(table.path)
+        _refuse_unloadable(folder, table.path)
+    else:
+        job = merge_job(lab, adapter, table.into)
+        folder = (lab.workers.cache / "folders" if planted else lab.output / "merged") / job.digest()[:16]
+        if not folder.is_dir():
+            lab.workers.measure(job.model_copy(update={"output": folder}))
+    found = Export(folder, _digests(lab, folder))
+    if not planted:
+        prefix = "merged" if table.path else f"merged/{folder.name}"
+        lab.subjects |= {f"{prefix}/{name}": digest for name, digest in found.files.items()}
+    return found
+
+
+def _refuse_unloadable(folder: Path, name: str) -> None:
+    if not folder.is_dir():
+        raise BadInput(f"merge.path: there is no folder {name}")
+    if not (folder / "config.json").is_file():
+        adapter = "; it holds an adapter that is not merged yet" * (folder / "adapter_config.json").is_file()
+        raise BadInput(f"merge.path: {name} has no config.json{adapter}")
+    if not has_tokenizer(folder):
+        raise BadInput(f"merge.path: {name} has no tokenizer files, so no server could use it")
+    for file in weight_files(folder):
+        if not file.is_file():
+            raise BadInput(f"merge.path: {name} has no {file.name}; only safetensors weights are read, never a pickle")
+        stored_tensors(file)
+
+
+def _digests(lab: Lab, folder: Path) -> dict[str, str]:
+    """Hashed again whenever a file's change time has moved, which, unlike a modification time, cannot be set back."""
+    files = sorted(file for file in folder.iterdir() if file.is_file())
+    signature = [
+        (str(file), s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files for s in [file.stat()]
+    ]
+    entry = lab.workers.cache / "bases" / json_digest(["export", signature])
+    known = None if lab.workers.fresh_since else read_entry(entry, _Digests)
+    if known is None:
+        with ThreadPoolExecutor(8) as pool:
+            known = _Digests(files=dict(zip((file.name for file in files), pool.map(file_digest, files), strict=True)))
+        write_entry(entry, known)
+    return known.files

@@ -1,0 +1,123 @@
+"""The rank frontier: the same brief training at several ranks."""
+
+from collections.abc import Sequence
+
+from pytest_qlora.core.errors import BadInput, CannotMeasure
+from pytest_qlora.core.evidence.frontier import Arm, Frontier
+from pytest_qlora.core.evidence.memory import MemoryTrace
+from pytest_qlora.core.jobs.job import TrainerSpec
+from pytest_qlora.core.rows import Row
+from pytest_qlora.data.adapter_files import Adapter
+from pytest_qlora.faults import Fault, PaddedRank
+from pytest_qlora.measure.candidate import planted, train_briefly
+from pytest_qlora.measure.cohorts import Sample, gate_sample, sample_of, trained_questions, tuned_completions
+from pytest_qlora.measure.lab import Lab
+from pytest_qlora.measure.memory import memory_job, target_capacity
+from pytest_qlora.measure.scorers import score
+
+_SET_ASIDE = 0.2
+"""The largest share of the training rows that becomes validation rows where the recipe names none."""
+
+
+def ranks_of(lab: Lab) -> list[int]:
+    rank = lab.trainer.lora["r"]
+    ranks = lab.recipe.probe.ranks or ([rank // 2, rank * 4] if rank > 1 else [4, 16])
+    return sorted({rank, *ranks})
+
+
+def at_rank(trainer: TrainerSpec, rank: int) -> TrainerSpec:
+    """Alpha follows the rank, so that the update's scale stays. rsLoRA's own scaling already sees to that."""
+    lora = trainer.lora
+    alpha = lora["lora_alpha"]
+    if not lora.get("use_rslora") and rank != lora["r"]:
+        alpha *= rank / lora["r"]
+    return trainer.model_copy(update={"lora": lora | {"r": rank, "lora_alpha": alpha}})
+
+
+def split_rows(lab: Lab) -> tuple[list[Row], list[Sample], list[str]]:
+    """The rows to train on, the rows to score for each cohort, and which cohorts those are validation rows for."""
+    recipe, training = lab.recipe, lab.training_rows
+    assert recipe.data is not None
+    if not recipe.cohorts:
+        raise BadInput("the rank frontier needs a cohort to choose the rank on")
+    main = recipe.probe.cohort or ("task" if "task" in recipe.cohorts else next(iter(recipe.cohorts)))
+    gates = [gate_sample(lab, name) for name in recipe.cohorts]
+    gating = {question for gate in gates for row in gate.rows for question in row.questions()[-1:]}
+    samples, validated = [], []
+    for gate in gates:
+        table, seen = gate.table, trained_questions(lab)
+        if table.validation:
+            rows = lab.rows(table.validation, table)
+        elif gate.name != main:
+            samples.append(Sample(gate.name, table, sample_of(gate.rows, recipe.probe.rows)))
+            continue
+        elif recipe.data.validation:
+            rows = lab.rows(recipe.data.validation, recipe.data)
+        else:
+            rows = sample_of(training, min(recipe.probe.rows, int(len(training) * _SET_ASIDE)))
+            aside = {question for row in rows for question in row.questions()}
+            training, seen = [row for row in training if aside.isdisjoint(row.questions())], set()
+        unseen = [row for row in rows if not row.is_among(seen) and not row.is_among(gating)]
+        if not unseen:
+            raise BadInput(f'cohort "{gate.name}" has no validation row that is neither trained on nor gates promotion')
+        samples.append(Sample(gate.name, table, sample_of(unseen, recipe.probe.rows)))
+        validated.append(gate.name)
+    return training, samples, validated
+
+
+def arm_scores(
+    lab: Lab, samples: Sequence[Sample], adapters: Sequence[Adapter], who: str
+) -> dict[str, list[list[float]]]:
+    """Scores by cohort, seed and row, given one adapter for each seed."""
+    scores: dict[str, list[list[float]]] = {}
+    for adapter in adapters:
+        for sample, done in zip(samples, tuned_completions(lab, samples, adapter, who, shown=0), strict=True):
+            answers = score(lab, sample.table, sample.rows, done)
+            scores.setdefault(sample.name, []).append([answer.score for answer in answers])
+    return scores
+
+
+def _seeds(lab: Lab) -> list[int]:
+    return lab.recipe.probe.seeds or [lab.trainer.training["seed"]]
+
+
+def measure_arm(
+    lab: Lab, trainer: TrainerSpec, training: Sequence[Row], samples: Sequence[Sample], who: str
+) -> tuple[MemoryTrace, list[Adapter], dict[str, list[list[float]]]]:
+    """One variant of the recipe: its ledger and, if it did not run out of memory, each seed's adapter and scores."""
+    try:
+        capacity = target_capacity(lab)
+    except CannotMeasure:  # Gains can be judged anywhere; only the ledger needs the target.
+        capacity = lab.machine.total_bytes
+    trace = lab.workers.measure(memory_job(lab, trainer, capacity, f"measuring memory at {who}"))
+    adapters = [
+        train_briefly(lab, trainer.with_training(seed=seed), training, f"training briefly at {who}")[0]
+        for seed in ([] if trace.out_of_memory else _seeds(lab))
+    ]
+    return trace, adapters, arm_scores(lab, samples, adapters, who)
+
+
+def rank_frontier(lab: Lab, fault: Fault | None = None) -> Frontier:
+    recipe = lab.recipe
+    training, samples, validated = split_rows(lab)
+    arms: list[Arm] = []
+    trained: dict[int, list[Adapter]] = {}
+    for rank in ranks_of(lab):
+        trace, adapters, scores = measure_arm(lab, at_rank(lab.trainer, rank), training, samples, f"rank {rank}")
+        arms.append(Arm(rank=rank, peak_bytes=trace.needed_bytes, fits=bool(adapters), scores=scores))
+        trained |= {rank: adapters} if adapters else {}
+
+    chosen = lab.trainer.lora["r"]
+    if isinstance(fault, PaddedRank) and (lower := [rank for rank in trained if rank < arms[-1].rank]):
+        chosen = arms[-1].rank
+        padded = [planted(lab, adapter, "pad", rank=chosen) for adapter in trained[lower[-1]]]
+        scores = arm_scores(lab, [sample for sample in samples if sample.name in validated], padded, "the control")
+        arms[-1] = Arm(rank=chosen, peak_bytes=arms[-1].peak_bytes, scores=scores)
+    return Frontier(
+        chosen_rank=chosen,
+        steps=recipe.probe.steps,
+        seeds=_seeds(lab),
+        arms=arms,
+        validation_cohorts=validated,
+        score_ranges={name: (table.score_range[0], table.score_range[1]) for name, table in recipe.cohorts.items()},
+    )

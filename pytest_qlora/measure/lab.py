@@ -1,0 +1,172 @@
+"""A recipe resolved on this machine: the inputs that jobs are made of."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pytest_qlora.core import defaults
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.evidence.machine import Machine
+from pytest_qlora.core.evidence.package import BaseIdentity
+from pytest_qlora.core.exchange import read_entry, write_entry
+from pytest_qlora.core.files import file_digest, json_digest, text_digest, write_atomically
+from pytest_qlora.core.jobs.job import ModelSpec, Pinned, PinnedRows, TrainerSpec, UserFunction
+from pytest_qlora.core.recipe import CohortTable, Dtype, Recipe
+from pytest_qlora.core.recipe.sources import RowSource
+from pytest_qlora.core.rows import Row
+from pytest_qlora.core.template import template_folder
+from pytest_qlora.core.usercode import code_digest
+from pytest_qlora.data.base_files import CONFIG_FILES, TOKENIZER_FILES, find_base, is_hub_id, weight_files
+from pytest_qlora.data.fingerprint import weights_fingerprint
+from pytest_qlora.data.reader import read_rows
+from pytest_qlora.measure.environment import worker_environment
+from pytest_qlora.measure.progress import ProgressLine
+from pytest_qlora.measure.workers import Workers, cache_folder
+
+OUTPUT_FOLDER = "qlora-out"
+"""Beside the recipe: candidates, packages and receipts, none of which is a cache."""
+
+
+def workers_for(recipe: Recipe, *, fresh_since: float = 0, progress: ProgressLine | None = None) -> Workers:
+    declared = "expandable_segments" in recipe.target.model_fields_set
+    environment = worker_environment(
+        expandable_segments=recipe.target.expandable_segments if declared else None, hub_kernels=recipe.base.use_kernels
+    )
+    return Workers(
+        cache_folder(recipe.root),
+        environment=environment,
+        fresh_since=fresh_since,
+        stall_seconds=recipe.gate.stall_seconds,
+        progress=progress,
+    )
+
+
+class Lab:
+    """Everything is resolved on first use, and then stays as it was for the rest of the run."""
+
+    def __init__(self, recipe: Recipe, workers: Workers | None = None) -> None:
+        self.recipe = recipe
+        self.workers = workers or workers_for(recipe)
+        self.output = recipe.root / OUTPUT_FOLDER
+        self.inputs: dict[str, str] = {}
+        """SHA-256 of each of the project's files that was read, by the name that the recipe gives it."""
+        self.subjects: dict[str, str] = {}
+        """Digests of what is being judged, for the receipt."""
+        self.memo: dict[Any, Any] = {}
+        """For the modules that build on the lab."""
+
+    @property
+    def machine(self) -> Machine:
+        return self.workers.machine
+
+    @cached_property
+    def dtype(self) -> Dtype:
+        card = self.recipe.target.card
+        return defaults.model_dtype(self.recipe, self.machine.kind, bf16=self.machine.bf16 and (not card or card.bf16))
+
+    @cached_property
+    def base_folder(self) -> Path:
+        base = self.recipe.base
+        return find_base(base.model, base.revision, self.recipe.root, code=base.trust_remote_code)
+
+    @cached_property
+    def hub_reference(self) -> tuple[str, str | None] | None:
+        base = self.recipe.base
+        return (base.model, base.revision) if is_hub_id(base.model, self.recipe.root) else None
+
+    @cached_property
+    def base(self) -> BaseIdentity:
+        # Hashing 15 GB on every run would be felt. Unlike a modification time, a change time cannot be set back.
+        stats = [(str(file), file.stat()) for file in weight_files(self.base_folder)]
+        signature = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
+        model = self.recipe.base.model
+        name, revision = self.hub_reference or (Path(model).name if Path(model).is_absolute() else model, None)
+        entry = self.workers.cache / "bases" / json_digest([signature, name, revision])
+        identity = None if self.workers.fresh_since else read_entry(entry, BaseIdentity)
+        if identity is None:
+            fingerprint = weights_fingerprint(self.base_folder)
+            identity = BaseIdentity(model=name, revision=revision, weights_fingerprint=fingerprint)
+            write_entry(entry, identity)
+        return identity
+
+    @cached_property
+    def model(self) -> ModelSpec:
+        base, folder = self.recipe.base, self.base_folder
+        names = [*CONFIG_FILES, *TOKENIZER_FILES, *(file.name for file in folder.glob("*.py"))]
+        small = {name: file_digest(folder / name) for name in names if (folder / name).is_file()}
+        return ModelSpec(
+            folder=Pinned(path=folder, digest=json_digest([self.base.weights_fingerprint, small])),
+            device=self.machine.kind,
+            dtype=self.dtype,
+            quantization=defaults.quantization_settings(self.recipe, self.dtype),
+            attn_implementation=base.attn_implementation,
+            trust_remote_code=base.trust_remote_code,
+            use_kernels=base.use_kernels,
+        )
+
+    @cached_property
+    def trainer(self) -> TrainerSpec:
+        recipe = self.recipe
+        if recipe.lora is None:
+            raise BadInput(f"{recipe.file.name} has no [lora] table, which this measurement needs")
+        training = defaults.training_settings(recipe, self.machine.kind, self.dtype)
+        template = training.get("chat_template_path")
+        return TrainerSpec(
+            build=self.function(recipe.trainer.build) if recipe.trainer else default_trainer(),
+            lora=defaults.lora_settings(recipe),
+            training=training,
+            chat_template=recipe.path(template).read_text("utf-8") if template else None,
+        )
+
+    def batch_size(self, cohort: CohortTable) -> int:
+        """By the kind of device and not by its free memory, so that a rerun batches alike."""
+        return cohort.batch_size or (256 if self.machine.kind == "cuda" else 50)
+
+    def function(self, reference: str) -> UserFunction:
+        digest = code_digest(reference, self.recipe.root)
+        self.note_input(reference.rpartition(":")[0])
+        return UserFunction(reference=reference, root=self.recipe.root, digest=digest)
+
+    def rows(self, location: str, source: RowSource) -> list[Row]:
+        key = ("rows", location, source.model_dump_json(include=set(RowSource.model_fields)))
+        if key not in self.memo:
+            self.memo[key] = read_rows(location, self.recipe.root, source)
+            self.note_input(location)
+        rows: list[Row] = self.memo[key]
+        return rows
+
+    @property
+    def training_rows(self) -> list[Row]:
+        if self.recipe.data is None:
+            raise BadInput(f"{self.recipe.file.name} has no [data] table, which this measurement needs")
+        return self.rows(self.recipe.data.train, self.recipe.data)
+
+    @cached_property
+    def pinned_training_rows(self) -> PinnedRows:
+        return self.pin(self.training_rows)
+
+    @cached_property
+    def pinned_validation_rows(self) -> PinnedRows | None:
+        data = self.recipe.data
+        return self.pin(self.rows(data.validation, data)) if data and data.validation else None
+
+    def pin(self, rows: Sequence[Row]) -> PinnedRows:
+        """A copy of the rows for workers, so that what they read is what the key says, whatever happens to the file."""
+        text = "".join(json.dumps(row.model_dump(mode="json", exclude={"columns"})) + "\n" for row in rows)
+        digest = text_digest(text)
+        path = self.workers.cache / "rows" / f"{digest}.jsonl"
+        if not path.is_file() or file_digest(path) != digest:
+            write_atomically(path, text)
+        return PinnedRows(path=path, digest=digest)
+
+    def note_input(self, location: str) -> None:
+        if self.recipe.path(location).is_file():
+            self.inputs[location] = file_digest(self.recipe.path(location))
+
+
+def default_trainer() -> UserFunction:
+    """The TRL trainer that ships with the package, for a recipe that names none."""
+    reference, root = "training/sft.py:build_trainer", template_folder()
+    return UserFunction(reference=reference, root=root, digest=code_digest(reference, root))

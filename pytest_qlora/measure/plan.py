@@ -1,0 +1,210 @@
+"""Predicting a recipe's memory on CUDA, whatever this machine is. No weight is read."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from pytest_qlora.core import defaults
+from pytest_qlora.core.cards import CARDS, CONTEXT_BYTES, Architecture, Card, find_card
+from pytest_qlora.core.errors import BadInput, BadRecipe, NotApplicable, QloraError
+from pytest_qlora.core.evidence.memory import PhasePeak
+from pytest_qlora.core.evidence.plan import Advice, Grid, PredictedPeak, Prediction, Preflight, ShapeBudget, highest
+from pytest_qlora.core.files import file_digest, json_digest
+from pytest_qlora.core.jobs.describe import LibraryTablesJob
+from pytest_qlora.core.jobs.job import Job, ModelSpec, Pinned, PinnedRows, TrainerSpec
+from pytest_qlora.core.jobs.plan import AdviceJob, GridJob, PredictJob, Run
+from pytest_qlora.core.recipe import LIBRARY_TABLES, Recipe
+from pytest_qlora.core.units import GiB
+from pytest_qlora.data.base_files import CONFIG_FILES, TOKENIZER_FILES, find_base, has_tokenizer
+from pytest_qlora.faults import Fault, NominalCapacity
+from pytest_qlora.measure.environment import installed_gpus
+from pytest_qlora.measure.lab import Lab, default_trainer
+from pytest_qlora.measure.workers import Workers
+
+_PERSISTENT = ("weights", "adapters", "gradients", "optimizer")
+
+
+def named_target(recipe: Recipe) -> Card | None:
+    """A bare capacity is taken to be part of an H200, the card on which predictions were validated."""
+    target = recipe.target
+    if target.usable_bytes is None:
+        return None
+    if target.card and not target.capacity:
+        return target.card
+    name = f"{target.gpu} limited to {target.capacity}" if target.gpu else f"a card of {target.capacity}"
+    architecture = target.card.architecture if target.card else "hopper"
+    return Card(name, target.usable_bytes, target.usable_bytes, architecture)
+
+
+@dataclass
+class Planner:
+    lab: Lab
+    target: Card
+    lengths: Sequence[int] | None = None
+
+    @cached_property
+    def as_written(self) -> Run:
+        recipe, base = self.lab.recipe, self.lab.recipe.base
+        if recipe.lora is None:
+            raise BadInput(f"{recipe.file.name} has no [lora] table, which a plan needs")
+        folder = find_base(base.model, base.revision, recipe.root, weights=False, code=base.trust_remote_code)
+        names = [*CONFIG_FILES, *TOKENIZER_FILES, *(file.name for file in folder.glob("*.py"))]
+        digests = {name: file_digest(folder / name) for name in names if (folder / name).is_file()}
+        dtype = defaults.model_dtype(recipe, "cuda", bf16=True)
+        training = defaults.training_settings(recipe, "cuda", dtype)
+        template = training.get("chat_template_path")
+        if template and not recipe.path(template).is_file():
+            raise BadInput(f"training.chat_template_path: no such file: {template}")
+        return Run(
+            model=ModelSpec(
+                folder=Pinned(path=folder, digest=json_digest(digests)),
+                device="cuda",
+                dtype=dtype,
+                quantization=defaults.quantization_settings(recipe, dtype),
+                attn_implementation=base.attn_implementation,
+                trust_remote_code=base.trust_remote_code,
+                use_kernels=base.use_kernels,
+            ),
+            trainer=TrainerSpec(
+                build=self.lab.function(recipe.trainer.build) if recipe.trainer else default_trainer(),
+                lora=defaults.lora_settings(recipe),
+                training=training,
+                chat_template=recipe.path(template).read_text("utf-8") if template else None,
+            ),
+            architecture=self.target.architecture,
+            expandable_segments="expandable_segments:True" in self._allocator_options,
+        )
+
+    @property
+    def _allocator_options(self) -> list[str]:
+        """As a measurement would have them: from `[target]`, else from the environment."""
+        variables = (self.lab.workers.environment.get(f"PYTORCH{name}_ALLOC_CONF", "") for name in ("", "_CUDA"))
+        return [option for value in variables for option in value.replace(" ", "").split(",") if option]
+
+    @property
+    def run(self) -> Run:
+        return self.as_written.on(self.target.architecture)
+
+    @cached_property
+    def rows(self) -> PinnedRows | None:
+        usable = self.lab.recipe.data and not self.lengths and has_tokenizer(self.run.model.folder.path)
+        return self.lab.pinned_training_rows if usable else None
+
+    @property
+    def notes(self) -> list[str]:
+        notes = []
+        if substitutes := self.as_written.substitutes(self.target.architecture):
+            instead = "float16" + " and SDPA" * ("base.attn_implementation" in substitutes)
+            notes.append(f"{self.target.name} has no bfloat16 or FlashAttention, so this plan uses {instead}.")
+        if self.lab.recipe.data and not self.lengths and not self.rows:
+            notes.append("[data] was not read, because the base has no tokenizer files.")
+        if others := [option for option in self._allocator_options if not option.startswith("expandable_segments")]:
+            notes.append(f"The allocator options {', '.join(others)} are not modelled.")
+        return notes
+
+    @cached_property
+    def workers(self) -> Workers:
+        """With any GPU hidden: a plan must not take its memory, nor wait for it."""
+        theirs = self.lab.workers
+        if not installed_gpus():
+            return theirs
+        return Workers(
+            theirs.cache,
+            environment=theirs.environment | {"CUDA_VISIBLE_DEVICES": ""},
+            fresh_since=theirs.fresh_since,
+            stall_seconds=theirs.stall_seconds,
+            progress=theirs.progress,
+        )
+
+    @cached_property
+    def predictions(self) -> list[Prediction]:
+        """Of the worst shape, or of `lengths`; then, if there is data, of its rows in their order."""
+        recipe = self.lab.recipe
+        alike = [card.usable_bytes for card in CARDS if card.architecture == self.target.architecture]
+        job = PredictJob(
+            label="tracing the recipe",
+            run=self.run,
+            capacities=[self.target.usable_bytes, *alike],
+            rows=self.rows,
+            lengths=list(self.lengths) if self.lengths else None,
+        )
+        over_data = [job.model_copy(update={"in_their_order": True, "label": "tracing the data"})] * bool(self.rows)
+        tables = {name: table for name in LIBRARY_TABLES if (table := getattr(recipe, name)) is not None}
+        if json.loads(text := json.dumps(tables, default=str)) != tables:
+            raise BadInput(f"{recipe.file.name} has a date or a NaN in a library table; quote it if it is text")
+        checking = LibraryTablesJob(label="starting the training stack", tables=json.loads(text))
+        together: list[Job[Any]] = [checking, job, *over_data]  # Starting the stack is much of the cost of each.
+        try:
+            self.workers.measure_all(together)
+        except QloraError:
+            if not ((checked := self.workers.cached(checking)) and checked.problems):
+                raise
+        if problems := self.workers.measure(checking).problems:
+            raise BadRecipe(recipe.file.name, problems)
+        return self.workers.measure_all([job, *over_data])
+
+    def advice(self) -> Advice:
+        job = AdviceJob(
+            label="trying alternatives",
+            run=self.run,
+            predicted=highest(self.predictions[0].peaks),
+            capacity_bytes=self.target.usable_bytes,
+            fused_trainer=default_trainer(),
+            rows=self.rows,
+        )
+        return self.workers.measure(job)
+
+    def grid(self) -> Grid:
+        predicted = highest(self.predictions[0].peaks)
+        return self.workers.measure(GridJob(label="tracing the grid", run=self.run, predicted=predicted))
+
+
+def gate_target(lab: Lab) -> Card:
+    """The GPU that the contracts are for: the named one, else the one that runs them."""
+    target = lab.recipe.target
+    if target.gpu and (named := named_target(lab.recipe)):
+        return named
+    machine = lab.machine
+    if machine.kind != "cuda":
+        raise NotApplicable("the target is a CPU, and only a GPU's memory is predicted; name one as [target] gpu")
+    usable = target.usable_bytes or machine.total_bytes
+    architecture: Architecture = "ampere" if machine.bf16 else "turing"
+    if any(family in machine.name for family in ("H100", "H200", "H800", "B200", "B300")):
+        architecture = "hopper"
+    return Card(machine.name, -(-usable // GiB) * GiB, usable, architecture)
+
+
+def default_target() -> Card:
+    return find_card("H200")
+
+
+def preflight(lab: Lab, fault: Fault | None = None) -> Preflight:
+    target = gate_target(lab)
+    shapes, *over_data = Planner(lab, target).predictions
+    peaks = shapes.peaks_on(target.usable_bytes)
+    budgets = [
+        _budget("typical", [peak for peak in peaks if peak.step == "typical"]),
+        _budget("worst", peaks),
+        *(_budget("data", prediction.peaks_on(target.usable_bytes)) for prediction in over_data),
+    ]
+    usable = target.nominal_bytes if isinstance(fault, NominalCapacity) else target.usable_bytes - CONTEXT_BYTES
+    return Preflight(target=target.name, nominal_bytes=target.nominal_bytes, usable_bytes=usable, budgets=budgets)
+
+
+def predicted_ledger(lab: Lab) -> list[PhasePeak]:
+    """The preflight's phases, to show beside the measured ones; none for a CPU or for what cannot be traced."""
+    try:
+        target = gate_target(lab)
+        peaks = Planner(lab, target).predictions[0].peaks_on(target.usable_bytes)
+    except QloraError:
+        return []
+    return [PhasePeak(**peak.model_dump(exclude={"tenant_bytes"})) for peak in peaks]
+
+
+def _budget(name: str, peaks: Sequence[PredictedPeak]) -> ShapeBudget:
+    peak = highest(peaks)
+    persistent = sum(size for tenant, size in peak.tenant_bytes.items() if tenant in _PERSISTENT)
+    passing = peak.used_bytes - peak.tenant_bytes["context"] - persistent
+    return ShapeBudget(name=name, shape=peak.shape, persistent_bytes=persistent, peak_bytes=passing)

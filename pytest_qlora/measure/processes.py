@@ -1,0 +1,110 @@
+"""Starting a worker process, fresh or forked, and waiting for it."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from pytest_qlora.core.exchange import LOG
+from pytest_qlora.measure.environment import installed_gpus
+
+# -P keeps the working directory off the path, where a folder called `datasets` would shadow the library.
+_PYTHON = (sys.executable, "-P", "-m")
+
+
+class Process(Protocol):
+    def poll(self, seconds: float) -> int | None:
+        """The exit status, negative for a signal; None if it is still running after `seconds`."""
+
+    def kill(self) -> None: ...
+
+
+class Fresh:
+    def __init__(self, folder: Path, environment: Mapping[str, str], locks: Sequence[int]) -> None:
+        with (folder / LOG).open("wb") as log:
+            # The worker inherits the locks, so the GPU stays claimed even if pytest is killed first.
+            self._process = subprocess.Popen(
+                [*_PYTHON, "pytest_qlora.worker", str(folder)],
+                env=environment,
+                pass_fds=locks,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def poll(self, seconds: float) -> int | None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self._process.wait(seconds)
+        return None
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+class _ForkServer:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.environment = dict(environment)
+        self.channel, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [*_PYTHON, "pytest_qlora.worker.forkserver", str(theirs.fileno()), str(len(installed_gpus()))],
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+
+    def stop(self) -> None:
+        self.channel.close()
+        self.process.kill()
+        self.process.wait()
+
+
+_servers: list[_ForkServer] = []
+"""Shared by every run in this process, the last used last. A server exits when its channel closes."""
+
+
+def _server_for(environment: Mapping[str, str]) -> _ForkServer:
+    """Two are kept, since predicting and measuring take turns and need different environments."""
+    usable = (server for server in _servers if server.environment == environment and server.process.poll() is None)
+    server = next(usable, None) or _ForkServer(environment)
+    _servers[:] = [*(other for other in _servers if other is not server), server]
+    if len(_servers) > 2:
+        _servers.pop(0).stop()
+    return server
+
+
+class Forked:
+    """A worker that has the training stack already imported, which saves about ten seconds."""
+
+    def __init__(self, folder: Path, environment: Mapping[str, str], locks: Sequence[int]) -> None:
+        self._server = _server_for(environment)
+        self._pid: int | None = None
+        socket.send_fds(self._server.channel, [os.fsencode(f"{folder}\0{Path.cwd()}")], locks)
+
+    def poll(self, seconds: float) -> int | None:
+        """The server sends two numbers: the worker's process id, and later its exit status."""
+        while select.select([self._server.channel], [], [], seconds)[0]:
+            try:
+                number = int(self._server.channel.recv(8, socket.MSG_WAITALL))
+            except (OSError, ValueError):  # The server itself was killed.
+                self.kill()
+                return -signal.SIGKILL
+            if self._pid is not None:
+                return number
+            self._pid = number
+        return None
+
+    def kill(self) -> None:
+        if self._pid is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
+        self._server.stop()

@@ -1,0 +1,72 @@
+"""The base's own answers to general prompts. Mixed into training, they hold in place what it could already do."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+
+from pytest_qlora.core.recipe import CohortTable
+from pytest_qlora.core.rows import Row
+from pytest_qlora.data.repeats import Questions
+from pytest_qlora.measure.cohorts import Sample, base_completions
+from pytest_qlora.measure.data import held_out_files
+from pytest_qlora.measure.lab import Lab
+
+
+@dataclass(frozen=True)
+class Replay:
+    rows: list[Row]
+    left_out: Counter[str]
+    """Prompts by the reason."""
+
+
+def general_prompts() -> list[Row]:
+    text = (resources.files("pytest_qlora.data") / "general_prompts.txt").read_text("utf-8")
+    return [
+        Row(messages=[{"role": "user", "content": prompt}], line=line)
+        for line, prompt in enumerate(text.splitlines(), start=1)
+    ]
+
+
+def _unanswered(row: Row, system: str | None) -> Row:
+    turns = [{"role": "user", "content": row.prompt}] if row.is_text else row.context
+    if system and turns and turns[0]["role"] != "system":
+        turns = [{"role": "system", "content": system}, *turns]
+    return Row(messages=turns or row.messages, plain=row.plain and not system, tools=row.tools, line=row.line)
+
+
+def replay(lab: Lab, prompts: Sequence[Row], *, most: int | None, max_new_tokens: int, seed: int) -> Replay:
+    data, left_out = lab.recipe.data, Counter[str]()
+    asked = [_unanswered(row, data.system if data else None) for row in prompts]
+    validation, cohorts = held_out_files(lab)
+    held_out = [row for name, source in [*validation.items(), *cohorts.items()] for row in lab.rows(name, source)]
+    # A training prompt with the base's answer would contradict the training row.
+    known = {"held out": held_out, "trained on already": lab.training_rows if data else []}
+    for why, rows in known.items():
+        questions = Questions(why)
+        questions.add(rows)
+        alike = questions.alike(asked)
+        left_out[why] += len(alike)
+        asked = [row for index, row in enumerate(asked) if index not in alike]
+    distinct = {row.questions()[-1]: row for row in reversed(asked) if any(row.questions()[-1:])}
+    left_out["repeated or empty"] += len(asked) - len(distinct)
+    asked = list(distinct.values())[::-1]
+    random.Random(seed).shuffle(asked)
+    left_out["beyond --rows"] += len(asked) - len(asked[:most])
+    if not (asked := asked[:most]):
+        return Replay([], +left_out)
+
+    table = CohortTable(data="", max_new_tokens=max_new_tokens)
+    generations = base_completions(lab, [Sample("the replay prompts", table, asked)])[0].generations
+    answered = []
+    for index, row in enumerate(asked):
+        answer = generations[index]
+        if answer.truncated:  # With a stop token after it, it would teach the model to break off.
+            left_out["unfinished at --max-new-tokens"] += 1
+        elif not answer.finite or not answer.text.strip():
+            left_out["answered with nothing"] += 1
+        else:
+            turns = [*row.messages, {"role": "assistant", "content": answer.text if row.plain else answer.text.strip()}]
+            answered.append(row.model_copy(update={"messages": turns}))
+    return Replay(answered, +left_out)

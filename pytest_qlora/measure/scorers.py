@@ -1,0 +1,161 @@
+"""Turning a model's answers into scores."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.evidence.cohorts import Answer, Completions, Forced, Generation
+from pytest_qlora.core.recipe import CohortTable
+from pytest_qlora.core.rows import Row
+from pytest_qlora.core.text import nearest
+from pytest_qlora.core.usercode import load_function
+from pytest_qlora.measure.lab import Lab
+from pytest_qlora.measure.scoring import refusal, text
+from pytest_qlora.measure.scoring.options import READ_BY, cell, options_of
+from pytest_qlora.measure.scoring.text import contains as contains
+from pytest_qlora.measure.scoring.text import exact as exact
+
+Scorer = Callable[[Mapping[str, Any], str], Any]
+
+LIKELIHOOD = "likelihood"
+"""The geometric mean probability that a model gives the tokens of the base's own answer. It lies in 0 to 1."""
+PERPLEXITY, MULTIPLE_CHOICE, KL, STOP_RATE = "perplexity", "multiple_choice", "kl", "stop_rate"
+BY_LOGITS = frozenset({LIKELIHOOD, PERPLEXITY, MULTIPLE_CHOICE, KL})
+"""Scorers that cannot be computed from generated text."""
+
+NEED_A_REFERENCE: dict[str, Scorer] = {
+    "exact": exact,
+    "contains": contains,
+    "normalized": text.normalized,
+    "rouge_l": text.rouge_l,
+    "chrf": text.chrf,
+}
+_OF_TEXT: dict[str, Scorer] = NEED_A_REFERENCE | {
+    "keywords": text.keywords,
+    "regex": text.regex,
+    "json": text.is_json,
+    "json_schema": text.json_schema,
+    "language": text.language,
+    "refusal": refusal.refusal,
+    "over_refusal": refusal.over_refusal,
+    "admits_ignorance": refusal.admits_ignorance,
+}
+BUILT_IN = (*_OF_TEXT, STOP_RATE, *sorted(BY_LOGITS))
+
+
+def score(lab: Lab, cohort: CohortTable, rows: Sequence[Row], completions: Completions) -> list[Answer]:
+    """A row on which the model's logits were not finite scores NaN."""
+    generations = completions.generations
+    if cohort.scorer == LIKELIHOOD:
+        return [
+            _answer(math.exp(nats), generations.get(at)) for at, nats in enumerate(completions.log_likelihoods or [])
+        ]
+    if cohort.scorer in BY_LOGITS:
+        if completions.forced is None:
+            raise BadInput(f"the {cohort.scorer} scorer needs the model's logits, and there is only its text")
+        return [
+            _of_forced(lab, cohort, row, forced, generations.get(at))
+            for at, (row, forced) in enumerate(zip(rows, completions.forced, strict=True))
+        ]
+
+    def of_text(row: Row, generation: Generation) -> float:
+        if not generation.finite:
+            return math.nan
+        if cohort.scorer == STOP_RATE:
+            return float(not generation.truncated)
+        return _call(
+            lab, _OF_TEXT.get(cohort.scorer) or _users_scorer(lab, cohort.scorer), cohort, row, generation.text
+        )
+
+    return [_answer(of_text(row, generations[at]), generations[at]) for at, row in enumerate(rows)]
+
+
+def _answer(value: float, generation: Generation | None, **measures: float) -> Answer:
+    if generation is None:
+        return Answer(score=value, measures=measures)
+    return Answer(score=value, text=generation.text, truncated=generation.truncated, measures=measures)
+
+
+def _of_forced(lab: Lab, cohort: CohortTable, row: Row, forced: list[Forced], generation: Generation | None) -> Answer:
+    if not all(math.isfinite(answer.nats) for answer in forced):
+        return Answer(score=math.nan)
+    if cohort.scorer == MULTIPLE_CHOICE:
+        choices, right = row_options(lab, cohort, row)["choices"]
+        nats = [answer.nats for answer in forced]
+        # A tie goes against the model: one that cannot tell the choices apart must not pass for their order.
+        picked = max(range(len(nats)), key=lambda at: (nats[at], at != right))
+        confidence = 1 / sum(math.exp(other - nats[picked]) for other in nats)
+        answer = _answer(float(picked == right), generation, confidence=confidence)
+        return answer.model_copy(update={"chosen_text": choices[picked]})
+    (only,) = forced
+    value = math.exp(-abs(only.nats) / only.tokens)
+    return _answer(value, generation, nats=only.nats, tokens=only.tokens)
+
+
+def row_options(lab: Lab, cohort: CohortTable, row: Row) -> dict[str, Any]:
+    try:
+        return options_of(lab, cohort, row)
+    except BadInput as error:
+        raise BadInput(f"{cohort.data}, line {row.line}: {error}") from None
+
+
+def cohort_problems(lab: Lab, name: str) -> list[str]:
+    """What would keep a cohort's rows from being scored, sliced or grouped. It needs no model."""
+    if ("problems", name) not in lab.memo:
+        lab.memo["problems", name] = [f"cohorts.{name}.{found}" for found in _problems(lab, lab.recipe.cohorts[name])]
+    problems: list[str] = lab.memo["problems", name]
+    return problems
+
+
+def _problems(lab: Lab, cohort: CohortTable) -> Iterator[str]:
+    for key, scorers in READ_BY.items():
+        if getattr(cohort, key) is not None and cohort.scorer not in scorers:
+            yield f'{key}: has no effect on the scorer "{cohort.scorer}"; "{scorers[0]}" reads it'
+    if cohort.scorer in BUILT_IN and cohort.score_range != [0, 1]:
+        yield f'score_range: the scorer "{cohort.scorer}" gives 0 to 1'
+    try:
+        rows = lab.rows(cohort.data, cohort)
+        for row in rows:
+            row_options(lab, cohort, row)
+            if cohort.scorer == PERPLEXITY and row.messages[-1]["role"] != "assistant":
+                raise BadInput(f"{cohort.data}, line {row.line}: no answer to take the perplexity of")
+    except BadInput as error:
+        yield f"data: {error}"
+        return
+    for key in ("slice_by", "group_by"):
+        if (column := getattr(cohort, key)) and not any(cell(row, column) for row in rows):
+            yield f'{key}: no row of {cohort.data} has a "{column}"{nearest(column, rows[0].columns)}'
+    if cohort.refuse_when and not any(row_options(lab, cohort, row).get("refuse_when", True) for row in rows):
+        yield f"refuse_when: no row of {cohort.data} has these values"
+
+
+def _users_scorer(lab: Lab, reference: str) -> Scorer:
+    key = ("scorer", lab.function(reference).digest)
+    if key not in lab.memo:
+        lab.memo[key] = load_function(reference, lab.recipe.root)
+    scorer: Scorer = lab.memo[key]
+    return scorer
+
+
+def _call(lab: Lab, scorer: Scorer, cohort: CohortTable, row: Row, completion: str) -> float:
+    where = f"{cohort.scorer}, on line {row.line} of {cohort.data},"
+    example = {"prompt": row.prompt, "messages": row.messages, "reference": row.reference} | row.columns
+    if cohort.scorer in NEED_A_REFERENCE:
+        example["reference"] = row.reference or ""  # Not a column that happens to have this name.
+    example |= row_options(lab, cohort, row)
+    try:
+        value = scorer(example, completion)
+    except Exception as error:
+        raise BadInput(f"{where} raised {type(error).__name__}: {error}") from error
+    if not isinstance(value, numbers.Real | np.bool_):
+        raise BadInput(f"{where} returned {value!r:.40}; a score is a number or a bool")
+    low, high = cohort.score_range
+    if math.isfinite(value) and not low - 1e-9 <= float(value) <= high + 1e-9:
+        raise BadInput(
+            f"{where} returned {value}, outside {low:g} to {high:g}; set the cohort's score_range = [lowest, highest]"
+        )
+    return min(max(float(value), low), high) if math.isfinite(value) else math.nan

@@ -1,0 +1,1 @@
+"""The built-in scorers. Each imports its library when it is first used."""

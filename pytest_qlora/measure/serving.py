@@ -1,0 +1,166 @@
+"""The candidate as a server would read it, and a running server's answers beside the judged ones."""
+
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_qlora.core.errors import BadInput, NotApplicable
+from pytest_qlora.core.evidence.cohorts import Completions, Generation, Pair
+from pytest_qlora.core.evidence.serving import Exchange, Reply, Servable, Served
+from pytest_qlora.core.files import json_digest
+from pytest_qlora.core.recipe.shipping import ServingTable
+from pytest_qlora.core.rows import Message, Row
+from pytest_qlora.data.adapter_files import WEIGHTS, lora_pairs
+from pytest_qlora.data.base_files import has_tokenizer
+from pytest_qlora.data.fingerprint import stored_tensors
+from pytest_qlora.data.model_folder import has_chat_template, read_settings
+from pytest_qlora.faults import Fault, ServedBase
+from pytest_qlora.measure.candidate import candidate
+from pytest_qlora.measure.chat_client import Question, ask_all
+from pytest_qlora.measure.cohorts import Sample, base_completions, gate_sample, paired, tuned_completions
+from pytest_qlora.measure.lab import Lab
+from pytest_qlora.measure.planting import planted_files
+from pytest_qlora.measure.replay_server import listening, replaying
+from pytest_qlora.measure.scorers import BY_LOGITS, score
+
+RULES_TAKEN_FROM = {"vllm": "0.35.0", "llama.cpp": "025dd6e", "transformers": "5.27.1", "peft": "0.22.0"}
+_EMBEDDINGS = ("embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "word_embeddings")
+
+
+def servable(lab: Lab, fault: Fault | None = None) -> Servable:
+    table = lab.recipe.serving
+    if table.merged:
+        raise NotApplicable("the server gets a merged model, so its rules for adapters do not apply")
+    adapter = planted_files(lab, candidate(lab, fault), fault)
+    shapes = {tensor.name: tensor.shape for tensor in stored_tensors(adapter.path / WEIGHTS)}
+    pairs = list(lora_pairs(shapes))
+    others = sorted(shapes.keys() - {key for _, a, b in pairs for key in (a, b)})
+    base = read_settings(lab.base_folder / "config.json")
+    base |= base.get("text_config") or {}
+    rows = {shapes[key][0] for key in others if key.endswith(".weight") and set(key.split(".")) & set(_EMBEDDINGS)}
+    return Servable(
+        server=table.server,
+        version=RULES_TAKEN_FROM[table.server],
+        max_lora_rank=table.max_lora_rank,
+        enable_embedding_modules=table.enable_embedding_modules,
+        config={key: value for key, value in adapter.config.items() if key != "base_model_name_or_path"},
+        ranks={module.removeprefix("base_model.model."): shapes[a][0] for module, a, _ in pairs if shapes[a]},
+        other_tensors=[key.removeprefix("base_model.model.") for key in others],
+        resized_vocabulary="vocab_size" in base and bool(rows - {base["vocab_size"]}),
+        tied_embeddings=bool(base.get("tie_word_embeddings", True)),
+    )
+
+
+@dataclass(frozen=True)
+class _Asked:
+    sample: Sample
+    row: Row
+    pair: Pair
+    judged: Generation
+    question: Question
+
+
+def served(lab: Lab, fault: Fault | None = None) -> Served:
+    """Never cached: the server can change while nothing here does."""
+    table = lab.recipe.serving
+    if table.url is None or table.model is None:
+        raise NotApplicable("the recipe names no serving.url")
+    key = None if isinstance(fault, ServedBase) else _key(table)
+    asked = _questions(lab, fault)
+    questions = [item.question for item in asked]
+    if isinstance(fault, ServedBase):
+        bases = {
+            json_digest(item.question.body): (item.pair.base.text or "", item.pair.base.truncated) for item in asked
+        }
+        with listening(replaying(lambda body: bases[json_digest(body)])) as url:
+            replies, seconds = ask_all(url, None, table, questions)
+    else:
+        replies, seconds = ask_all(url := table.url, key, table, questions)
+    scored = {item.sample.name: item.sample.table for item in asked if item.sample.table.scorer not in BY_LOGITS}
+    return Served(
+        url=url,
+        model=table.model,
+        concurrency=table.concurrency,
+        seconds=seconds,
+        exchanges=[_exchange(lab, item, reply) for item, reply in zip(asked, replies, strict=True)],
+        score_ranges={name: (cohort.score_range[0], cohort.score_range[1]) for name, cohort in scored.items()},
+    )
+
+
+def _key(table: ServingTable) -> str | None:
+    if table.api_key_env is None:
+        return None
+    key = os.environ.get(table.api_key_env, "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise BadInput(f"serving.api_key_env: {table.api_key_env} is not set, or holds what no HTTP header can")
+    return key
+
+
+def _questions(lab: Lab, fault: Fault | None) -> list[_Asked]:
+    """The held-out rows that the candidate answered; in a likelihood cohort those are only a few."""
+    adapter, table = candidate(lab, fault), lab.recipe.serving
+    samples = [gate_sample(lab, name) for name in lab.recipe.cohorts]
+    bases, tuned = base_completions(lab, samples), tuned_completions(lab, samples, adapter, "the candidate")
+    tokenizer = adapter.path if has_tokenizer(adapter.path) else lab.base_folder
+    templated, asked = has_chat_template(tokenizer), []
+    for sample, before, after in zip(samples, bases, tuned, strict=True):
+        pairs = paired(lab, sample, before, after).pairs
+        usable = [index for index in sorted(after.generations) if not pairs[index].seen_in_training]
+        wanted = min(table.rows, len(usable))
+        for index in (usable[step * len(usable) // wanted] for step in range(wanted)):
+            question = _question(table, sample.rows[index], sample.table.max_new_tokens, templated)
+            asked.append(_Asked(sample, sample.rows[index], pairs[index], after.generations[index], question))
+    if not asked:
+        raise BadInput("no cohort has a held-out row to send to the server")
+    return asked
+
+
+def _question(table: ServingTable, row: Row, max_tokens: int, templated: bool) -> Question:
+    body: dict[str, Any] = {"model": table.model, "max_tokens": max_tokens, "temperature": 0, "stream": True}
+    body["stream_options"] = {"include_usage": True}
+    if table.server == "vllm":
+        body["repetition_penalty"] = 1.0  # It would otherwise take the one in the model's generation config.
+    if row.is_text or not templated:
+        return Question("completions", body | {"prompt": _plain_prompt(row)} | table.request)
+    body["messages"] = [_as_openai(turn) for turn in row.context]
+    if row.tools:  # The judged answer is raw text, so the server must not parse a call out of its own.
+        body |= {"tools": row.tools, "tool_choice": "none"}
+    return Question("chat/completions", body | table.request)
+
+
+def _plain_prompt(row: Row) -> str:
+    """As `data/encoding.py` writes a prompt for a base with no chat template."""
+    if row.plain:
+        return "".join(turn["content"] for turn in row.context)
+    return "".join(f"{turn['role'].capitalize()}: {turn['content']}\n" for turn in row.context) + "Assistant:"
+
+
+def _as_openai(turn: Message) -> Message:
+    calls = [
+        {"id": f"call_{at}", "type": "function", **call, "function": {**function, "arguments": arguments}}
+        for at, call in enumerate(turn.get("tool_calls") or ())
+        for function in [call["function"]]
+        for given in [function.get("arguments", {})]
+        for arguments in [given if isinstance(given, str) else json.dumps(given)]
+    ]
+    kept = {key: turn[key] for key in ("role", "content", "name", "tool_call_id") if key in turn}
+    return kept | ({"tool_calls": calls} if calls else {})
+
+
+def _exchange(lab: Lab, item: _Asked, reply: Reply) -> Exchange:
+    cohort, value = item.sample.table, None
+    if reply.answered and cohort.scorer not in BY_LOGITS:
+        generation = Generation(text=reply.text, tokens=[], truncated=reply.truncated)
+        value = score(lab, cohort, [item.row], Completions(generations={0: generation}, batches=[], stop_tokens=[]))[
+            0
+        ].score
+    return Exchange(
+        cohort=item.sample.name,
+        line=item.row.line,
+        base=item.pair.base,
+        judged=item.pair.adapter,
+        had_room=not item.judged.truncated and len(item.judged.tokens) < cohort.max_new_tokens,
+        reply=reply,
+        score=value,
+    )

@@ -1,0 +1,30 @@
+"""For the authors of trainers."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pytest_qlora.core.errors import QloraError
+from pytest_qlora.core.setup import Setup
+
+__all__ = ["Setup", "main"]
+
+
+def main(build: Callable[[Setup], Any]) -> None:
+    """Run a trainer file as a script: train the recipe's candidate with `build`, and print its folder."""
+    from pytest_qlora.measure.candidate import trained_candidate
+    from pytest_qlora.measure.validation import open_lab
+
+    parser = argparse.ArgumentParser(description="Train the adapter that a recipe describes.")
+    parser.add_argument("recipe", nargs="?", type=Path, default=Path("qlora.toml"))
+    file = parser.parse_args().recipe.absolute()
+    trainer = os.path.relpath(build.__code__.co_filename, file.parent)
+    try:
+        lab = open_lab(file, {"trainer": {"build": f"{trainer}:{build.__name__}"}})
+        print(trained_candidate(lab).path)
+    except QloraError as error:
+        print(error, file=sys.stderr)
+        raise SystemExit(2) from None

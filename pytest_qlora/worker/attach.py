@@ -1,0 +1,78 @@
+"""Putting a saved adapter on the base, as plain PEFT would."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.text import count, some_of
+from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, base_changing_init
+from pytest_qlora.data.fingerprint import stored_tensors
+from pytest_qlora.data.model_folder import read_settings
+
+
+def attach_adapter(model: Any, folder: Path) -> Any:
+    init = base_changing_init(read_settings(folder / CONFIG))
+    if init and getattr(model, "is_quantized", False):
+        raise BadInput(
+            f'init_lora_weights = "{init}" rewrites the base\'s weights on loading, which PEFT cannot do once they are '
+            "quantized; leave out [quantization], or save the adapter converted to plain LoRA"
+        )
+    grow_vocabulary(model, saved_vocabulary(model, folder))
+    with torch.random.fork_rng():
+        torch.manual_seed(0)  # PiSSA's fast SVD is random, and two loads must give one model.
+        return PeftModel.from_pretrained(model, str(folder)).eval()
+
+
+def saved_vocabulary(model: Any, folder: Path) -> int:
+    """The number of tokens that the adapter's own embedding matrices have; 0 if it has none."""
+    return vocabulary_in({tensor.name: tensor.shape for tensor in stored_tensors(folder / WEIGHTS)}, model)
+
+
+def vocabulary_in(shapes: Mapping[str, Sequence[int]], model: Any) -> int:
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    keys = [
+        f"base_model.model.{name}.{part}"
+        for name, module in model.named_modules()
+        if any(module is end for end in ends)
+        for part in ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
+    ]
+    return max((shapes[key][0] for key in keys if len(shapes.get(key, ())) == 2), default=0)
+
+
+def grow_vocabulary(model: Any, size: int) -> None:
+    """New rows are zero, and so the same on every load, until an adapter's saved matrices replace them."""
+    rows = model.get_input_embeddings().weight.shape[0]
+    if size > rows:
+        model.resize_token_embeddings(size, mean_resizing=False)
+        for end in (model.get_input_embeddings(), model.get_output_embeddings()):
+            if end is not None:
+                end.weight.data[rows:] = 0
+
+
+def loading_problems(model: Any, folder: Path) -> list[str]:
+    """How the attached adapter differs from its file. PEFT itself at most warns, and runs on."""
+    saved = load_file(folder / WEIGHTS)
+    embeddings = any(".lora_" not in key and ("embed" in key or "lm_head" in key or "wte" in key) for key in saved)
+    live = get_peft_model_state_dict(model, save_embedding_layers=False)
+    optional = get_peft_model_state_dict(model, save_embedding_layers=True) if embeddings else {}
+    loaded = optional | live
+    shared = sorted(saved.keys() & loaded.keys())
+    found = {
+        "in the file but not used": sorted(saved.keys() - loaded.keys()),
+        "needed but not in the file": sorted(live.keys() - saved.keys()),
+        "not finite": [key for key in shared if not saved[key].isfinite().all()],
+        "different in memory": [key for key in shared if not _same(saved[key], loaded[key])],
+    }
+    return [f"{count(len(keys), 'tensor')} {what}: {some_of(keys, 2)}" for what, keys in found.items() if keys]
+
+
+def _same(saved: Any, loaded: Any) -> bool:
+    # PEFT creates an adapter in the base's dtype before it upcasts, which may round once.
+    return saved.shape == loaded.shape and bool(
+        torch.isclose(saved.float(), loaded.float().cpu(), rtol=2**-7, atol=1e-7, equal_nan=True).all()
+    )

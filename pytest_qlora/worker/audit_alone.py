@@ -1,0 +1,16 @@
+"""The audit in a process that does nothing else, where nearly all of its time goes to imports."""
+
+import gc
+import sys
+
+from pytest_qlora.core.evidence.adapter_files import Contents
+from pytest_qlora.core.jobs.audit import AuditJob
+
+
+def audit_alone(job: AuditJob) -> Contents:
+    gc.disable()
+    # PEFT imports bitsandbytes wherever it finds it, which takes seconds and starts CUDA. No layer here is quantized.
+    sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
+    from pytest_qlora.worker.audit import audit
+
+    return audit(job)

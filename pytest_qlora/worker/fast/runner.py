@@ -1,0 +1,135 @@
+"""Greedy generation and teacher-forced logits on the fast path."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import takewhile
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import AttentionInterface
+
+from pytest_qlora.worker.fast.attention import Decode, Prefill
+from pytest_qlora.worker.fast.linear import streamline
+
+Tokens = Sequence[int]
+
+_IMPLEMENTATION = "qlora"
+_WORTH_A_GRAPH = 6
+"""Capturing costs about two ordinary steps."""
+# Not cuDNN's, which compiles a plan for every new shape.
+_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+class Runner:
+    def __init__(self, model: Any) -> None:
+        self.model, self.device = model, model.device
+        self.dequantized = streamline(model)
+        self._stage: Prefill | Decode | None = None
+
+    def _attend(self, module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> tuple[Any, None]:
+        assert self._stage is not None
+        return self._stage.attend(module.layer_idx, query, key, value, options.get("scaling")), None
+
+    @contextmanager
+    def _attached(self) -> Iterator[None]:
+        # transformers builds no mask for an implementation that it does not know.
+        AttentionInterface.register(_IMPLEMENTATION, self._attend)
+        config, before = self.model.config, self.model.config._attn_implementation
+        config._attn_implementation = _IMPLEMENTATION
+        try:
+            with torch.no_grad(), sdpa_kernel(_BACKENDS):
+                yield
+        finally:
+            config._attn_implementation, self._stage = before, None
+
+    def _prefill(self, rows: Sequence[Tokens], keep: Sequence[int], slots: int) -> tuple[Any, Prefill]:
+        """The logits at the last `keep[i]` positions of each row, one after another."""
+        common = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False)))
+        shared = min(common, *(len(row) - kept for row, kept in zip(rows, keep, strict=True)))
+        stage = self._stage = Prefill([len(row) for row in rows], shared, slots, self.device)
+        packed: list[int] = list(rows[0][:shared])
+        wanted: list[int] = []
+        for row, kept in zip(rows, keep, strict=True):
+            packed += row[shared:]
+            wanted += range(len(packed) - kept, len(packed))
+        output = self.model(
+            input_ids=torch.tensor([packed], device=self.device),
+            position_ids=stage.positions[None],
+            logits_to_keep=torch.tensor(wanted, device=self.device),
+            use_cache=False,
+        )
+        return output.logits[0], stage
+
+    def logits(self, rows: Sequence[Tokens], keep: Sequence[int]) -> Sequence[Any]:
+        with self._attached():
+            return list(self._prefill(rows, keep, slots=0)[0].split(list(keep)))
+
+    def generate(
+        self, prompts: Sequence[Tokens], max_new_tokens: int, stop_tokens: Sequence[int]
+    ) -> tuple[list[list[int]], list[list[bool]]]:
+        """Each row's tokens, and whether each came from finite logits. What follows a row's stop token is filler."""
+        with self._attached():
+            slots = -(-(max(map(len, prompts)) + max_new_tokens) // 16) * 16  # CUDA's kernels want masks aligned.
+            logits, prefill = self._prefill(prompts, [1] * len(prompts), slots)
+            best, latest = logits.max(dim=-1)
+            stage = Decode(prefill.layers, torch.tensor([len(prompt) for prompt in prompts], device=self.device))
+            stops = torch.tensor(list(stop_tokens), dtype=torch.long, device=self.device)
+            tokens = latest.new_zeros(len(prompts), max_new_tokens)
+            finite = torch.ones_like(tokens, dtype=torch.bool)
+            live, going = stage.rows, torch.ones_like(latest, dtype=torch.bool)
+            advance: Callable[[], None] | None = None
+            for step in range(max_new_tokens):
+                tokens[live, step], finite[live, step] = latest, best.isfinite()
+                going &= ~torch.isin(latest, stops)
+                remaining, steps_left = int(going.sum()), max_new_tokens - step - 1
+                if not remaining or not steps_left:
+                    break
+                if self._worth_dropping(remaining, len(live), steps_left):
+                    stage, live, latest, best = stage.only(going), live[going], latest[going], best[going]
+                    going, advance = going[going], None
+                if advance is None:
+                    advance = self._first_step(stage, latest, best, steps_left)
+                else:
+                    advance()
+            return tokens.tolist(), finite.tolist()
+
+    def _worth_dropping(self, remaining: int, rows: int, steps_left: int) -> bool:
+        """On a GPU fewer rows need a new graph, and below a hundred or so they are no faster."""
+        if self.device.type == "cuda":
+            return rows > 128 and remaining <= rows // 2 and steps_left > 4 * _WORTH_A_GRAPH
+        return remaining <= rows * 7 // 8
+
+    def _first_step(self, stage: Decode, latest: Any, best: Any, steps_left: int) -> Callable[[], None]:
+        """Take a step, which updates `latest` and `best` in place, and return what takes the next."""
+        self._stage = stage
+
+        def step() -> None:
+            stage.begin_step()
+            output = self.model(input_ids=latest[:, None], position_ids=stage.positions[:, None], use_cache=False)
+            torch.max(output.logits[:, 0], dim=-1, out=(best, latest))
+            stage.positions.add_(1)
+
+        if self.device.type != "cuda" or steps_left < _WORTH_A_GRAPH:
+            step()
+            return step
+        # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache on every capture.
+        graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()  # Also the warm-up that a capture needs.
+            graph.capture_begin()
+            try:
+                step()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+        replay: Callable[[], None] = graph.replay
+        return replay
+
+
+@functools.cache
+def _capture_stream() -> Any:
+    """One for good: cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream()

@@ -1,0 +1,70 @@
+"""Loading the base and its tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, models
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedTokenizerFast
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.jobs.job import ModelSpec
+from pytest_qlora.data.base_files import has_tokenizer
+
+
+def load_config(spec: ModelSpec) -> Any:
+    return AutoConfig.from_pretrained(spec.folder.path, trust_remote_code=spec.trust_remote_code)
+
+
+def load_base(spec: ModelSpec) -> Any:
+    options: dict[str, Any] = {"use_kernels": True} if spec.use_kernels else {}
+    if spec.quantization:
+        options["quantization_config"] = BitsAndBytesConfig(**spec.quantization)
+    model, info = AutoModelForCausalLM.from_pretrained(
+        spec.folder.path,
+        dtype=getattr(torch, spec.dtype),
+        device_map={"": 0 if spec.device == "cuda" else "cpu"},
+        attn_implementation=spec.attn_implementation,
+        trust_remote_code=spec.trust_remote_code,
+        use_safetensors=True,
+        output_loading_info=True,
+        **options,
+    )
+    if missing := sorted(info["missing_keys"]):
+        raise BadInput(f"the base's files lack {len(missing)} of its weights, such as {missing[0]}")
+    for module in model.modules():
+        # Otherwise the first evaluation repacks the weights in place, and later training or merging reads rubbish.
+        # https://github.com/bitsandbytes-foundation/bitsandbytes/issues/2078
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def hollow_adapted_model(spec: ModelSpec, lora: dict[str, Any]) -> Any:
+    """The base with LoRA attached, in shapes only."""
+    with torch.device("meta"):
+        base = AutoModelForCausalLM.from_config(load_config(spec), trust_remote_code=spec.trust_remote_code)
+        return get_peft_model(base, LoraConfig(**lora))
+
+
+def load_tokenizer(spec: ModelSpec, adapter: Path | None = None) -> Any:
+    """The adapter's own tokenizer where it ships one, since that is what will serve it; else the base's."""
+    folder = adapter if adapter and has_tokenizer(adapter) else spec.folder.path
+    if not has_tokenizer(folder):
+        raise BadInput("the base has no tokenizer files")
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def padding_tokenizer(spec: ModelSpec) -> Any:
+    """For rows that are already token ids: the base's tokenizer if it has one."""
+    return load_tokenizer(spec) if has_tokenizer(spec.folder.path) else stand_in_tokenizer()
+
+
+def stand_in_tokenizer() -> Any:
+    """Enough of a tokenizer to pad rows that are already token ids."""
+    vocabulary = models.WordLevel({"<pad>": 0, "<eos>": 1, "<unk>": 2}, unk_token="<unk>")
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary), pad_token="<pad>", eos_token="<eos>")

@@ -1,0 +1,1 @@
+"""Predicting GPU memory: the real trainer, run on tensors that have shapes and no contents."""

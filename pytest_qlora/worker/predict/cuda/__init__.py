@@ -1,0 +1,19 @@
+"""Stand-ins that make the libraries behave on a CPU as they do on CUDA, one module for each library or concern.
+
+`tests/plan/test_stand_ins.py` fails when the code that one of them imitates changes.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from pytest_qlora.worker.predict.cuda import attention, autocast, quantized, training
+from pytest_qlora.worker.predict.tracer import Tracer
+
+
+@contextmanager
+def pretending_cuda(tracer: Tracer) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module in (attention, autocast, quantized, training):
+            for stand_in in module.stand_ins(tracer):
+                stack.enter_context(stand_in)
+        yield

@@ -1,0 +1,97 @@
+"""The prediction: every layer is traced."""
+
+import functools
+import gc
+import math
+from typing import Any
+
+from pytest_qlora.core.evidence.plan import PredictedPeak, Prediction, fit_of, highest
+from pytest_qlora.core.jobs.job import PinnedRows
+from pytest_qlora.core.jobs.plan import PredictJob, Run
+from pytest_qlora.core.text import count
+from pytest_qlora.data.encoding import IGNORED, Encoded
+from pytest_qlora.worker.load import load_config
+from pytest_qlora.worker.predict.checkpoint import checkpoint_layout, staged
+from pytest_qlora.worker.predict.record import Window, record
+from pytest_qlora.worker.predict.refusals import refusing_failures
+from pytest_qlora.worker.predict.replay import by_phase, replay
+from pytest_qlora.worker.predict.tensors import large_tensors
+from pytest_qlora.worker.predict.trace import Trace
+from pytest_qlora.worker.predict.windows import run_data, run_lengths
+from pytest_qlora.worker.trainer import encode_rows, training_tokenizer
+from pytest_qlora.worker.window import run_window, standard_schedule, worst_shape
+
+_MOST_ROWS = 2000
+_LENGTH_SAMPLE = 1000
+
+
+def predict(job: PredictJob) -> Prediction:
+    gc.freeze()  # Trainer collects garbage, and would otherwise walk the whole training stack each time.
+    run = job.run
+    with refusing_failures(run), staged(run.model) as base:
+        config, layout = load_config(base), checkpoint_layout(base)
+    window, notes = _window(job, config)
+    trace = record(run, window)
+    peaks = by_phase(replay(trace, expandable=run.expandable_segments).peaks)
+    squeezed = {capacity: _squeezed(trace, run, highest(peaks), capacity) for capacity in job.capacities}
+    expanded = None
+    if not run.expandable_segments and fit_of(highest(peaks).used_bytes, job.capacities[0]) != "fits":
+        expanded = highest(replay(trace, expandable=True).peaks).used_bytes
+    if (run.model.quantization or {}).get("load_in_8bit"):
+        notes.append("An int8 layer keeps its outlier features in 16 bits; more than the 0.1% assumed will cost more.")
+    return Prediction(
+        peaks=peaks,
+        squeezed={capacity: found for capacity, found in squeezed.items() if found},
+        with_expandable_segments_bytes=expanded,
+        worst_shape=worst_shape(run.trainer, config),
+        parameters=sum(math.prod(shape) for shape, _ in layout.values()),
+        trainable_parameters=trace.trainable_parameters,
+        cache_bytes_per_token=cache_bytes_per_token(config.get_text_config()),
+        tensors=large_tensors(trace, config.get_text_config()),
+        notes=notes,
+    )
+
+
+def sampled_rows(run: Run, pinned: PinnedRows | None, most: int = _LENGTH_SAMPLE) -> list[Encoded]:
+    """Evenly spaced rows. Only their lengths and what is supervised are kept, which takes far less room."""
+    if pinned is None:
+        return []
+    rows, tokenizer = pinned.read(), training_tokenizer(run.model, run.trainer)
+    encoded = (encode_rows([row], tokenizer, run.trainer)[0] for row in rows[:: math.ceil(len(rows) / most)])
+    labels = ([IGNORED if label == IGNORED else 3 for label in row["labels"]] for row in encoded)
+    return [Encoded(input_ids=[3] * len(row), labels=row) for row in labels]
+
+
+def cache_bytes_per_token(config: Any) -> int | None:
+    if not (heads := getattr(config, "num_attention_heads", None)):
+        return None
+    kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
+    layers = sum("attention" in kind and "linear" not in kind for kind in kinds)
+    if latent := getattr(config, "kv_lora_rank", None):
+        return int(layers * (latent + config.qk_rope_head_dim) * 2)
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return int(layers * 2 * (getattr(config, "num_key_value_heads", None) or heads) * width * 2) or None
+
+
+def _window(job: PredictJob, config: Any) -> tuple[Window, list[str]]:
+    limit = job.run.trainer.training["max_length"]
+    if job.lengths:
+        cut = sum(length > limit for length in job.lengths)
+        notes = [f"training.max_length cuts {count(cut, 'row')} to {limit:,} tokens."] if cut else []
+        return functools.partial(run_lengths, lengths=job.lengths), notes
+    if job.in_their_order and job.rows:
+        rows = sampled_rows(job.run, job.rows, _MOST_ROWS)
+        whole = len(rows) == len(job.rows.read())
+        notes = [] if whole else [f"The data is a sample of {len(rows):,} rows, so its order is not the real run's."]
+        return functools.partial(run_data, rows=rows), notes
+    lengths = [len(row["input_ids"]) for row in sampled_rows(job.run, job.rows)]
+    schedule = standard_schedule(job.run.trainer, worst_shape(job.run.trainer, config), lengths)
+    return lambda spec, model, tokenizer, observer: run_window(spec, model, tokenizer, schedule, observer), []
+
+
+def _squeezed(trace: Trace, run: Run, roomy: PredictedPeak, capacity: int) -> list[PredictedPeak] | None:
+    cap = capacity - roomy.outside_bytes
+    if not 0.98 * roomy.allocated_bytes <= cap < roomy.reserved_bytes:  # Otherwise the outcome is plain.
+        return None
+    capped = replay(trace, expandable=run.expandable_segments, cap=cap)
+    return None if capped.refused_bytes else by_phase(capped.peaks)
