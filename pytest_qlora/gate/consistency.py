@@ -1,0 +1,157 @@
+"""Whether the parts of a receipt agree with each other."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib import metadata
+
+from pytest_qlora.core.files import json_digest
+from pytest_qlora.core.text import some_of
+from pytest_qlora.core.verdict import Violation
+from pytest_qlora.data.adapter_files import WEIGHTS
+from pytest_qlora.gate.decision import Decision, decide
+from pytest_qlora.gate.receipt import Predicate, Receipt
+from pytest_qlora.gate.recomputing import codes, judgement_of, recompute, same_figures
+from pytest_qlora.gate.results import Judgement, Planned, Result
+
+
+@dataclass
+class Audit:
+    violations: list[Violation] = field(default_factory=list)
+    recomputed: int = 0
+    attested: list[str] = field(default_factory=list)
+    """Items whose outcome rests on the author's word: they use a check, evidence or an `assert` of their own."""
+    decision: Decision = "HOLD"
+    """What the recomputed verdicts come to."""
+
+    def refuse(self, code: str, message: str) -> None:
+        self.violations.append(Violation(code=code, message=message))
+
+
+def audit(receipt: Receipt) -> Audit:
+    run, found = receipt.predicate, Audit()
+    used = {judgement.evidence for result in run.results for judgement in result.judgements}
+    for key, evidence in run.evidence.items():
+        if json_digest(evidence.data) != key:
+            found.refuse("evidence.digest", f"the {evidence.kind} evidence {key[:12]} does not match its digest")
+        elif key not in used:
+            found.refuse("evidence.unused", f"no result judged the {evidence.kind} evidence {key[:12]}")
+    results = [_audited(run, result, found) for result in run.results]
+    for problem in _roster_problems(run):
+        found.refuse("results.roster", problem)
+    for problem in _subject_problems(receipt):
+        found.refuse("subject.mismatch", problem)
+
+    found.decision = decide(run.model_copy(update={"results": results}))[0]
+    decision, reasons = decide(run)
+    if run.decision != decision or run.decision != found.decision:
+        due = decision if run.decision == found.decision else found.decision
+        found.refuse("decision.mismatch", f"the receipt says {run.decision}, but its evidence and results give {due}")
+    elif reasons != run.reasons and _by_this_version(run):
+        found.refuse("decision.mismatch", "the reasons are not those that its results give")
+    return found
+
+
+def _by_this_version(run: Predicate) -> bool:
+    """Wording may change between versions. Statuses, codes and figures may not."""
+    version = run.environment.libraries.get("pytest-qlora") if run.environment else None
+    return version is None or version == metadata.version("pytest-qlora")
+
+
+def _audited(run: Predicate, result: Result, found: Audit) -> Result:
+    """The result as its evidence has it."""
+    again = [_judged_again(run, result, judgement, found) for judgement in result.judgements]
+    judgements = [new or old for new, old in zip(again, result.judgements, strict=True)]
+    statuses = {judgement.status for judgement in judgements}
+    by_own_assert = statuses <= {"held"} and result.status in ("violated", "caught")
+    if None in again or by_own_assert or (not again and result.status == "held"):
+        found.attested.append(result.id)
+    named = any(result.violates == v.code for judgement in judgements for v in judgement.violations)
+    supported = {
+        "held": statuses <= {"held"} and not result.control,
+        "violated": not result.control,
+        "inconclusive": "inconclusive" in statuses and not result.control,
+        "caught": bool(result.control)
+        and (named or (by_own_assert and result.message.startswith(f"{result.violates}"))),
+    }.get(result.status, True)
+    if supported:
+        return result.model_copy(update={"judgements": judgements})
+    found.refuse("results.status", f"{result.id} is recorded as {result.status}, which its verdicts do not support")
+    status = "violated" if "violated" in statuses and not result.control else "error"
+    return result.model_copy(update={"judgements": judgements, "status": status})
+
+
+def _judged_again(run: Predicate, result: Result, recorded: Judgement, found: Audit) -> Judgement | None:
+    where = f"{result.id}: checks.{recorded.check}"
+    if (evidence := run.evidence.get(recorded.evidence)) is None:
+        found.refuse("evidence.missing", f"{where} judged {recorded.evidence[:12]}, which is not in the receipt")
+        return None
+    try:
+        verdict = recompute(recorded.check, recorded.limits, evidence)
+    except Exception as error:  # The evidence and the limits are a stranger's, and a check may fail on them anyhow.
+        cause = " ".join(str(error).split())[:200]
+        found.refuse("evidence.unreadable", f"{where} cannot judge its evidence and limits: {cause}")
+        return None
+    if verdict is None:
+        if recorded.cohort is not None and evidence.kind != "CohortScores":
+            found.refuse("verdict.mismatch", f"{where} claims the cohort {recorded.cohort} without its scores")
+        elif recorded.check == "that" and recorded.limits.get("holds") is (recorded.status != "held"):
+            found.refuse("verdict.mismatch", f"{where} is recorded as {recorded.status}, against its own condition")
+        return None
+    found.recomputed += 1
+    again = judgement_of(verdict, recorded.evidence)
+    figures = {name: again.figures.get(name) for name in recorded.figures}  # A later version may give more.
+    if (again.status, codes(again)) != (recorded.status, codes(recorded)):
+        found.refuse("verdict.mismatch", f"{where} is recorded as {recorded.status}, but gives {verdict!r}")
+    elif again.cohort != recorded.cohort or not same_figures(figures, recorded.figures):
+        found.refuse("verdict.mismatch", f"{where} has other figures than its evidence gives: {again.summary}")
+    elif _by_this_version(run) and again.summary != recorded.summary:
+        found.refuse("verdict.mismatch", f'{where} says "{recorded.summary}", but gives "{again.summary}"')
+    elif evidence.source == "measured" and getattr(verdict.evidence, "source", None) == "predicted":
+        found.refuse("evidence.source", f"{where} judged a prediction, which the receipt calls measured")
+    return again
+
+
+def _roster_problems(run: Predicate) -> Iterator[str]:
+    gate, cohorts = run.recipe.get("gate", {}), run.recipe.get("cohorts", {})
+    if not isinstance(gate, dict) or (gate.get("require", []), gate.get("waive", {})) != (run.required, run.waived):
+        yield "the required and waived contracts are not those of the recipe's [gate]"
+    if not isinstance(cohorts, dict) or sorted(cohorts) != sorted(run.cohorts):
+        yield "the cohorts are not those of the recipe"
+    planned = {item.id: item for item in run.planned}
+    if len(planned) < len(run.planned) or len({result.id for result in run.results}) < len(run.results):
+        yield "an item is listed twice"
+    for result in run.results:
+        if planned.get(result.id) != Planned(**{name: getattr(result, name) for name in Planned.model_fields}):
+            yield f"{result.id} is not the item that was planned"
+        elif run.recipe and result.contract not in run.required:
+            yield f"{result.id} belongs to {result.contract}, which is not a required contract"
+
+
+def _subject_problems(receipt: Receipt) -> Iterator[str]:
+    run, digests, candidate = receipt.predicate, receipt.digests(), receipt.digests("candidate/")
+    if len(digests) < len(receipt.subject):
+        yield "a subject is listed twice"
+    if run.recipe_file not in digests or digests[run.recipe_file] != run.inputs.get(run.recipe_file):
+        yield f"the subject {run.recipe_file} is not the recipe that the run read"
+    if run.decision == "PROMOTE" and (WEIGHTS not in candidate or run.base is None):
+        yield "it promotes without naming the candidate's weights and its base"
+    others = [part for name in receipt.other_outputs for part in name.split("/")]
+    if odd := [name for name in (*candidate, *receipt.shipped, *others) if not _is_plain(name)]:
+        yield f"not the name of a file in its folder: {some_of(odd)}"
+    if receipt.package:
+        if not json_digest(receipt.shipped).startswith(receipt.package.removeprefix("packages/")):
+            yield f"the digests of {receipt.package} are not those that it is named after"
+        if receipt.shipped.get(WEIGHTS) != candidate.get(WEIGHTS):
+            yield "the package's weights are not the candidate's"
+    for judgement in (j for result in run.results if not result.control for j in result.judgements):
+        evidence = run.evidence.get(judgement.evidence)
+        if evidence and evidence.kind == "CleanLoad" and isinstance(evidence.data, dict):
+            if evidence.data.get("expected_files") != receipt.shipped:
+                yield "the package that was loaded is not the receipt's subject"
+            if evidence.data.get("expected_base") != (run.base and run.base.weights_fingerprint):
+                yield "the package was loaded on another base than the receipt names"
+
+
+def _is_plain(name: str) -> bool:
+    """A promotion copies files by these names, so none may lead out of its folder."""
+    return name not in ("", ".", "..") and not {"/", "\\", "\0"} & set(name)

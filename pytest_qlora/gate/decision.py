@@ -1,0 +1,59 @@
+"""The one function that decides."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from pytest_qlora.core.text import count, some_of
+from pytest_qlora.gate.results import Result, Run
+
+Decision = Literal["PROMOTE", "HOLD", "REJECT"]
+
+
+def decide(run: Run) -> tuple[Decision, list[str]]:
+    """The decision and its reasons."""
+    if violated := [result for result in run.results if result.control is None and result.status == "violated"]:
+        return "REJECT", [f"{result.contract}: {result.message}" for result in violated]
+    reasons = list(dict.fromkeys([*run.problems, *_unfinished(run), *_not_shown(run)]))
+    # Whatever did not run also judged nothing, which need not be said twice.
+    reasons = reasons or list(_not_judged(run))
+    return ("HOLD", reasons) if reasons else ("PROMOTE", [])
+
+
+def _unfinished(run: Run) -> Iterator[str]:
+    ran = {result.id for result in run.results}
+    for contract in run.required:
+        planned = [item for item in run.planned if item.contract == contract]
+        if not planned:
+            yield f"{contract}: required, but no such contract was collected"
+        elif missing := [item.id.partition("::")[2] for item in planned if item.id not in ran]:
+            yield f"{contract}: {count(len(missing), 'item')} deselected or not reached: {some_of(missing, 2)}"
+
+
+def _not_shown(run: Run) -> Iterator[str]:
+    controlled = {item.case for item in run.planned if item.control}
+    for result in run.results:
+        wanted = "caught" if result.control else "held"
+        if result.status not in (wanted, "not_applicable"):
+            yield f"{_name(result)}: {result.status}: {result.message}"
+        elif result.status == "held" and result.case not in controlled:
+            yield f"{result.contract}: {result.id.partition('::')[2]} has no control, so nothing shows that it can fail"
+
+
+def _name(result: Result) -> str:
+    return f"{result.contract}, control {result.control}" if result.control else result.contract
+
+
+def _not_judged(run: Run) -> Iterator[str]:
+    held = [
+        judgement
+        for result in run.results
+        if result.control is None and result.status == "held"
+        for judgement in result.judgements
+        if judgement.status == "held" and judgement.cohort is not None
+    ]
+    for check, what in (("improves", "gain"), ("does_not_regress", "regression")):
+        if not any(judgement.check == check for judgement in held):
+            yield f"no contract judged the candidate's {what} (checks.{check})"
+    for cohort in run.cohorts:
+        if not any(judgement.cohort == cohort for judgement in held):
+            yield f'no contract judged the cohort "{cohort}"'

@@ -1,0 +1,101 @@
+"""Promoting a verified package, and going back to an earlier one."""
+
+import shutil
+from pathlib import Path
+
+from pytest_qlora.core.errors import BadInput, QloraError
+from pytest_qlora.core.files import building, file_digest
+from pytest_qlora.core.text import some_of
+from pytest_qlora.core.verdict import Violation
+from pytest_qlora.gate.at_hand import Places, rehash
+from pytest_qlora.gate.reading import RECEIPT, envelope_beside, read_document
+from pytest_qlora.gate.receipt import Receipt, checksum_of
+from pytest_qlora.gate.releases import Releases, flush
+from pytest_qlora.gate.verification import Verification
+
+
+class Refused(QloraError):
+    """Nothing was changed."""
+
+    def __init__(self, *violations: Violation) -> None:
+        self.violations = list(violations)
+        super().__init__("; ".join(map(str, violations)))
+
+
+def promote(verified: Verification, releases: Releases, model_card: str) -> str:
+    """Returns the version that is now current. A receipt that already has a version keeps it."""
+    receipt, source = verified.receipt, verified.places.shipped
+    if verified.violations or receipt is None:
+        raise Refused(*verified.violations)
+    if verified.decision != "PROMOTE":
+        message = f"the decision is {verified.decision}: {some_of(receipt.predicate.reasons, 1)}"
+        raise Refused(Violation(code="promote.decision", message=message))
+    if source is None:
+        message = f"the files of {receipt.package or 'the candidate'} are not at hand; name their folder with --package"
+        raise Refused(Violation(code="file.missing", message=message))
+    with releases.locked():
+        version = next((v for v in reversed(releases.versions()) if _holds(releases.folder / v, receipt)), None)
+        if version is None:
+            version = releases.next_version()
+            with building(releases.folder / version) as part:
+                _fill(part, verified, receipt, source, model_card)
+        releases.move("promote", version)
+    return version
+
+
+def rollback(releases: Releases, version: str | None = None) -> str:
+    if releases.current() is None:
+        raise BadInput(f"nothing has been promoted in {releases.folder}")
+    with releases.locked():
+        if (version := version or releases.before_current()) is None:
+            raise BadInput(f"{releases.current()} replaced no earlier version, so there is none to go back to")
+        if version not in releases.versions():
+            raise BadInput(f"{releases.folder} has no version {version}; it has {some_of(releases.versions(), 10)}")
+        if damage := damage_of(releases.folder / version):
+            raise Refused(*damage)
+        releases.move("rollback", version)
+    return version
+
+
+def damage_of(version: Path) -> list[Violation]:
+    """Hashes only: the way back must not depend on a later release of ours judging as this one did."""
+    try:
+        document = read_document(version / RECEIPT)
+        receipt = document.receipt()
+    except BadInput as error:
+        return [Violation(code="receipt.schema", message=str(error))]
+    if checksum_of(document.statement) != receipt.predicate.checksum or receipt.predicate.decision != "PROMOTE":
+        return [Violation(code="receipt.checksum", message=f"{document.path} was changed after its promotion")]
+    return rehash(receipt, Places(None, version)).violations
+
+
+def _holds(version: Path, receipt: Receipt) -> bool:
+    file = version / RECEIPT
+    return file.is_file() and receipt.predicate.checksum.encode() in file.read_bytes() and not damage_of(version)
+
+
+def _fill(folder: Path, verified: Verification, receipt: Receipt, source: Path, model_card: str) -> None:
+    for name, digest in receipt.shipped.items():
+        shutil.copyfile(source / name, folder / name)
+        if file_digest(folder / name) != digest:  # It is the copy that ships.
+            raise Refused(Violation(code="file.changed", message=f"{source / name} changed while it was copied"))
+    (folder / RECEIPT).write_bytes(verified.document.text)
+    if verified.document.envelope:
+        shutil.copyfile(verified.document.envelope, envelope_beside(folder / RECEIPT))
+    (folder / "README.md").write_text(model_card, "utf-8")
+    (folder / "requirements.lock").write_bytes(_lock(verified, receipt))
+    for file in folder.iterdir():
+        file.chmod(0o444)
+        flush(file)
+    flush(folder)
+
+
+def _lock(verified: Verification, receipt: Receipt) -> bytes:
+    """The project's own lock, if the run pinned one; else the versions that it measured with."""
+    run, project = receipt.predicate, verified.places.project
+    named = run.recipe.get("environment", {}).get("lock")
+    if project and named in verified.files.matching:
+        return Path(project, named).read_bytes()
+    versions = dict(run.environment.libraries) if run.environment else {}
+    head = f"# The versions that this adapter was judged with, on Python {versions.pop('python', 'unknown')}.\n"
+    return (head + "".join(f"{name}=={version}\n" for name, version in sorted(versions.items()))).encode()

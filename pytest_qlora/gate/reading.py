@@ -1,0 +1,81 @@
+"""Reading a receipt that may come from anyone."""
+
+import base64
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.gate.receipt import PREDICATE_TYPE, Receipt
+
+RECEIPT = "receipt.json"
+
+
+@dataclass(frozen=True)
+class Document:
+    """A receipt as its file has it, not yet checked."""
+
+    path: Path
+    text: bytes
+    statement: dict[str, Any]
+    envelope: Path | None
+    """The DSSE envelope that it came in, or the one that lies beside it."""
+
+    def receipt(self) -> Receipt:
+        try:
+            return Receipt.model_validate(self.statement)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))
+            raise BadInput(f"{self.path} is not a receipt that this version reads: {where}: {first['msg']}") from None
+
+
+def envelope_beside(receipt: Path) -> Path:
+    return receipt.with_name(f"{receipt.name.removesuffix('.json')}.dsse.json")
+
+
+def read_document(path: Path) -> Document:
+    """`path` is a receipt, its signed envelope, or a folder that holds receipt.json."""
+    path = path / RECEIPT if path.is_dir() else path
+    try:
+        text = path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from None
+    statement = parse_object(text, path)
+    envelope = envelope_beside(path) if envelope_beside(path).is_file() else None
+    if "payload" in statement and "predicate" not in statement:
+        try:
+            text, envelope = base64.b64decode(statement["payload"], altchars=b"-_"), path
+        except (ValueError, TypeError):
+            raise BadInput(f"{path}: the envelope's payload is not base64") from None
+        statement = parse_object(text, path)
+    if statement.get("predicateType") != PREDICATE_TYPE and "predicate" not in statement:
+        raise BadInput(f"{path} is not a receipt; a run of the contracts writes one to qlora-out/{RECEIPT}")
+    return Document(path, text, statement, envelope)
+
+
+def parse_object(text: bytes, path: Path) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text, object_pairs_hook=_unique, parse_constant=_no_constant)
+        json.dumps(parsed, ensure_ascii=False).encode()  # Half a surrogate pair can be neither shown nor saved.
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise BadInput(f"{path} is not a receipt: it holds no JSON object")
+    return parsed
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Readers differ on which of two equal keys counts, so a reviewer could be shown the one that was not checked."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f'the key "{next(key for key in found if keys.count(key) > 1)}" occurs twice')
+    return found
+
+
+def _no_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a JSON number")

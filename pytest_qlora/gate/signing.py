@@ -1,0 +1,101 @@
+"""DSSE signatures with Ed25519 keys."""
+
+import copy
+import json
+import os
+from pathlib import Path
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization as pem
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from securesystemslib.dsse import Envelope
+from securesystemslib.exceptions import Error as SigningError
+from securesystemslib.signer import CryptoSigner, SSlibKey  # type: ignore[attr-defined]
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.files import json_digest, write_atomically
+from pytest_qlora.core.verdict import Violation
+from pytest_qlora.gate.reading import Document, envelope_beside, parse_object
+
+PAYLOAD_TYPE = "application/vnd.in-toto+json"
+
+
+def generate_keys(private: Path, public: Path) -> str:
+    """Writes a pair as PEM, and returns its key id."""
+    if taken := [path for path in (private, public) if os.path.lexists(path)]:
+        raise BadInput(f"{taken[0]} already exists, and a key is never overwritten")
+    key = Ed25519PrivateKey.generate()
+    private.parent.mkdir(parents=True, exist_ok=True)
+    with os.fdopen(os.open(private, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption()))
+    public.write_bytes(key.public_key().public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo))
+    return str(SSlibKey.from_crypto(key.public_key()).keyid)
+
+
+def read_key(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"cannot read the key {path}: {error.strerror}") from None
+
+
+def sign(document: Document, private_pem: bytes) -> Path:
+    """Writes the envelope beside the receipt. Signatures that others made on the same bytes stay."""
+    try:
+        key = pem.load_pem_private_key(private_pem, password=None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, Ed25519PrivateKey):
+        raise BadInput("the key is not an unencrypted Ed25519 private key in PEM; `qlora keygen` makes one")
+    earlier = _open(document.envelope) if document.envelope else None
+    envelope = earlier if earlier and earlier.payload == document.text else Envelope(document.text, PAYLOAD_TYPE, {})
+    envelope.sign(CryptoSigner(key))
+    path = document.envelope or envelope_beside(document.path)
+    write_atomically(path, json.dumps(envelope.to_dict()) + "\n")
+    return path
+
+
+def public_key(path: Path) -> SSlibKey:
+    try:
+        key = pem.load_pem_public_key(read_key(path))
+    except (ValueError, UnsupportedAlgorithm):
+        key = None
+    if not isinstance(key, Ed25519PublicKey):
+        raise BadInput(f"{path} is not an Ed25519 public key in PEM; use the .pub file that `qlora keygen` made")
+    return SSlibKey.from_crypto(key)
+
+
+def signature_problem(document: Document, key: SSlibKey | None) -> Violation | None:
+    """Without a key, only whether an envelope that is there holds this receipt."""
+    if document.envelope is None:
+        missing = f"there is no {envelope_beside(document.path).name} beside the receipt; `qlora sign` makes it"
+        return Violation(code="signature.missing", message=missing) if key else None
+    envelope = _open(document.envelope)
+    if envelope is None or envelope.payload_type != PAYLOAD_TYPE:
+        return Violation(code="signature.invalid", message=f"{document.envelope.name} is not an in-toto DSSE envelope")
+    if envelope.payload != document.text and not _same_json(envelope.payload, document):
+        message = f"the receipt differs from the one that was signed in {document.envelope.name}"
+        return Violation(code="signature.other_receipt", message=message)
+    try:
+        if key:
+            envelope.verify([key], 1)
+    except SigningError:
+        message = f"{document.envelope.name} has no valid signature by this key"
+        return Violation(code="signature.invalid", message=message)
+    return None
+
+
+def _open(path: Path) -> Envelope | None:
+    try:
+        data = parse_object(path.read_bytes(), path)
+        return Envelope.from_dict(copy.deepcopy(data))
+    except (BadInput, OSError, SigningError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
+def _same_json(payload: bytes, document: Document) -> bool:
+    """Git may have changed the line ends, or a tool the indentation."""
+    try:
+        return json_digest(parse_object(payload, document.path)) == json_digest(document.statement)
+    except BadInput:
+        return False

@@ -1,0 +1,82 @@
+"""All that can be checked of a receipt without measuring."""
+
+import functools
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jsonschema
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.verdict import Violation
+from pytest_qlora.gate.at_hand import Places, Rehashed, locate, rehash
+from pytest_qlora.gate.consistency import Audit, audit
+from pytest_qlora.gate.decision import Decision
+from pytest_qlora.gate.reading import Document
+from pytest_qlora.gate.receipt import SCHEMA_FILE, Receipt, checksum_of
+from pytest_qlora.gate.signing import public_key, signature_problem
+
+_MOST_SHOWN = 10
+
+
+@dataclass
+class Verification:
+    document: Document
+    violations: list[Violation] = field(default_factory=list)
+    signed_by: str | None = None
+    """The id of the key, if one was given and its signature holds."""
+    receipt: Receipt | None = None
+    """None if it does not fit the schema."""
+    audit: Audit = field(default_factory=Audit)
+    places: Places = field(default_factory=lambda: Places(None, None))
+    files: Rehashed = field(default_factory=Rehashed)
+
+    @property
+    def decision(self) -> Decision:
+        """Recomputed. A receipt that is refused promotes nothing."""
+        return "HOLD" if self.violations and self.audit.decision == "PROMOTE" else self.audit.decision
+
+
+def verify(
+    document: Document,
+    *,
+    key: Path | None = None,
+    project: Path | None = None,
+    package: Path | None = None,
+    files: bool = True,
+) -> Verification:
+    found = Verification(document)
+    signer = public_key(key) if key else None
+    if problem := signature_problem(document, signer):
+        found.violations.append(problem)
+    elif signer:
+        found.signed_by = signer.keyid
+    if misfits := _schema_violations(document):
+        found.violations += misfits
+        return found
+
+    receipt = found.receipt = document.receipt()
+    found.audit = audit(receipt)
+    found.violations += found.audit.violations
+    if checksum_of(document.statement) != receipt.predicate.checksum:
+        found.violations.append(Violation(code="receipt.checksum", message="it was changed after the run wrote it"))
+    if files:
+        found.places = locate(receipt, document.path, project, package)
+        found.files = rehash(receipt, found.places)
+        found.violations += found.files.violations
+    return found
+
+
+@functools.cache
+def _validator() -> jsonschema.Draft202012Validator:
+    return jsonschema.Draft202012Validator(json.loads(SCHEMA_FILE.read_bytes()))
+
+
+def _schema_violations(document: Document) -> list[Violation]:
+    messages = [f"{error.json_path}: {error.message[-160:]}" for error in _validator().iter_errors(document.statement)]
+    if not messages:
+        try:
+            document.receipt()
+        except BadInput as error:
+            messages = [str(error)]
+    return [Violation(code="receipt.schema", message=message) for message in messages[:_MOST_SHOWN]]

@@ -1,0 +1,141 @@
+"""The geometry of the report's charts. The template draws them as inline SVG."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from pytest_qlora.core.evidence.frontier import Frontier
+from pytest_qlora.core.evidence.memory import MemoryTrace, Phase, PhasePeak
+from pytest_qlora.gate.receipt import Predicate
+from pytest_qlora.gate.results import Judgement
+from pytest_qlora.report.views import CohortRow
+
+
+@dataclass(frozen=True)
+class Scale:
+    """From values to positions between `start` and `end`."""
+
+    low: float
+    high: float
+    start: float = 0
+    end: float = 100
+
+    @classmethod
+    def around(cls, values: Sequence[float], start: float = 0, end: float = 100) -> "Scale":
+        margin = (max(values) - min(values)) * 0.07 or abs(values[0]) * 0.1 or 0.05
+        return cls(min(values) - margin, max(values) + margin, start, end)
+
+    def __call__(self, value: float) -> float:
+        return round(self.start + (self.end - self.start) * (value - self.low) / ((self.high - self.low) or 1), 2)
+
+    @property
+    def ticks(self) -> list[float]:
+        rough = (self.high - self.low) / 6.5 or 1
+        power = 10.0 ** math.floor(math.log10(rough))
+        step = next(power * times for times in (1, 2, 2.5, 5, 10) if power * times >= rough)
+        return [round(n * step, 12) for n in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
+
+
+def forest_scale(rows: Sequence[CohortRow]) -> Scale:
+    return Scale.around([0, *(value for row in rows for value in (row.low, row.high, row.limit or 0))])
+
+
+def _judged(run: Predicate, kind: str) -> Iterator[tuple[Judgement, Any]]:
+    for judgement in (j for result in run.results if not result.control for j in result.judgements):
+        if run.evidence[judgement.evidence].kind == kind:
+            yield judgement, run.evidence[judgement.evidence].data
+
+
+@dataclass(frozen=True)
+class MemoryChart:
+    trace: MemoryTrace
+    reserve: int
+    phases: list[PhasePeak]
+    """The highest of each phase."""
+    scale: Scale
+
+
+def memory_chart(run: Predicate) -> MemoryChart | None:
+    for judgement, data in _judged(run, "MemoryTrace"):
+        trace = MemoryTrace.model_validate(data)
+        peaks = [*trace.peaks, *([trace.out_of_memory.during] if trace.out_of_memory else [])]
+        by_phase = [[peak for peak in peaks if peak.phase == phase] for phase in get_args(Phase)]
+        phases = [max(found, key=lambda peak: peak.used_bytes) for found in by_phase if found]
+        most = max([trace.capacity_bytes, *(peak.used_bytes for peak in phases)])
+        return MemoryChart(trace, judgement.limits.get("reserve", 0), phases, Scale(0, most * 1.005))
+    return None
+
+
+@dataclass(frozen=True)
+class Ledger:
+    rows: list[tuple[str, str, int]]
+    """What, its dtype and its bytes, the largest first."""
+    total: int
+    of: str
+
+
+def byte_ledger(run: Predicate) -> Ledger | None:
+    """The loaded base by holding where a contract walked it, and otherwise the peak as far as the phases tell."""
+    for _, data in _judged(run, "Inventory"):
+        rows = [(f"{h['kind']} {h['name']}".strip(), h["dtype"], h["size_bytes"]) for h in data["holdings"]]
+        rows.sort(key=lambda row: -row[2])
+        rest = [(f"{len(rows) - 12} smaller holdings", "", sum(row[2] for row in rows[12:]))] * (len(rows) > 12)
+        return Ledger(rows[:12] + rest, data["measured_bytes"], "measured after loading the base")
+    if (memory := memory_chart(run)) and memory.phases:
+        peak = max(memory.phases, key=lambda peak: peak.used_bytes)
+        loaded = min(next((p.allocated_bytes for p in memory.phases if p.phase == "load"), 0), peak.allocated_bytes)
+        rows = [
+            ("tensors at the peak of loading", "", loaded),
+            ("what training adds: adapter, activations, gradients, optimizer", "", peak.allocated_bytes - loaded),
+            ("cached by the allocator", "", peak.reserved_bytes - peak.allocated_bytes),
+            ("outside the allocator", "", peak.outside_bytes),
+        ]
+        return Ledger(rows, peak.used_bytes, f"at the peak, {peak}")
+    return None
+
+
+@dataclass(frozen=True)
+class LineChart:
+    """For a drawing of 480 by 240."""
+
+    points: list[tuple[float, float]]
+    x: Scale
+    y: Scale
+
+    @classmethod
+    def of(cls, points: list[tuple[float, float]]) -> "LineChart":
+        xs, ys = zip(*points, strict=True)
+        return cls(points, Scale.around(xs, 52, 468), Scale.around(ys, 198, 22))
+
+
+@dataclass(frozen=True)
+class FrontierChart:
+    frontier: Frontier
+    cohort: str
+    ranks: list[int]
+    justified: list[int]
+    line: LineChart
+    """Score against MiB."""
+
+    def crowded(self, index: int) -> bool:
+        """Whether a label above this rank's point would cover a higher rank's."""
+        (x, y), *later = ((self.line.x(x), self.line.y(y)) for x, y in self.line.points[index:])
+        return any(abs(x - other_x) < 40 and abs(y - other_y) < 30 for other_x, other_y in later)
+
+
+def frontier_chart(run: Predicate) -> FrontierChart | None:
+    for judgement, data in _judged(run, "Frontier"):
+        frontier, on = Frontier.model_validate(data), judgement.limits.get("on")
+        cohort = str(on[0] if isinstance(on, list) and on else on)
+        arms = [a for a in frontier.arms if all(a.scores.get(cohort) or [[]]) and math.isfinite(a.mean(cohort))]
+        if arms:
+            line = LineChart.of([(arm.peak_bytes / 2**20, arm.mean(cohort)) for arm in arms])
+            justified = judgement.figures.get("justified_ranks", [])
+            return FrontierChart(frontier, cohort, [arm.rank for arm in arms], justified, line)
+    return None
+
+
+def loss_chart(run: Predicate) -> LineChart | None:
+    points = [(float(step), loss) for step, loss in run.losses if loss is not None]
+    return LineChart.of(points) if len(points) > 1 else None

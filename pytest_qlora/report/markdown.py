@@ -1,0 +1,101 @@
+"""Markdown: the summary for a pull request, and the model card."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+
+from pytest_qlora.core.text import count, printable
+from pytest_qlora.gate.comparison import Comparison
+from pytest_qlora.gate.receipt import Receipt
+from pytest_qlora.report.views import cases, cohort_rows, headline, measured_on, signed
+
+_LONGEST = 500
+_MOST_ROWS = 60
+"""A comment on a pull request holds 65,536 characters."""
+
+
+def literal(text: object) -> str:
+    """Text that stays text on one line: no markup, no HTML, no link and no mention."""
+    line = " ".join(printable(str(text)).split())
+    line = line if len(line) <= _LONGEST else f"{line[: _LONGEST - 3]}..."
+    line = re.sub(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|^[-+](?= |$)", r"\\\g<0>", line)
+    line = line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    # GitHub finds mentions and addresses after it has decoded entities, so they are parted by a word joiner.
+    return re.sub(r"@|:(?=//)|\bwww(?=\.)", r"\g<0>&#8288;", line)
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    lines = [f"| {' | '.join(map(literal, row))} |" for row in rows]
+    rest = [f"And {count(len(lines) - _MOST_ROWS, 'more row')} in the receipt.", ""] * (len(lines) > _MOST_ROWS)
+    return [f"| {' | '.join(head)} |", "|---" * len(head) + "|", *lines[:_MOST_ROWS], "", *rest] if lines else []
+
+
+def _bullets(title: str, items: Sequence[str]) -> list[str]:
+    return [*([title, ""] if title else []), *(f"- {literal(i)}" for i in items[:_MOST_ROWS]), ""] if items else []
+
+
+def _results(receipt: Receipt, heading: str) -> list[str]:
+    run = receipt.predicate
+    cohorts = [
+        (c.name, f"{c.rows:,}", f"{c.base:.3f}", f"{c.adapter:.3f}", signed(c.delta, c.low, c.high), c.rule, c.status)
+        for c in cohort_rows(run)
+    ]
+    contracts = [
+        (case.title, case.status.replace("_", " "), case.caught, case.candidate.message if case.candidate else "")
+        for case in cases(run)
+    ]
+    return [
+        *_table(("Cohort", "Rows", "Base", "Adapter", "Change (95% interval)", "Limit", "Status"), cohorts),
+        *_table(("Contract", "Status", "Controls caught", "Finding"), contracts),
+        *_bullets(f"{heading} Waived", [f"{name}: {why}" for name, why in run.waived.items()]),
+        *_bullets(f"{heading} Not verified", run.unverified),
+    ]
+
+
+def summary(receipt: Receipt, promoted: Comparison | None = None) -> str:
+    run = receipt.predicate
+    lines = [f"## qlora: {run.decision}", "", f"{literal(headline(run))}.", "", *_bullets("", run.reasons)]
+    lines += _results(receipt, "###")
+    if promoted and promoted.cohorts:
+        lines += [f"### Against {literal(promoted.label)}", ""]
+        lines += _table(
+            ("Cohort", "Rows", "Before", "Now", "Change (95% interval)"),
+            [
+                (c.name, f"{c.rows:,}", f"{c.before:.3f}", f"{c.after:.3f}", signed(c.delta, c.low, c.high))
+                for c in promoted.cohorts
+            ],
+        )
+    return "\n".join([*lines, literal(f"{measured_on(run)}, {run.finished}. Receipt {run.checksum[:12]}."), ""])
+
+
+def model_card(receipt: Receipt) -> str:
+    run = receipt.predicate
+    base = run.base.model if run.base else "an unknown base"
+    commit = run.base.revision if run.base else None
+    # JSON strings are YAML too. The Hub takes only one of its own ids as a base.
+    front = [
+        "---",
+        "library_name: peft",
+        *([f"base_model: {json.dumps(base)}"] if commit else []),
+        "tags: [lora]",
+        "---",
+    ]
+    settings = [
+        (f"{table}.{key}", json.dumps(value, ensure_ascii=False))
+        for table in ("quantization", "lora", "training")
+        for key, value in (run.recipe.get(table) or {}).items()
+    ]
+    identity = [
+        ("Model", base),
+        ("Commit", commit or "none: it was a local folder"),
+        ("Fingerprint of its weights", run.base.weights_fingerprint if run.base else ""),
+        ("Judged in", run.environment.dtype if run.environment else ""),
+    ]
+    lines = [*front, "", f"# A LoRA adapter for {literal(base)}", ""]
+    lines += [literal(f"{run.decision} on {run.finished}: {headline(run)}. {measured_on(run)}."), ""]
+    lines += ["`qlora verify receipt.json` checks this folder. `requirements.lock` has the libraries' versions.", ""]
+    lines += ["## Base", "", *_table(("Property", "Value"), identity), "## Results", "", *_results(receipt, "##")]
+    if settings:
+        lines += ["## Settings", "", *_table(("Key", "Value"), settings)]
+    lines += ["## Data and code", "", *_table(("File", "SHA-256"), run.inputs.items())]
+    return "\n".join([*lines, "## Files", "", *_table(("File", "SHA-256"), receipt.shipped.items())])

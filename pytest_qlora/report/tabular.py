@@ -1,0 +1,41 @@
+"""The cohorts as CSV, and the run as properties for JUnit XML."""
+
+import csv
+import io
+
+from pytest_qlora.core.text import printable
+from pytest_qlora.data.adapter_files import WEIGHTS
+from pytest_qlora.gate.receipt import Receipt
+from pytest_qlora.report.views import cohort_rows
+
+_COLUMNS = ("contract", "scorer", "rows", "base", "adapter", "delta", "low", "high", "limit", "status")
+
+
+def cohorts_csv(receipt: Receipt) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["cohort", *_COLUMNS])
+    for row in cohort_rows(receipt.predicate):
+        writer.writerow(_cell(getattr(row, column)) for column in ("name", *_COLUMNS))
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+
+
+def suite_properties(receipt: Receipt) -> dict[str, str]:
+    run = receipt.predicate
+    found = {
+        "decision": run.decision,
+        "reasons": "; ".join(run.reasons),
+        "receipt": run.checksum,
+        "adapter": receipt.shipped.get(WEIGHTS, ""),
+        "device": run.environment.device.name if run.environment else "",
+    }
+    for row in cohort_rows(run):
+        found |= {f"cohort.{row.name}.{key}": f"{getattr(row, key):.6g}" for key in ("base", "adapter", "low", "high")}
+    return {f"qlora.{name}": value for name, value in found.items() if value}

@@ -1,0 +1,116 @@
+"""A receipt arranged as every format shows it."""
+
+from dataclasses import dataclass
+
+from pytest_qlora.core.text import count
+from pytest_qlora.gate.receipt import Predicate
+from pytest_qlora.gate.results import Planned, Result
+
+_WORST_FIRST = ("violated", "error", "inconclusive", "not run", "skipped", "held", "not_applicable")
+
+
+@dataclass(frozen=True)
+class Case:
+    """A candidate item with its controls."""
+
+    title: str
+    candidate: Result | None
+    controls: list[tuple[Planned, Result | None]]
+
+    @property
+    def status(self) -> str:
+        return self.candidate.status if self.candidate else "not run"
+
+    @property
+    def caught(self) -> str:
+        statuses = [result.status if result else "not run" for _, result in self.controls]
+        return f"{statuses.count('caught')} of {len(statuses) - statuses.count('not_applicable')}"
+
+
+@dataclass(frozen=True)
+class CohortRow:
+    name: str
+    contract: str
+    scorer: str
+    rows: int
+    base: float
+    adapter: float
+    delta: float
+    low: float
+    high: float
+    limit: float | None
+    """The lowest change allowed."""
+    status: str
+
+    @property
+    def rule(self) -> str:
+        return "" if self.limit is None else f"at least {self.limit:+g}"
+
+
+def cases(run: Predicate) -> list[Case]:
+    """Those that failed come first."""
+    results = {result.id: result for result in run.results}
+    contracts = {item.case: item.contract for item in run.planned}
+    found = [
+        Case(
+            title=contract + _variant(case) * (list(contracts.values()).count(contract) > 1),
+            candidate=results.get(case),
+            controls=[(item, results.get(item.id)) for item in run.planned if item.case == case and item.control],
+        )
+        for case, contract in contracts.items()
+    ]
+    found += [Case(contract, None, []) for contract in run.required if contract not in contracts.values()]
+    return sorted(found, key=lambda case: _WORST_FIRST.index(case.status) if case.status in _WORST_FIRST else 0)
+
+
+def _variant(case: str) -> str:
+    function, _, parameters = case.rpartition("::")[2].removesuffix("]").partition("[")
+    return f" ({parameters.replace('candidate', '', 1).strip('-') or function.removeprefix('test_')})"
+
+
+def cohort_rows(run: Predicate) -> list[CohortRow]:
+    """Each verdict on the candidate's change from the base."""
+    rows = []
+    for result, judgement in ((r, j) for r in run.results if not r.control for j in r.judgements):
+        figures, limits = judgement.figures, judgement.limits
+        if judgement.cohort is not None and figures.keys() >= {"rows", "base", "adapter", "delta", "interval"}:
+            loss = limits.get("by_more_than")
+            rows.append(
+                CohortRow(
+                    name=judgement.cohort,
+                    contract=result.contract,
+                    scorer=run.evidence[judgement.evidence].data["scorer"],
+                    rows=figures["rows"],
+                    base=figures["base"],
+                    adapter=figures["adapter"],
+                    delta=figures["delta"],
+                    low=figures["interval"][0],
+                    high=figures["interval"][1],
+                    limit=limits.get("by_at_least", None if loss is None else -loss),
+                    status=judgement.status,
+                )
+            )
+    order = {name: index for index, name in enumerate(run.cohorts)}
+    return sorted(rows, key=lambda row: order.get(row.name, len(order)))
+
+
+def headline(run: Predicate) -> str:
+    own = [result for result in run.results if not result.control]
+    failed = {result.contract for result in own if result.status not in ("held", "not_applicable")}
+    held = {result.contract for result in own if result.status == "held"} - failed
+    caught = sum(result.status == "caught" for result in run.results)
+    idle = {result.contract for result in own} - held - failed
+    aside = f" and {len(idle)} did not apply" * bool(idle)
+    return f"{len(held)} of {count(len(run.required), 'contract')} held{aside}, {count(caught, 'control')} caught"
+
+
+def measured_on(run: Predicate) -> str:
+    if run.environment is None:
+        return "Nothing was measured"
+    devices = dict.fromkeys(environment.device.name for environment in (run.environment, *run.other_environments))
+    target = run.environment.target.name
+    return f"Measured on {' and '.join(devices)}" + f", for {target}" * (target not in devices)
+
+
+def signed(delta: float, low: float, high: float) -> str:
+    return f"{delta:+.3f} ({low:+.3f} to {high:+.3f})"
