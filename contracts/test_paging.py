@@ -1,0 +1,12 @@
+"""A paged optimizer must stay within a time budget. Add `must_be_needed=True` to refuse one that buys nothing."""
+
+import pytest
+
+from pytest_qlora import checks, faults
+
+
+@pytest.mark.contract("paging")
+@pytest.mark.control(faults.Untimed(), violates="paging.untimed")
+@pytest.mark.control(faults.StalledOptimizer(), violates="paging.too_slow")
+def test_paging_stays_within_its_budget(paging):
+    assert checks.pages_within_budget(paging, p95_slower_by=0.25)

@@ -1,0 +1,11 @@
+"""Before any weight loads, the predicted peak must leave a reserve on the target GPU."""
+
+import pytest
+
+from pytest_qlora import GiB, checks, faults
+
+
+@pytest.mark.contract("preflight")
+@pytest.mark.control(faults.NominalCapacity(), violates="preflight.nominal")
+def test_prediction_leaves_the_reserve(preflight):
+    assert checks.will_fit(preflight, reserve=2 * GiB)

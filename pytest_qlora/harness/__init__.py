@@ -1,0 +1,1 @@
+"""The pytest side: collection, outcomes, fixtures and the recorder."""

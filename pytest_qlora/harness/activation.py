@@ -1,0 +1,37 @@
+"""Switching the harness on for a run that has a recipe."""
+
+import importlib
+import pkgutil
+import time
+from pathlib import Path
+
+import pytest
+
+from pytest_qlora.core.files import file_digest
+from pytest_qlora.harness import collection, fixtures, hosts, outcomes
+from pytest_qlora.harness.recorder import Recorder
+from pytest_qlora.harness.state import STATE, State, is_xdist_worker
+
+_MARKERS = (
+    "contract(name): this test is a contract of the promotion gate",
+    "control(fault, violates): run the contract again on a planted fault, which must violate it in the named way",
+    "gpu: added to every contract where CUDA is available; `-m gpu` is the gate",
+)
+
+
+def activate(config: pytest.Config, recipe_file: Path) -> None:
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
+    from_controller = getattr(config, "workerinput", {})
+    fresh_since = from_controller.get("qlora_started", time.time()) if config.getoption("qlora_fresh") else 0
+    config.stash[STATE] = State(recipe_file, file_digest(recipe_file), fresh_since)
+    modules = [
+        importlib.import_module(f"{fixtures.__name__}.{m.name}") for m in pkgutil.iter_modules(fixtures.__path__)
+    ]
+    for plugin in (collection, outcomes, fixtures, *modules):
+        config.pluginmanager.register(plugin, plugin.__name__)
+    if is_xdist_worker(config):
+        config.pluginmanager.register(hosts.Worker(config, from_controller), "qlora-worker")
+    else:
+        config.pluginmanager.register(hosts.Controller(config), "qlora-controller")
+        config.pluginmanager.register(Recorder(config), "qlora-recorder")

@@ -1,0 +1,130 @@
+"""Turning each contract into its candidate and its controls, and holding the collection against the roster."""
+
+import os
+import sys
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_qlora.core.errors import QloraError
+from pytest_qlora.core.recipe import Recipe, read_tables, salvage_recipe
+from pytest_qlora.core.text import count, nearest, printable
+from pytest_qlora.harness import fixtures
+from pytest_qlora.harness.markers import contract_name, controls_of, marker_problems, plan_of
+from pytest_qlora.harness.state import STATE, asks_for_a_gpu, is_xdist_worker, overrides, uncaptured
+from pytest_qlora.harness.survey import uncollected
+from pytest_qlora.measure.environment import installed_gpus
+from pytest_qlora.measure.lab import Lab, workers_for
+from pytest_qlora.measure.progress import ProgressLine
+from pytest_qlora.measure.validation import open_lab
+
+_MADE = pytest.StashKey[list[pytest.Function]]()
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if contract_name(metafunc.definition) is None:
+        return
+    names = ("planted", "_qlora_control")
+    metafunc.fixturenames.extend(name for name in names if name not in metafunc.fixturenames)
+    controls = [pytest.param(control.fault, control, id=control.id) for control in controls_of(metafunc.definition)]
+    metafunc.parametrize(names, [pytest.param(None, None, id="candidate"), *controls])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector: pytest.Collector) -> Generator[None, Any, Any]:
+    """Every item is seen here, before node ids, --lf, -k or -m can take any away."""
+    made = yield
+    items = [item for item in (made if isinstance(made, list) else [made]) if isinstance(item, pytest.Function)]
+    collector.config.stash.setdefault(_MADE, []).extend(items)
+    return made
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m selects, since the gpu marker is added here.
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if not any(item.get_closest_marker("contract") or item.get_closest_marker("control") for item in items):
+        return
+    try:
+        _admit(config, items)
+    except QloraError as error:
+        config.stash[STATE].usage_error = message = printable(str(error))
+        if not is_xdist_worker(config):
+            raise pytest.UsageError(message) from None
+        config.workeroutput["qlora_usage_error"] = message  # type: ignore[attr-defined]
+        items.clear()
+
+
+def _admit(config: pytest.Config, items: list[pytest.Item]) -> None:
+    state = config.stash[STATE]
+    made = [item for item in config.stash.get(_MADE, []) if contract_name(item)]
+    progress = ProgressLine(lambda: uncaptured(config), rewrite=not is_xdist_worker(config))
+    if asks_for_a_gpu(config):
+        _insist_on_a_gpu(state.recipe_file, progress)
+    if problems := [f"{item.nodeid.partition('[')[0]}: {found}" for item in items for found in marker_problems(item)]:
+        raise _listed(problems)
+
+    lab = state.lab = open_lab(
+        state.recipe_file,
+        overrides(config),
+        needs=lambda recipe: dict(_needed_tables(recipe, items)),
+        fresh_since=state.fresh_since,
+        progress=progress,
+    )
+    gate = lab.recipe.gate
+    named = [*gate.require, *gate.waive]
+    if unlisted := sorted({name for item in items if (name := contract_name(item)) and name not in named}):
+        raise _listed(
+            [
+                f'the contract "{name}" is in neither [gate] require nor [gate.waive]{nearest(name, named)}'
+                for name in unlisted
+            ]
+        )
+
+    required = [item for name in dict.fromkeys(gate.require) for item in made if contract_name(item) == name]
+    state.planned = {item.nodeid: plan for item in required if (plan := plan_of(item))}
+    written = {(item.path, item.originalname, contract_name(item) or "") for item in required}
+    state.problems = list(uncollected(written, config.getini("python_files")))
+    _note_contract_files(lab, required)
+    if waived := [item for item in items if contract_name(item) in gate.waive]:
+        items[:] = [item for item in items if item not in waived]
+        config.hook.pytest_deselected(items=waived)
+    # In the roster's order, so that a doomed recipe is refused before its candidate has trained for hours.
+    places = {name: place for place, name in enumerate(gate.require)}
+    items.sort(key=lambda item: places.get(contract_name(item) or "", -1))
+    if lab.machine.kind == "cuda":
+        for item in items:
+            if contract_name(item):
+                item.add_marker(pytest.mark.gpu)
+
+
+def _insist_on_a_gpu(recipe_file: Path, progress: ProgressLine) -> None:
+    recipe, _ = salvage_recipe(read_tables(recipe_file), recipe_file)
+    if not installed_gpus() or workers_for(recipe, progress=progress).machine.kind != "cuda":
+        raise QloraError("-m gpu needs a CUDA GPU, and torch finds no GPU here; --qlora-gate runs the gate on the CPU")
+
+
+def _listed(problems: list[str]) -> QloraError:
+    unique = list(dict.fromkeys(problems))
+    return QloraError(f"the contracts have {count(len(unique), 'problem')}:" + "".join(f"\n  {p}" for p in unique))
+
+
+def _needed_tables(recipe: Recipe, items: list[pytest.Item]) -> Iterator[tuple[str, str]]:
+    """Each fixture module says in NEEDS which tables its fixtures read."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(f"{fixtures.__name__}.")]
+    needs = {fixture: tables for module in modules for fixture, tables in getattr(module, "NEEDS", {}).items()}
+    for item in items:
+        if (contract := contract_name(item)) in recipe.gate.require:
+            for table in (table for name in getattr(item, "fixturenames", ()) for table in needs.get(name, ())):
+                if table != "adapter":
+                    yield table, f'the contract "{contract}"'
+                elif recipe.adapter is None:
+                    yield from (
+                        (trained, "training a candidate (there is no [adapter])") for trained in ("lora", "data")
+                    )
+
+
+def _note_contract_files(lab: Lab, items: list[pytest.Function]) -> None:
+    """The limits stand in those files, so the receipt has to pin them."""
+    for file in {item.path for item in items}:
+        lab.note_input(os.path.relpath(file, lab.recipe.root))

@@ -1,0 +1,147 @@
+"""What travels from the process that ran an item to the one that writes the receipt."""
+
+import json
+import math
+from collections.abc import Callable
+from typing import Any
+
+from pytest_qlora.core.evidence.cohorts import CohortScores
+from pytest_qlora.core.evidence.package import BaseIdentity
+from pytest_qlora.core.files import json_digest
+from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.rows import Row
+from pytest_qlora.core.verdict import Verdict
+from pytest_qlora.gate.receipt import Device, Environment, Evidence, Target
+from pytest_qlora.gate.recomputing import codes, evidence_of, judgement_of, plain, recompute
+from pytest_qlora.gate.results import Judgement, Planned, Result
+from pytest_qlora.gate.withholding import WITHHELD, strings_in, withhold
+from pytest_qlora.harness.portable import Portable
+from pytest_qlora.harness.state import State
+from pytest_qlora.measure.environment import library_versions, measured_settings
+from pytest_qlora.measure.lab import Lab
+from pytest_qlora.measure.memory import target_name
+
+_MOST_LOSSES = 400
+
+
+class Dispatch(Frozen):
+    """It repeats what was collected, which xdist's controller cannot see and a crashed worker could not send later."""
+
+    result: Result
+    evidence: dict[str, Evidence]
+    unverified: list[str]
+    planned: list[Planned]
+    problems: list[str]
+    recipe: dict[str, Any]
+    subjects: dict[str, str]
+    inputs: dict[str, str]
+    candidate_folder: str | None
+    losses: list[tuple[int, float | None]]
+    base: BaseIdentity
+    environment: Environment
+
+
+def dispatch_for(state: State, result: Result, verdicts: list[Verdict]) -> Dispatch:
+    lab = state.lab
+    assert lab is not None
+    portable = Portable(lab)
+    recipe, environment = portable.recipe(plain(lab.recipe.model_dump(exclude_unset=True))), _environment(lab)
+    judgements, evidence = [], {}
+    for verdict in verdicts:
+        item = evidence_of(verdict.evidence)
+        # A path in a row or an answer is the example's own text.
+        scrub: Callable[[Any], Any] = (
+            (lambda value: value) if isinstance(verdict.evidence, CohortScores) else portable.data
+        )
+        if (data := scrub(item.data)) != item.data:
+            item = item.model_copy(update={"data": data})
+            verdict = _reworded(verdict, item)
+        if not lab.recipe.receipt.examples:
+            public = {*strings_in(recipe), *strings_in(plain(environment))}
+            verdict, item = withhold(verdict, item, public, _rows_text(lab))
+        evidence[key := json_digest(item.data)] = item
+        judgements.append(Judgement.model_validate(scrub(plain(judgement_of(verdict, key)))))
+    message = result.message if lab.recipe.receipt.examples else _quoting_nothing(result, judgements)
+    if (lock := lab.recipe.environment.lock) and lock not in lab.inputs:
+        lab.note_input(lock)
+    candidate = lab.memo.get("candidate")
+    return Dispatch(
+        result=result.model_copy(
+            update={
+                "judgements": judgements,
+                "message": portable.message(message),
+                "fault": portable.data(result.fault),
+            }
+        ),
+        evidence=evidence,
+        unverified=[portable.message(what) for verdict in verdicts for what in verdict.unverified],
+        planned=[item.model_copy(update={"fault": portable.data(item.fault)}) for item in state.planned.values()],
+        problems=state.problems,
+        recipe=recipe,
+        subjects=lab.subjects,
+        inputs={portable.input(name): digest for name, digest in lab.inputs.items()}
+        | {state.recipe_file.name: state.recipe_digest},
+        candidate_folder=portable.path(candidate.path) if candidate else None,
+        losses=_losses(lab) if candidate else [],
+        base=lab.base,
+        environment=environment,
+    )
+
+
+def _reworded(verdict: Verdict, scrubbed: Evidence) -> Verdict:
+    """As `qlora verify` will word it, from the evidence that the receipt holds."""
+    try:
+        again = recompute(verdict.check, plain(verdict.limits), scrubbed)
+    except ValueError:
+        return verdict
+    return again if again is not None and codes(again) == codes(verdict) else verdict
+
+
+def _environment(lab: Lab) -> Environment:
+    machine, variables = lab.machine, measured_settings(lab.workers.environment)
+    variables.pop("CUDA_VISIBLE_DEVICES", None)  # Which of several like cards measured is of no account.
+    if machine.kind == "cpu" and (threads := lab.workers.environment.get("OMP_NUM_THREADS")):
+        variables["OMP_NUM_THREADS"] = threads
+    return Environment(
+        device=Device(kind=machine.kind, name=machine.name, total_bytes=machine.total_bytes),
+        target=Target(name=target_name(lab), usable_bytes=lab.recipe.target.usable_bytes or machine.total_bytes),
+        dtype=lab.dtype,
+        libraries=library_versions(),
+        variables=variables,
+    )
+
+
+def _rows_text(lab: Lab) -> set[str]:
+    """Every turn and column of the rows that the run has read."""
+    if "rows' text" not in lab.memo:
+        rows = [row for kept in lab.memo.values() if isinstance(kept, list) for row in kept if isinstance(row, Row)]
+        texts = [[[turn.get("content") for turn in row.messages], list(row.columns.values())] for row in rows]
+        lab.memo["rows' text"] = set(strings_in(texts))
+    found: set[str] = lab.memo["rows' text"]
+    return found
+
+
+def _quoting_nothing(result: Result, judgements: list[Judgement]) -> str:
+    """The message again, from verdicts that were made without the examples' text."""
+    if result.status in ("skipped", "not_applicable"):
+        return result.message
+    if result.status == "held":
+        return "; ".join(judgement.summary for judgement in judgements)
+    found = [v for judgement in judgements for v in (*judgement.violations, judgement.doubt) if v]
+    code = result.message.partition(":")[0]
+    if same := next((violation for violation in found if violation.code == code), None):
+        return str(same)
+    return f"{result.violates}: " * (result.status == "caught") + f"{WITHHELD}: see pytest's output]"
+
+
+def _losses(lab: Lab) -> list[tuple[int, float | None]]:
+    if "losses" not in lab.memo:
+        try:
+            log = json.loads((lab.memo["candidate"].path / "trainer_state.json").read_bytes())["log_history"]
+            losses = [(int(entry["step"]), float(entry["loss"])) for entry in log if "loss" in entry]
+        except (OSError, ValueError, KeyError, TypeError):
+            losses = []
+        kept = losses[:: -max(1, math.ceil(len(losses) / _MOST_LOSSES))][::-1]
+        lab.memo["losses"] = [(step, loss if math.isfinite(loss) else None) for step, loss in kept]
+    found: list[tuple[int, float | None]] = lab.memo["losses"]
+    return found

@@ -1,0 +1,116 @@
+"""Several GPUs and hosts, through pytest-xdist."""
+
+import os
+import shlex
+import time
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_qlora.harness.exchange import Exchange
+from pytest_qlora.harness.state import STATE
+from pytest_qlora.measure.gpus import installed_cards, visible_gpus
+from pytest_qlora.measure.lab import OUTPUT_FOLDER
+from pytest_qlora.measure.sharing import Relay, SharingWorkers
+
+
+def _is_remote(spec: Any) -> bool:
+    return not spec.popen or bool(spec.chdir)
+
+
+class Controller:
+    """Tells each worker its place on its host, and keeps the exchange if any of them is remote."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self.config, self.state, self.started = config, config.stash[STATE], time.time()
+        self.exchange: Exchange | None = None
+        self.places: dict[int, int] = {}
+        # xdist would connect to a dead host again, and end in a traceback. The decision is HOLD either way.
+        remote = any("socket=" in spec or "ssh=" in spec for spec in config.getoption("tx", None) or [])
+        if remote and config.getoption("maxworkerrestart") is None:
+            config.option.maxworkerrestart = "0"
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
+        hosts = [spec.ssh or (spec.socket or "").rpartition(":")[0] for spec in specs]
+        self.places = {id(spec): hosts[:index].count(hosts[index]) for index, spec in enumerate(specs)}
+        if any(map(_is_remote, specs)):
+            self.exchange = Exchange()
+            if not (self.config.getoption("rsyncdir", None) or self.config.getini("rsyncdirs")):
+                self._pass_paths_as_options()
+
+    def _pass_paths_as_options(self) -> None:
+        """xdist refuses a path among the arguments unless it copies that folder itself, which it has deprecated."""
+        given, paths = self.config.invocation_params, []
+        arguments: list[str] = []
+        for argument in map(str, given.args):
+            if argument in self.config.option.file_or_dir and "::" not in argument:
+                paths.append(os.path.relpath(given.dir / argument, given.dir))
+            elif arguments and arguments[-1].startswith("--") and "=" not in arguments[-1] and os.path.exists(argument):
+                arguments[-1] += f"={argument}"
+            else:
+                arguments.append(argument)
+        arguments += ["--rootdir=.", f"--override-ini=testpaths={shlex.join(paths)}"] if paths else []
+        self.config.invocation_params = type(given)(args=arguments, plugins=given.plugins, dir=given.dir)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        spec = node.gateway.spec
+        node.workerinput["qlora_place"] = self.places.get(id(spec), 0)
+        if not _is_remote(spec):  # One clock for one cache, so that under --qlora-fresh each measurement runs once.
+            node.workerinput["qlora_started"] = self.started
+        if self.exchange:
+            node.workerinput["qlora_exchange"] = channel = node.gateway.newchannel()
+            self.exchange.serve(channel)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        self.state.usage_error = self.state.usage_error or getattr(node, "workeroutput", {}).get("qlora_usage_error")
+        if error:
+            self.state.problems.append("a pytest worker crashed or was cut off")
+
+    def pytest_sessionfinish(self) -> None:
+        if self.exchange:
+            try:
+                self.exchange.close(self.state.recipe_file.parent / OUTPUT_FOLDER)
+            except OSError as error:
+                self.state.problems.append(f"the package could not be kept on the controller: {error.strerror}")
+
+
+class Worker:
+    """Takes its own GPU, and shares what it measures."""
+
+    def __init__(self, config: pytest.Config, given: dict[str, Any]) -> None:
+        self.state, self.place = config.stash[STATE], given.get("qlora_place", 0)
+        self.channel = given.pop("qlora_exchange", None)
+        self.relay = Relay(self._ask) if self.channel is not None else None
+        self.first_gpu: str | None = None
+        self.environment = pytest.MonkeyPatch()
+        config.add_cleanup(self.environment.undo)  # A socket server goes on to the next run in the same process.
+
+    def _ask(self, *request: Any) -> Any:
+        self.channel.send(request)
+        done, reply = self.channel.receive()
+        if not done:
+            raise OSError(f"on the controller: {reply}")
+        return reply
+
+    @pytest.hookimpl(wrapper=True)  # Around the hook that opens the lab.
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Any:
+        if any(item.get_closest_marker("contract") for item in items) and len(gpus := visible_gpus()) > 1:
+            self.environment.setenv("CUDA_VISIBLE_DEVICES", gpus[self.place % len(gpus)])
+            self.first_gpu = gpus[0] if len(set(installed_cards())) <= 1 else None
+        yield
+        if (lab := self.state.lab) and (self.relay or self.first_gpu):
+            lab.workers = SharingWorkers(lab.workers, like_gpu=self.first_gpu, relay=self.relay, output=lab.output)
+
+    def pytest_runtest_logfinish(self) -> None:
+        if not self.relay or not (lab := self.state.lab):
+            return
+        folders = {Path(name).parent for name in lab.subjects if name.startswith("packages/")}
+        if (candidate := lab.memo.get("candidate")) and candidate.path.parent == lab.output / "candidates":
+            folders.add(candidate.path.relative_to(lab.output))
+        for folder in sorted(folders):
+            if not self.relay.claim([str(folder)]):
+                self.relay.send(str(folder), None, lab.output / folder)

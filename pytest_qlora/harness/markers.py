@@ -1,0 +1,74 @@
+"""Reading the `contract` and `control` markers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pytest
+
+from pytest_qlora.gate.results import Planned
+
+
+@dataclass(frozen=True)
+class Control:
+    fault: object
+    violates: str
+    id: str
+
+
+def contract_name(node: pytest.Item) -> str | None:
+    marker = node.get_closest_marker("contract")
+    return marker.args[0] if marker and len(marker.args) == 1 and isinstance(marker.args[0], str) else None
+
+
+def controls_of(node: pytest.Item) -> list[Control]:
+    """The well-formed controls, from the top of the file down."""
+    controls: list[Control] = []
+    for marker in reversed(list(node.iter_markers("control"))):
+        if not _control_problem(marker):
+            kind = type(marker.args[0])
+            earlier = sum(type(control.fault).__name__ == kind.__name__ for control in controls)
+            name = f"{kind.__name__}-{earlier + 1}" if earlier else kind.__name__
+            controls.append(Control(marker.args[0], marker.kwargs["violates"], f"control-{name}"))
+    return controls
+
+
+def plan_of(item: pytest.Item) -> Planned | None:
+    if (contract := contract_name(item)) is None:
+        return None
+    control = getattr(item, "callspec", None) and item.callspec.params.get("_qlora_control")  # type: ignore[attr-defined]
+    if not control:
+        return Planned(id=item.nodeid, contract=contract, case=item.nodeid)
+    return Planned(
+        id=item.nodeid,
+        contract=contract,
+        case=item.nodeid.removesuffix(item.name) + item.name.replace(control.id, "candidate", 1),
+        control=type(control.fault).__name__,
+        fault=repr(control.fault),
+        violates=control.violates,
+    )
+
+
+def marker_problems(item: pytest.Item) -> Iterator[str]:
+    """Markers that could have no effect, or that would hide a failure."""
+    contracts, controls = list(item.iter_markers("contract")), list(item.iter_markers("control"))
+    if not contracts:
+        if controls:
+            yield "it has a control but no contract marker"
+        return
+    if contract_name(item) is None or len(contracts) > 1 or contracts[0].kwargs:
+        yield 'a test takes one contract marker, with one name: @pytest.mark.contract("name")'
+    yield from filter(None, map(_control_problem, controls))
+    if item.get_closest_marker("xfail"):
+        yield "xfail would hide a failure of this contract; waive it in [gate.waive] instead"
+    if "subtests" in getattr(item, "fixturenames", ()):
+        yield "subtests would hide a failure of this contract; use parametrize instead"
+    if getattr(item, "instance", None) is not None and not hasattr(item, "callspec"):
+        yield "a unittest method cannot be a contract"
+
+
+def _control_problem(marker: pytest.Mark) -> str | None:
+    if len(marker.args) != 1 or marker.kwargs.keys() != {"violates"} or not isinstance(marker.kwargs["violates"], str):
+        return 'a control takes a fault and a code: @pytest.mark.control(faults.ZeroedAdapter(), violates="a.code")'
+    if callable(marker.args[0]) or marker.args[0] is None:
+        return f"a fault is an instance, such as faults.ZeroedAdapter(), and {marker.args[0]!r} is not"
+    return None

@@ -1,0 +1,168 @@
+"""What a contract's item came to. Runs wherever the item runs, and sends the result on pytest's own report."""
+
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from pytest_qlora.core.errors import CannotMeasure, NotApplicable, QloraError
+from pytest_qlora.core.text import printable
+from pytest_qlora.core.verdict import Verdict, watching_verdicts
+from pytest_qlora.gate.results import Planned, Result, Status
+from pytest_qlora.harness.dispatch import dispatch_for
+from pytest_qlora.harness.state import STATE
+
+_LETTERS = {
+    "caught": ("passed", "c", ("CAUGHT", {"green": True})),
+    "escaped": ("failed", "F", ("ESCAPED", {"red": True})),
+    "inconclusive": ("failed", "F", ("INCONCLUSIVE", {"red": True})),
+    "not_applicable": ("skipped", "n", ("NOT APPLICABLE", {"yellow": True})),
+    "error": ("error", "E", ("ERROR", {"red": True})),
+}
+
+
+@dataclass
+class _Outcome:
+    status: Status | None = None
+    message: str = ""
+    verdicts: list[Verdict] = field(default_factory=list)
+    seconds: float = 0
+
+    def end(self, status: Status, message: str) -> None:
+        """Note the status, and make pytest's own outcome agree with it."""
+        self.status, self.message = status, message
+        if status in ("skipped", "not_applicable"):
+            raise pytest.skip.Exception(printable(message), _use_item_location=True) from None
+        if status not in ("held", "caught"):
+            raise pytest.fail.Exception(printable(message), pytrace=False) from None
+
+    def end_with(self, error: QloraError) -> None:
+        kinds: dict[type, Status] = {NotApplicable: "not_applicable", CannotMeasure: "skipped"}
+        self.end(kinds.get(type(error), "error"), str(error))
+
+
+_OUTCOME = pytest.StashKey[_Outcome]()
+
+
+def _plan(item: pytest.Item) -> Planned | None:
+    return item.config.stash[STATE].planned.get(item.nodeid)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    outcome = item.stash[_OUTCOME] = _Outcome()
+    try:
+        return (yield)
+    except QloraError as error:
+        outcome.end_with(error)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    if (plan := _plan(item)) is None:
+        return (yield)
+    outcome = item.stash[_OUTCOME]
+    with watching_verdicts() as outcome.verdicts:
+        try:
+            yield
+        except QloraError as error:
+            outcome.end_with(error)
+        except AssertionError as error:
+            if not _is_own_assert(error, item):
+                raise
+            _failed(plan, outcome, error)
+        else:
+            _passed(plan, outcome)
+
+
+def _is_own_assert(error: AssertionError, item: pytest.Item) -> bool:
+    """An assertion that fails inside a library is a crash."""
+    traceback = error.__traceback__
+    while traceback and traceback.tb_next:
+        traceback = traceback.tb_next
+    if traceback is None:
+        return False
+    file = Path(traceback.tb_frame.f_code.co_filename)
+    return file == item.path or file.name == "conftest.py" or "@pytest_ar" in traceback.tb_frame.f_globals
+
+
+def _failed(plan: Planned, outcome: _Outcome, error: AssertionError) -> None:
+    failing = [verdict for verdict in outcome.verdicts if verdict.asserted and verdict.status != "held"]
+    verdict = next((verdict for verdict in reversed(failing) if verdict.violations), failing[-1] if failing else None)
+    text = str(verdict) if verdict is not None else str(error) or "an assert failed"
+    if plan.control is None:
+        outcome.end(verdict.status if verdict is not None else "violated", text)
+    elif verdict is not None and (named := [found for found in verdict.violations if found.code == plan.violates]):
+        outcome.end("caught", str(named[0]))
+    elif verdict is None and text.partition("\n")[0].partition(":")[0] == plan.violates:
+        outcome.end("caught", text)
+    else:
+        outcome.end("escaped", f"expected {plan.violates}, but got {text}")
+
+
+def _passed(plan: Planned, outcome: _Outcome) -> None:
+    verdicts = outcome.verdicts
+    forgotten = next((verdict for verdict in verdicts if not verdict.asserted), None)
+    hint = f"the verdict of checks.{forgotten.check} was never asserted" if forgotten is not None else ""
+    if plan.control:
+        seen = hint or (verdicts[-1].headline if verdicts else "it made no check")
+        outcome.end("escaped", f"the contract passed with {plan.fault} planted: {seen}")
+    elif hint:
+        outcome.end("error", f"{hint}; write `assert` before it")
+    elif ignored := [verdict for verdict in verdicts if verdict.status != "held"]:
+        outcome.end("error", f"the contract passed although one of its checks did not hold: {ignored[0]}")
+    else:
+        outcome.end("held", "; ".join(verdict.summary for verdict in verdicts))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # Outermost, to see the report as other plugins have left it.
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if (plan := _plan(item)) is None:
+        return report
+    outcome = item.stash.setdefault(_OUTCOME, _Outcome())
+    outcome.seconds += report.duration
+    if report.passed and call.when != "call":
+        return report
+    if outcome.status is None or call.when == "teardown":
+        _classify_foreign(item, plan, outcome, report, call)
+    assert outcome.status is not None
+    result = Result(
+        **plan.model_dump(),
+        status=outcome.status,
+        message=outcome.message.partition("\n")[0],
+        isolated="quantized_model" not in getattr(item, "fixturenames", ()),
+        seconds=round(outcome.seconds, 2),
+    )
+    dispatch = dispatch_for(item.config.stash[STATE], result, outcome.verdicts)
+    report.qlora_status, report.qlora = outcome.status, dispatch.model_dump_json()  # type: ignore[attr-defined]
+    return report
+
+
+def _classify_foreign(
+    item: pytest.Item, plan: Planned, outcome: _Outcome, report: pytest.TestReport, call: pytest.CallInfo[None]
+) -> None:
+    """An end that came from neither the contract's assert nor a measurement: a crash, a skip or an xfail."""
+    outcome.status, outcome.message = "error", call.excinfo.exconly() if call.excinfo else "another plugin ended it"
+    by_marker = call.when == "setup" and any(item.get_closest_marker(name) for name in ("skip", "skipif"))
+    if hasattr(report, "wasxfail"):
+        del report.wasxfail
+        outcome.message = "xfail cannot be used in a contract"
+    elif report.skipped and plan.control and not by_marker:
+        outcome.status, outcome.message = "escaped", f"the control was skipped: {call.excinfo and call.excinfo.value}"
+    elif report.skipped:
+        outcome.status, outcome.message = "skipped", str(call.excinfo.value) if call.excinfo else ""
+        return
+    else:
+        return
+    report.outcome, report.longrepr = "failed", outcome.message
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_report_teststatus(report: pytest.TestReport | pytest.CollectReport) -> Any:
+    # The categories are pytest's own: a new one would turn its last line yellow.
+    return _LETTERS.get(getattr(report, "qlora_status", ""))

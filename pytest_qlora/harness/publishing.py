@@ -1,0 +1,39 @@
+"""What a run writes beside its receipt."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.files import write_atomically
+from pytest_qlora.gate.comparison import Comparison, compare_with_promoted
+from pytest_qlora.gate.receipt import Receipt
+from pytest_qlora.gate.releases import releases_of
+from pytest_qlora.report import html, markdown
+from pytest_qlora.report.tabular import suite_properties
+
+
+def against_promoted(receipt: Receipt, recipe_file: Path) -> Comparison | None:
+    return compare_with_promoted(receipt, releases_of(recipe_file)) if receipt.predicate.evidence else None
+
+
+def write_report(receipt: Receipt, promoted: Comparison | None, path: Path) -> None:
+    if path.exists():
+        raise BadInput(f"{path} exists and is not a report, so it is not overwritten")
+    write_atomically(path, html.page(receipt, promoted))
+
+
+def append_step_summary(receipt: Receipt, promoted: Comparison | None) -> None:
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(markdown.summary(receipt, promoted) + "\n")
+
+
+def add_junit_properties(config: pytest.Config, receipt: Receipt) -> None:
+    """pytest offers the suite's properties only to fixtures, and has written its file before the decision is known."""
+    for plugin in config.pluginmanager.get_plugins():
+        if type(plugin).__name__ == "LogXML":
+            for name, value in suite_properties(receipt).items():
+                plugin.add_global_property(name, value)
+            plugin.pytest_sessionfinish()
