@@ -1,0 +1,104 @@
+name: pytest-qlora gate
+description: Run a QLoRA fine-tune's contracts, fail unless the decision is PROMOTE, and keep the measurements between runs.
+
+inputs:
+  project:
+    description: The folder that holds qlora.toml.
+    default: "."
+  contracts:
+    description: The contracts, relative to the project.
+    default: contracts
+  adapter:
+    description: Judge the adapter in this folder, relative to the project, instead of the recipe's.
+    default: ""
+  requirements:
+    description: A requirements file to install too, relative to the project.
+    default: ""
+  signing-key:
+    description: The text of a private key from `qlora keygen`. If given, the receipt is signed.
+    default: ""
+  name:
+    description: Names the cache and the artifact. Give each use in one workflow its own.
+    default: qlora
+
+outputs:
+  decision:
+    description: PROMOTE, HOLD or REJECT. Empty if the run left no receipt.
+    value: ${{ steps.receipt.outputs.decision }}
+  receipt:
+    description: The receipt's path.
+    value: ${{ inputs.project }}/qlora-out/receipt.json
+
+runs:
+  using: composite
+  steps:
+    - name: Install pytest-qlora and the training stack
+      shell: bash
+      working-directory: ${{ inputs.project }}
+      env:
+        REQUIREMENTS: ${{ inputs.requirements }}
+      run: |
+        python -m pip install "$GITHUB_ACTION_PATH" ${REQUIREMENTS:+-r "$REQUIREMENTS"}
+
+    # The cache and upload actions refuse "." and ".." inside a path.
+    - name: Find the project
+      id: project
+      shell: bash
+      working-directory: ${{ inputs.project }}
+      run: echo "path=$PWD" >> "$GITHUB_OUTPUT"
+
+    - name: Restore the measurements, the candidate and the base
+      id: cache
+      uses: actions/cache/restore@v4
+      with:
+        path: |
+          ${{ steps.project.outputs.path }}/.qlora_cache
+          ${{ steps.project.outputs.path }}/qlora-out/candidates
+          ~/.cache/huggingface/hub
+        key: ${{ inputs.name }}-${{ runner.os }}-${{ github.run_id }}-${{ github.run_attempt }}
+        restore-keys: ${{ inputs.name }}-${{ runner.os }}-
+
+    - name: Run the gate
+      shell: bash
+      working-directory: ${{ inputs.project }}
+      env:
+        CONTRACTS: ${{ inputs.contracts }}
+        ADAPTER: ${{ inputs.adapter }}
+      run: |
+        python -m pytest "$CONTRACTS" --qlora-gate --junitxml=qlora-out/junit.xml ${ADAPTER:+"--qlora-adapter=$ADAPTER"}
+
+    - name: Verify and sign the receipt
+      id: receipt
+      if: ${{ !cancelled() && steps.cache.outcome == 'success' }}
+      shell: bash
+      working-directory: ${{ inputs.project }}
+      env:
+        QLORA_SIGNING_KEY: ${{ inputs.signing-key }}
+      run: |
+        qlora cache prune --max-size "4 GiB"
+        if [ -f qlora-out/receipt.json ]; then
+          qlora verify --json | python -c 'import json, sys; print("decision=" + json.load(sys.stdin)["decision"])' >> "$GITHUB_OUTPUT"
+          if [ -n "$QLORA_SIGNING_KEY" ]; then qlora sign; fi
+        fi
+
+    # Also after a REJECT, so that the next run measures only what has changed.
+    - name: Save the cache
+      if: ${{ always() && steps.cache.outcome == 'success' }}
+      uses: actions/cache/save@v4
+      with:
+        path: |
+          ${{ steps.project.outputs.path }}/.qlora_cache
+          ${{ steps.project.outputs.path }}/qlora-out/candidates
+          ~/.cache/huggingface/hub
+        key: ${{ steps.cache.outputs.cache-primary-key }}
+
+    - name: Upload the receipt, the report and the package
+      if: ${{ !cancelled() && steps.cache.outcome == 'success' }}
+      uses: actions/upload-artifact@v4
+      with:
+        name: ${{ inputs.name }}-${{ github.run_attempt }}
+        path: |
+          ${{ steps.project.outputs.path }}/qlora-out/receipt*.json
+          ${{ steps.project.outputs.path }}/qlora-out/report.html
+          ${{ steps.project.outputs.path }}/qlora-out/junit.xml
+          ${{ steps.project.outputs.path }}/qlora-out/packages

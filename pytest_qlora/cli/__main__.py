@@ -1,0 +1,3 @@
+from pytest_qlora.cli import main
+
+main()

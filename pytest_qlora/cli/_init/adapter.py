@@ -1,0 +1,67 @@
+"""What a finished adapter says about how to judge it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from pytest_qlora.cli._init.base import NoSuchBase, quantization, quantization_of, set_base
+from pytest_qlora.cli._init.draft import Draft
+from pytest_qlora.cli._init.files import seen_from
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.evidence.package import MANIFEST
+from pytest_qlora.core.text import excerpt
+from pytest_qlora.data.adapter_files import CONFIG, read_adapter
+from pytest_qlora.data.adapter_folder import find_adapter, read_config
+from pytest_qlora.data.model_folder import read_settings
+
+_GIVE_THE_BASE = "give its Hub id or folder with --base"
+
+
+def set_adapter(draft: Draft, given: Path) -> Path:
+    """Returns its folder, if it is one that the contracts can load."""
+    folder = find_adapter(str(given.expanduser().absolute()), None)
+    config, problems = read_config(folder)
+    if problems:
+        raise BadInput(f"{given}: {problems[0].message}")
+    if (task := config.get("task_type")) not in (None, "CAUSAL_LM"):
+        raise BadInput(f"{given} has task_type {excerpt(str(task))}; only causal language models can be judged")
+    read_adapter(folder)
+    draft.tables["adapter"] = {"path": seen_from(draft.folder, folder)}
+    return folder
+
+
+def set_base_of(draft: Draft, folder: Path) -> None:
+    """The base that the adapter records."""
+    config, packaged = read_settings(folder / CONFIG), read_settings(folder / MANIFEST).get("base")
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not isinstance(name, str) or not name.strip():
+        raise BadInput(f"{CONFIG} names no base; {_GIVE_THE_BASE}")
+    if isinstance(packaged, dict) and packaged.get("model") == name:
+        revision = revision or packaged.get("revision")
+    try:
+        # A relative path starts wherever the trainer ran, which is usually somewhere above its output.
+        set_base(draft, name, revision if isinstance(revision, str) else None, [Path.cwd(), *folder.parents])
+    except NoSuchBase as error:
+        raise BadInput(f"{error}; {_GIVE_THE_BASE}") from None
+
+
+def set_quantization_of(draft: Draft, folder: Path) -> None:
+    """PEFT's config does not record it. A package does, and so do the model cards of PEFT 0.4 to 0.6."""
+    manifest, card = read_settings(folder / MANIFEST), _card_settings(folder / "README.md")
+    if "quantization" in manifest:
+        draft.tables["quantization"] = manifest["quantization"]
+    elif "load_in_4bit" in card:
+        draft.tables["quantization"] = quantization_of(card)
+        draft.notes.append("[quantization] follows the adapter's README.md.")
+    else:
+        draft.tables["quantization"] = quantization("nf4")
+        draft.notes.append(
+            "The adapter does not record how its base was quantized, so 4-bit NF4 is assumed. "
+            "Edit [quantization] to match how it will be served, or remove it for a 16-bit base."
+        )
+
+
+def _card_settings(file: Path) -> dict[str, Any]:
+    text = file.read_text("utf-8", errors="replace") if file.is_file() else ""
+    found = re.findall(r"^- _?(load_in_[48]bit|bnb_4bit_\w+): (\w+)\s*$", text, re.MULTILINE)
+    return {key: {"True": True, "False": False}.get(value, value) for key, value in found}

@@ -1,0 +1,83 @@
+"""The files of a new project, and writing them without replacing any."""
+
+import importlib.metadata
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.template import template_folder
+from pytest_qlora.core.text import some_of
+
+Files = dict[str, bytes]
+
+RECIPE = "qlora.toml"
+IGNORED = {".gitignore": b".qlora_cache/\nqlora-out/\n__pycache__/\n"}
+_OWN_WILL_DO = {".gitignore", "conftest.py", "requirements.txt"}
+
+
+def template_files(*names: str) -> Files:
+    """These files and folders of the example project."""
+    root = template_folder()
+    found = (path for name in names for path in [root / name, *sorted((root / name).rglob("*"))] if path.is_file())
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in found if "__pycache__" not in path.parts}
+
+
+def example_files() -> Files:
+    return template_files(RECIPE, "conftest.py", "contracts", "fixtures", "training") | IGNORED
+
+
+def workflow_files() -> Files:
+    """The workflow, and the requirement that it installs: this very version, from wherever it came from."""
+    installed = importlib.metadata.distribution("pytest-qlora")
+    origin = json.loads(installed.read_text("direct_url.json") or "{}")
+    requirement = f"pytest-qlora @ {origin['url']}" if origin else f"pytest-qlora=={installed.version}"
+    if source := origin.get("vcs_info"):
+        requirement = f"pytest-qlora @ {source['vcs']}+{origin['url']}@{source['commit_id']}"
+    workflow = Path(__file__).parents[1] / "workflow.yml"
+    return {".github/workflows/qlora.yml": workflow.read_bytes(), "requirements.txt": f"{requirement}\n".encode()}
+
+
+def seen_from(folder: Path, path: Path) -> str:
+    """How a recipe in `folder` names a path: relative where the two are likely to move together."""
+    path = path.expanduser()
+    # The last part stays as given, since a link such as `latest` is meant to be followed anew.
+    path = path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
+    relative = os.path.relpath(path, folder.resolve())
+    return str(path) if relative.startswith("../../") else relative
+
+
+def write_new(folder: Path, files: Mapping[str, bytes]) -> tuple[list[str], list[str]]:
+    """Writes all that is missing, or nothing. Returns the names written, and those of the user's own that were kept."""
+    present = [name for name in files if os.path.lexists(folder / name)]
+    kept = [name for name in present if not _holds(folder / name, files[name])]
+    if clashes := [name for name in kept if name not in _OWN_WILL_DO]:
+        raise BadInput(
+            f"nothing was written, because that would overwrite {some_of(clashes)}; "
+            "name a new folder, as in `qlora init gate`"
+        )
+    new = [name for name in files if name not in present]
+    made: list[Path] = []
+    try:
+        for name in new:
+            for parent in reversed([parent for parent in (folder / name).parents if not parent.is_dir()]):
+                parent.mkdir()
+                made.append(parent)
+            with (folder / name).open("xb") as file:
+                made.append(folder / name)
+                file.write(files[name])
+    except OSError as error:
+        for path in reversed(made):
+            with suppress(OSError):
+                path.rmdir() if path.is_dir() else path.unlink()
+        raise BadInput(f"nothing was written: cannot create {error.filename or folder}: {error.strerror}") from None
+    return new, kept
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    try:
+        return path.is_file() and path.read_bytes() == content
+    except OSError:
+        return False

@@ -1,0 +1,68 @@
+"""`qlora cache`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pytest_qlora.cli._receipts import JsonOption, file_errors, nearest_recipe, show
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.text import count
+from pytest_qlora.core.units import format_size, parse_size
+
+_DAYS = 30
+
+
+class Action(StrEnum):
+    list = "list"
+    prune = "prune"
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(cache)
+
+
+def cache(
+    action: Annotated[Action, typer.Argument()] = Action.list,
+    older_than: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="DAYS", help=f"Prune what was not used for so long. Default: {_DAYS}."),
+    ] = None,
+    max_size: Annotated[str | None, typer.Option(help='Prune the least recently used down to, say, "5 GiB".')] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Prune everything.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be pruned.")] = False,
+    recipe: Annotated[Path | None, typer.Option(help="Default: the nearest qlora.toml.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List or prune cached measurements. Candidates, packages, receipts and versions are never touched."""
+    from pytest_qlora.measure import housekeeping
+    from pytest_qlora.measure.workers import cache_folder
+
+    if recipe and not recipe.is_file():
+        raise BadInput(f"--recipe: no such file: {recipe}")
+    if action is Action.list and (older_than is not None or max_size or everything or dry_run):
+        raise BadInput("these options are for `qlora cache prune`")
+    try:
+        most_bytes = parse_size(max_size) if max_size else None
+    except ValueError as error:
+        raise BadInput(f"--max-size: {error}") from None
+    recipe = recipe or nearest_recipe()
+    folder = cache_folder(recipe.absolute().parent if recipe else None)
+    with file_errors(f"{action} the cache"):
+        if action is Action.list:
+            found = housekeeping.entries(folder)
+        else:
+            days = 0 if everything else _DAYS if older_than is None and not max_size else older_than
+            found = housekeeping.prune(folder, days=days, most_bytes=most_bytes, dry_run=dry_run)
+    parts = {part: [e.size_bytes for e in found if e.path.parent.name == part] for part in housekeeping.PARTS}
+    total = sum(entry.size_bytes for entry in found)
+    verb = "holds" if action is Action.list else "would lose" if dry_run else "lost"
+    lines = [f"{folder} {verb} {count(len(found), 'item')}, {format_size(total)}"]
+    lines += [
+        f"  {len(sizes):>6,}{format_size(sum(sizes)):>12}  {housekeeping.PARTS[part]}"
+        for part, sizes in parts.items()
+        if sizes
+    ]
+    sums = {part: {"items": len(sizes), "size_bytes": sum(sizes)} for part, sizes in parts.items()}
+    show(lines, {"path": str(folder), "items": len(found), "size_bytes": total, "parts": sums}, as_json=as_json)

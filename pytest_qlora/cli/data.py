@@ -1,0 +1,92 @@
+"""`qlora data`: audit a training file."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pytest_qlora.cli._rows import Column, Encoding, File, Json, System, conclude, row_source
+from pytest_qlora.core.errors import BadInput
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(data)
+
+
+def _share(text: str) -> Any:
+    return typer.Option(min=0, max=1, metavar="SHARE", help=f"The share of rows that may {text}.")
+
+
+def data(
+    file: File,
+    base: Annotated[str, typer.Option(metavar="MODEL", help="A Hub id or folder. No weights are read.")],
+    max_length: Annotated[int | None, typer.Option(min=1, help="Where training cuts rows, in tokens.")] = None,
+    against: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Held-out rows to search for leakage. May be repeated.")
+    ] = None,
+    revision: Annotated[str | None, typer.Option(help="Of a base on the Hub.")] = None,
+    column: Column = None,
+    system: System = None,
+    encoding: Encoding = None,
+    truncated: Annotated[float, _share("be cut or dropped")] = 0.05,
+    duplicates: Annotated[float, _share("repeat another exactly")] = 0,
+    conflicts: Annotated[float, _share("contradict another's label")] = 0,
+    leaked: Annotated[float, _share("be training rows, in each held-out file")] = 0,
+    near_duplicates: Annotated[float | None, _share("nearly repeat another; unset, they only warn")] = None,
+    personal_data: Annotated[float | None, _share("hold personal data; unset, it only warns")] = None,
+    private_files: Annotated[bool, typer.Option("--private-files", help="Other users may not read the files.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Audit a training file: fields, duplicates, lengths, leakage and personal data."""
+    from pytest_qlora.checks.audit import data_is_sound
+    from pytest_qlora.data.audit import audit, describe_file
+    from pytest_qlora.data.base_files import find_base
+    from pytest_qlora.data.reader import Reader
+    from pytest_qlora.data.supervision import reloaded_stop_tokens
+
+    source = row_source(column, system, encoding)
+    readers = [Reader(location, Path(), source) for location in [file, *(against or [])]]
+    for reader in readers:  # A mistyped name should not wait for a download.
+        next(iter(reader))
+    folder = find_base(base, revision, Path(), weights=False)
+    tokenizer = _tokenizer(base, folder)
+    evidence = audit(
+        file,
+        readers[0],
+        tokenizer,
+        stops=reloaded_stop_tokens(folder, None, tokenizer.eos_token_id),
+        max_length=max_length,
+        validation={},
+        cohorts={reader.location: reader for reader in readers[1:]},
+    ).model_copy(update={"files": [describe_file(reader) for reader in readers]})
+    verdict = data_is_sound(
+        evidence,
+        truncated=truncated,
+        duplicates=duplicates,
+        conflicts=conflicts,
+        leaked=leaked,
+        near_duplicates=near_duplicates,
+        personal_data=personal_data,
+        private_files=private_files,
+    )
+    lines = [f"{f.name}: {', '.join(f.formats)}" + f", SHA-256 {f.sha256}" * bool(f.sha256) for f in evidence.files]
+    conclude(verdict, lines, evidence.model_dump(mode="json"), as_json)
+
+
+def _tokenizer(base: str, folder: Path) -> Any:
+    from pytest_qlora.data.base_files import has_tokenizer
+
+    if not has_tokenizer(folder):
+        raise BadInput(f'the base "{base}" has no tokenizer files')
+    if "transformers" not in sys.modules:
+        # transformers imports torch if it can, which takes many times as long as the audit of a small file.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises plain Exception for a damaged file.
+        raise BadInput(f'the tokenizer of "{base}" cannot be loaded: {error}') from None

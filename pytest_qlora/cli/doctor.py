@@ -1,0 +1,34 @@
+"""`qlora doctor`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(doctor)
+
+
+def doctor(
+    recipe: Annotated[Path | None, typer.Option(help="Check for this recipe. Default: qlora.toml, if here.")] = None,
+    lock: Annotated[Path | None, typer.Option(help="Compare installed versions with this lock file.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Try this machine's GPU and libraries for real, and say how to fix what is wrong."""
+    from pytest_qlora.checks import can_train
+    from pytest_qlora.cli._verdicts import finish
+    from pytest_qlora.core.recipe import parse_recipe, read_tables
+    from pytest_qlora.measure.doctor import examine
+    from pytest_qlora.measure.lab import workers_for
+    from pytest_qlora.measure.workers import Workers, cache_folder
+
+    file = recipe or Path("qlora.toml")
+    parsed = parse_recipe(read_tables(file), file) if recipe or file.is_file() else None
+    now = time.time()  # A doctor is called because something has changed, so nothing comes from the cache.
+    workers = workers_for(parsed, fresh_since=now) if parsed else Workers(cache_folder(None), fresh_since=now)
+    if parsed and parsed.environment.lock and not lock:
+        lock = parsed.path(parsed.environment.lock)
+    setting = examine(workers, parsed, lock)
+    finish(can_train(setting), as_json=as_json, environment=setting)

@@ -1,0 +1,75 @@
+"""`qlora merge`."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pytest_qlora.core.errors import BadInput
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(merge)
+
+
+def merge(
+    output: Annotated[Path | None, typer.Argument(help="A new folder for the model, written only if it holds.")] = None,
+    recipe: Annotated[Path, typer.Option(help="The recipe, with the base and the cohorts.")] = Path("qlora.toml"),
+    adapter: Annotated[Path | None, typer.Option(help="Merge this adapter, not the recipe's candidate.")] = None,
+    into: Annotated[str | None, typer.Option(help="dequantized (the default), original or quantized.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="bfloat16, float16 or float32.")] = None,
+    judge: Annotated[Path | None, typer.Option(help="Judge this folder, which is already merged.")] = None,
+    drift_at_most: Annotated[float, typer.Option(min=0, help="As a share of the tune's own effect.")] = 0.25,
+    scores_within: Annotated[float, typer.Option(min=0, help="The most that a cohort may lose.")] = 0.15,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Merge the candidate into its base, reload the result and judge it on the cohorts."""
+    from pytest_qlora.checks.merge import merges_faithfully
+    from pytest_qlora.cli._verdicts import finish
+    from pytest_qlora.core.recipe import read_tables
+    from pytest_qlora.core.text import printable
+    from pytest_qlora.measure.merge import merged_model
+    from pytest_qlora.measure.validation import open_lab
+
+    if output and output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise BadInput(f"{output} already exists, and is never overwritten")
+    if judge and (into or dtype):
+        raise BadInput("--into and --dtype can have no effect on the finished folder that --judge names")
+    tables = read_tables(recipe)
+    overrides: dict[str, Any] = {"adapter": {"path": str(adapter.absolute())}} if adapter else {}
+    flags = {"into": into, "dtype": dtype, "path": judge and str(judge.absolute())}
+    if (given := {key: value for key, value in flags.items() if value}) and isinstance(tables.get("merge", {}), dict):
+        replaced = {"into", "dtype"} if judge else {"path"}
+        overrides["merge"] = {key: v for key, v in tables.get("merge", {}).items() if key not in replaced} | given
+    needed = ["cohorts"] if adapter or "adapter" in tables else ["cohorts", "lora", "data"]
+    lab = open_lab(recipe.absolute(), overrides, needs=lambda _: dict.fromkeys(needed, "`qlora merge`"))
+
+    merged = merged_model(lab)
+    verdict = merges_faithfully(merged, drift_at_most=drift_at_most, scores_within=scores_within)
+    path = _deliver(merged.path, output) if output and verdict else merged.path
+    verdict.details.append(
+        printable(f"the model is in {path}" + f"; {output} was not written" * (path != (output or path)))
+    )
+    finish(verdict, as_json=as_json, path=str(path.absolute()))
+
+
+def _deliver(source: Path, output: Path) -> Path:
+    from pytest_qlora.core.files import building
+
+    try:
+        with building(output.absolute()) as part:
+            for file in filter(Path.is_file, source.iterdir()):
+                (_link if file.suffix == ".safetensors" else shutil.copyfile)(file, part / file.name)
+    except OSError as error:
+        raise BadInput(f"cannot write {output}: {error.strerror}; the model is in {source}") from None
+    return output
+
+
+def _link(source: Path, target: Path) -> None:
+    """A hard link spares the disk a second copy of the weights, where both lie on one file system."""
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        shutil.copyfile(source, target)

@@ -1,0 +1,134 @@
+"""`qlora plan` and `qlora explain-oom`."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.files import write_atomically
+from pytest_qlora.core.text import printable
+
+RecipeFile = Annotated[Path | None, typer.Option("--recipe", metavar="FILE", help="Instead of ./qlora.toml.")]
+Gpu = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="The card, instead of [target].")]
+Lengths = Annotated[
+    str | None, typer.Option("--lengths", metavar="N,N,...", help="Exactly these rows, instead of the worst shape.")
+]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="TABLE.KEY=VALUE", help="Change a key of the recipe; repeatable.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(plan)
+    app.command()(explain_oom)
+
+
+def plan(
+    model: Annotated[str | None, typer.Argument(help="A Hub id or folder, to plan without a recipe.")] = None,
+    recipe: RecipeFile = None,
+    gpu: Gpu = None,
+    lengths: Lengths = None,
+    assignments: Assignments = None,
+    alternatives: Annotated[
+        bool | None, typer.Option(help="Try other settings and cards.  [default: on, but not with --json or --lengths]")
+    ] = None,
+    gpus: Annotated[int, typer.Option(min=1, help="GPUs for the ZeRO and FSDP estimates.")] = 4,
+    html: Annotated[bool, typer.Option("--html", help="Also write a page to explore.")] = False,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The page's file.  [default: qlora-plan.html]")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Predict peak GPU memory from the base's config alone. Exit 1 if it would run out."""
+    from pytest_qlora.measure.plan_request import DEFAULTS_NOTE, open_planner
+    from pytest_qlora.report.plan import Plan, alternative_lines, answer_lines, estimate_lines, plan_json
+
+    page = output or (Path("qlora-plan.html") if html else None)
+    if lengths is not None and (page or alternatives):
+        raise BadInput("--html and --alternatives vary the worst shape, so they cannot go with --lengths")
+    if page and (page.is_dir() or not os.access(next(p for p in page.absolute().parents if p.exists()), os.W_OK)):
+        raise BadInput(f"cannot write the page to {page}")
+    planner = open_planner(model, recipe, gpu, lengths, assignments or [])
+    prediction, *over_data = planner.predictions
+    notes = [*planner.notes, *(note for found in planner.predictions for note in found.notes)]
+    if model and not recipe:
+        notes.append(DEFAULTS_NOTE)
+    if planner.lab.recipe.target.usable_bytes is None:
+        notes.append(f"No card was named with --gpu or [target], so the verdict is for the {planner.target.name}.")
+    name = model or planner.lab.recipe.base.model
+    result = Plan(name, planner.target, prediction, over_data[0] if over_data else None, list(dict.fromkeys(notes)))
+    if alternatives is None:
+        alternatives = not as_json and lengths is None
+    if not as_json:
+        _show(answer_lines(result))
+    advice = planner.advice() if alternatives else None
+    if not as_json:
+        _show([*(alternative_lines(result, advice) if advice else []), *estimate_lines(result, gpus)])
+    if page:
+        from pytest_qlora.report.plan_page import plan_page
+
+        _write(page, plan_page(result, planner.grid(), planner.run.trainer.lora["r"]))
+    if as_json:
+        print(json.dumps(plan_json(result, advice, gpus)))
+    raise typer.Exit(int(result.verdict == "oom"))
+
+
+def explain_oom(
+    message: Annotated[
+        list[str] | None, typer.Argument(help="The message, or a log file. Standard input if left out.")
+    ] = None,
+    recipe: RecipeFile = None,
+    gpu: Gpu = None,
+    lengths: Lengths = None,
+    assignments: Assignments = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say why CUDA ran out of memory and, given a recipe, which tensor was being made."""
+    from pytest_qlora.core.oom import matching, read_message
+    from pytest_qlora.measure.plan_request import RECIPE_FILE, open_planner
+    from pytest_qlora.report.oom import cause_lines, tensor_lines
+
+    oom = read_message(_message_text(" ".join(message or [])))
+    if not as_json:
+        _show(cause_lines(oom))
+    tensors = None
+    if recipe or RECIPE_FILE.is_file():
+        planner = open_planner(None, recipe, gpu, lengths, assignments or [])
+        tensors = list(dict.fromkeys(tensor for found in planner.predictions for tensor in found.tensors))
+        tensors.sort(key=lambda tensor: -tensor.size_bytes)
+    if as_json:
+        named = [tensor.model_dump(mode="json") for tensor in matching(tensors or [], oom.requested_bytes)]
+        print(json.dumps({"cause": oom.cause, **vars(oom), "tensors": None if tensors is None else named}))
+    elif tensors is None:
+        _show(["With --recipe, this also names the tensor of that size."])
+    else:
+        _show(tensor_lines(tensors, oom.requested_bytes))
+
+
+def _message_text(given: str) -> str:
+    if given in ("", "-"):
+        if sys.stdin.isatty():
+            print("Paste the message, then press Ctrl-D.", file=sys.stderr)
+        return sys.stdin.buffer.read().decode(errors="replace")
+    try:
+        return Path(given).read_text("utf-8", errors="replace") if os.path.isfile(given) else given
+    except OSError as error:
+        raise BadInput(f"cannot read {given}: {error.strerror}") from None
+
+
+def _write(page: Path, text: str) -> None:
+    try:
+        write_atomically(page, text)
+    except OSError as error:
+        raise BadInput(f"cannot write the page to {page}: {error.strerror}") from None
+    print(printable(f"wrote {page}"), file=sys.stderr)
+
+
+def _show(lines: Iterable[str]) -> None:
+    print(printable("\n".join(lines)), flush=True)

@@ -1,0 +1,102 @@
+"""`qlora promote`, `rollback` and `history`."""
+
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from pytest_qlora.cli._receipts import (
+    LATEST,
+    JsonOption,
+    KeyOption,
+    PackageOption,
+    ProjectOption,
+    ReceiptArgument,
+    ReleasesOption,
+    file_errors,
+    find_releases,
+    show,
+)
+
+
+def register(app: typer.Typer) -> None:
+    for command in (promote, rollback, history):
+        app.command()(command)
+
+
+def promote(
+    receipt: ReceiptArgument = LATEST,
+    releases: ReleasesOption = None,
+    key: KeyOption = None,
+    project: ProjectOption = None,
+    package: PackageOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Copy the package of a verified PROMOTE into a new version, and make that current."""
+    from pytest_qlora.gate import promotion
+    from pytest_qlora.gate.reading import read_document
+    from pytest_qlora.gate.verification import verify
+    from pytest_qlora.report.markdown import model_card
+
+    with file_errors("promote"):
+        verified = verify(read_document(receipt), key=key, project=project, package=package)
+        root, read = verified.places.project, verified.receipt
+        store = find_releases(releases, root / read.predicate.recipe_file if root and read else None)
+        card = model_card(read) if read and not verified.violations else ""
+        try:
+            version = promotion.promote(verified, store, card)
+        except promotion.Refused as refusal:
+            _refuse(refusal.violations, as_json, decision=verified.decision)
+    data = {"decision": "PROMOTE", "version": version, "path": str(store.folder / version), "violations": []}
+    show([f"{version} is current: {store.link}"], data, as_json=as_json)
+
+
+def rollback(
+    version: Annotated[str | None, typer.Argument(help="Default: the one that the current version replaced.")] = None,
+    releases: ReleasesOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Make an earlier version current again, if its files are still those that were judged."""
+    from pytest_qlora.gate import promotion
+
+    store = find_releases(releases)
+    with file_errors("roll back"):
+        try:
+            version = promotion.rollback(store, f"v{version}" if version and version.isdigit() else version)
+        except promotion.Refused as refusal:
+            _refuse(refusal.violations, as_json)
+    data = {"version": version, "path": str(store.folder / version), "violations": []}
+    show([f"{version} is current: {store.link}"], data, as_json=as_json)
+
+
+def history(releases: ReleasesOption = None, as_json: JsonOption = False) -> None:
+    """List the versions, and every promotion and rollback."""
+    from pytest_qlora.core.errors import BadInput
+    from pytest_qlora.data.adapter_files import WEIGHTS
+    from pytest_qlora.gate.reading import read_document
+    from pytest_qlora.report.views import cohort_rows
+
+    store = find_releases(releases)
+    with file_errors("read the history"):
+        current, moves = store.current(), store.moves()
+    versions, lines = [], []
+    for version in store.versions():
+        entry: dict[str, Any] = {"version": version, "judged": None, "weights": None, "scores": {}}
+        try:
+            read = read_document(store.folder / version).receipt()
+            scores = {row.name: row.adapter for row in cohort_rows(read.predicate)}
+            entry |= {"judged": read.predicate.finished, "weights": read.shipped.get(WEIGHTS), "scores": scores}
+            about = f"{entry['weights']!s:.12}  " + ", ".join(f"{name} {score:.3f}" for name, score in scores.items())
+        except (BadInput, LookupError, TypeError):
+            about = "its receipt cannot be read"
+        versions.append(entry)
+        lines.append(f"{'*' if version == current else ' '} {version:<5}{about}")
+    lines += [""] * bool(moves)
+    lines += [f"{m.time}  {m.action:<9}{m.version}" + (f", from {m.previous}" if m.previous else "") for m in moves]
+    data = {"current": current, "versions": versions, "moves": moves}
+    show(lines or [f"nothing has been promoted in {store.folder}"], data, as_json=as_json)
+
+
+def _refuse(violations: list[Any], as_json: bool, **more: Any) -> NoReturn:
+    lines = ["REFUSED, and nothing was changed:", *(f"  {violation}" for violation in violations)]
+    show(lines, {**more, "version": None, "violations": violations}, as_json=as_json)
+    raise typer.Exit(1)

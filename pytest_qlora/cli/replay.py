@@ -1,0 +1,61 @@
+"""`qlora replay`: rows that keep an adapter from forgetting."""
+
+import json
+import random
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pytest_qlora.cli._rows import Column, Encoding, Json, row_source
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.text import count, printable
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(replay)
+
+
+def replay(
+    output: Annotated[Path, typer.Argument(help="A new JSONL file.")] = Path("replay.jsonl"),
+    recipe: Annotated[Path, typer.Option(help="The recipe, with the base and the cohorts.")] = Path("qlora.toml"),
+    prompts: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Your own prompts, in place of the built-in general ones.")
+    ] = None,
+    rows: Annotated[int | None, typer.Option(min=1, help="Answer at most this many prompts.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Longer answers are left out.")] = 256,
+    mix: Annotated[bool, typer.Option("--mix", help="Write the training rows too, shuffled in.")] = False,
+    seed: int = 0,
+    column: Column = None,
+    encoding: Encoding = None,
+    as_json: Json = False,
+) -> None:
+    """Write the base's own answers to general prompts, as rows to mix into training."""
+    from pytest_qlora.data import writing
+    from pytest_qlora.data.reader import read_rows
+    from pytest_qlora.measure import replay as replaying
+    from pytest_qlora.measure.validation import open_lab
+
+    writing.refuse_existing([output])
+    source = row_source(column, None, encoding)
+    asked = read_rows(prompts, Path(), source) if prompts else replaying.general_prompts()
+    lab = open_lab(recipe.absolute(), needs=lambda _: {"data": "--mix"} if mix else {})
+    result = replaying.replay(lab, asked, most=rows, max_new_tokens=max_new_tokens, seed=seed)
+    left_out = ", ".join(f"{number:,} {why}" for why, number in result.left_out.items())
+    if not result.rows:
+        raise BadInput(f"none of the {count(len(asked), 'prompt')} gave a row: {left_out}")
+    written = [*(lab.training_rows if mix else []), *result.rows]
+    if mix:
+        random.Random(seed).shuffle(written)
+    like = lab.recipe.path(lab.recipe.data.train) if mix and lab.recipe.data else None
+    writing.write_records(output, map(writing.as_record, written), like=like)
+
+    report = {"path": str(output), "rows": len(written), "replay_rows": len(result.rows), "left_out": result.left_out}
+    lines = [
+        f"{output}: {count(len(result.rows), 'answer')} of the base" + f" among {count(len(written), 'row')}" * mix
+    ]
+    lines += [f"prompts left out: {left_out}"] * bool(left_out)
+    lines.append(
+        "name it as [data] train" if mix else "add them to your training rows; --mix writes both into one file"
+    )
+    print(json.dumps(report) if as_json else printable("\n".join(lines)))

@@ -1,0 +1,164 @@
+"""`qlora report` and `qlora diff`."""
+
+import json
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pytest_qlora.cli._receipts import (
+    LATEST,
+    JsonOption,
+    ReceiptArgument,
+    ReleasesOption,
+    file_errors,
+    find_releases,
+    nearest_recipe,
+    show,
+)
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.text import printable
+
+if TYPE_CHECKING:
+    from pytest_qlora.core.verdict import Violation
+    from pytest_qlora.gate.receipt import Receipt
+
+
+class Format(StrEnum):
+    html = "html"
+    markdown = "markdown"
+    md = "md"
+    csv = "csv"
+
+
+_SUFFIXES = {".md": Format.markdown, ".markdown": Format.markdown, ".csv": Format.csv}
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(report)
+    app.command()(diff)
+
+
+def report(
+    receipt: ReceiptArgument = LATEST,
+    form: Annotated[Format | None, typer.Option("--format", help="Default: by the output's suffix, or html.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="A file, or -. Default: beside the receipt for HTML, and otherwise -."),
+    ] = None,
+    against: Annotated[Path | None, typer.Option(help="Compare with this receipt, not the promoted one.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Render a receipt as one offline HTML page, as Markdown, or as CSV of its cohorts."""
+    from pytest_qlora.core.files import write_atomically
+    from pytest_qlora.gate.at_hand import is_version
+    from pytest_qlora.gate.comparison import compare, compare_with_promoted
+    from pytest_qlora.gate.reading import RECEIPT
+    from pytest_qlora.gate.receipt import is_receipt
+    from pytest_qlora.gate.recomputing import plain
+    from pytest_qlora.report import html, markdown, tabular
+
+    read, violations = _checked(receipt)
+    if violations:  # The page must not lead with a decision that the receipt does not bear out.
+        reasons = [f"this receipt is refused: {violation}" for violation in violations]
+        decision = "REJECT" if read.predicate.decision == "REJECT" else "HOLD"
+        run = read.predicate.model_copy(update={"decision": decision, "reasons": reasons})
+        read = read.model_copy(update={"predicate": run})
+    promoted = (
+        compare(_sound(against), read, against.name)
+        if against
+        else compare_with_promoted(read, find_releases(None, nearest_recipe(receipt.absolute().parent)))
+    )
+    form = form or _SUFFIXES.get(output.suffix.lower() if output else "", Format.html)
+    if form is Format.csv:
+        text = tabular.cohorts_csv(read)
+    else:
+        text = (html.page if form is Format.html else markdown.summary)(read, promoted)
+    if output is None and form is Format.html:
+        # A promoted version's folder never changes.
+        file = receipt / RECEIPT if receipt.is_dir() else receipt
+        output = Path("report.html") if is_version(file.parent) else html.beside(file)
+        if output.exists() and not html.is_report(output):
+            raise BadInput(f"{output} exists and is not a report; name another file with --output")
+    data = {"decision": read.predicate.decision, "violations": violations}
+    if output is None or str(output) == "-":
+        typer.echo(json.dumps(plain(data) | {"text": text}) if as_json else text, nl=as_json)
+    elif is_receipt(output):
+        raise BadInput(f"{output} is a receipt, so it is not overwritten")
+    else:
+        with file_errors(f"write {output}"):
+            # A device or a link, such as /dev/stdout, must not be replaced.
+            if output.is_symlink() or (output.exists() and not output.is_file()):
+                output.write_text(text, "utf-8")
+            else:
+                write_atomically(output, text)
+        show([f"{read.predicate.decision}: {output}"], data | {"path": str(output)}, as_json=as_json)
+    for violation in violations:
+        typer.echo(printable(f"refused: {violation}"), err=True)
+    raise typer.Exit(1 if violations else 0)
+
+
+def diff(
+    first: Annotated[Path, typer.Argument(help="Given alone, it is compared with the promoted version.")] = LATEST,
+    second: Annotated[Path | None, typer.Argument()] = None,
+    loss_at_most: Annotated[
+        float | None, typer.Option(min=0, help="Exit with 1 unless every cohort is shown to lose no more than this.")
+    ] = None,
+    releases: ReleasesOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare two receipts: their adapters row by row, and what changed between the runs."""
+    from pytest_qlora.core.verdict import Violation
+    from pytest_qlora.gate.comparison import compare
+    from pytest_qlora.report.changes import comparison_lines
+
+    if second is None:
+        store = find_releases(releases)
+        if (version := store.current()) is None:
+            raise BadInput(f"nothing has been promoted in {store.folder}, so name two receipts")
+        first, second = store.folder / version, first
+    before, after = _sound(first), _sound(second)
+    found = compare(before, after, str(first))
+    violations = []
+    if loss_at_most is not None:
+        unknown = found.not_comparable or ({} if found.cohorts else {"cohorts": "neither run scored one"})
+        violations = [Violation(code="diff.not_comparable", message=f"{name}: {why}") for name, why in unknown.items()]
+        violations += [
+            Violation(
+                code="diff.breach" if cohort.high < -loss_at_most else "diff.inconclusive",
+                message=f"{cohort.name} may have lost {-cohort.low:.3f}; the loss may be at most {loss_at_most:g}",
+            )
+            for cohort in found.cohorts
+            if not cohort.low >= -loss_at_most
+        ]
+    decisions = [before.predicate.decision, after.predicate.decision]
+    head = f"{decisions[0]} ({os.path.relpath(first)}) -> {decisions[1]} ({os.path.relpath(second)})"
+    data = {
+        "decisions": decisions,
+        "cohorts": found.cohorts,
+        "not_comparable": found.not_comparable,
+        "changes": {section: {name: pair for name, *pair in changes} for section, changes in found.changes.items()},
+        "violations": violations,
+    }
+    show([head, *comparison_lines(found), *map(str, violations)], data, as_json=as_json)
+    raise typer.Exit(1 if violations else 0)
+
+
+def _checked(path: Path) -> tuple["Receipt", list["Violation"]]:
+    from pytest_qlora.gate.reading import read_document
+    from pytest_qlora.gate.verification import verify
+
+    found = verify(read_document(path), files=False)
+    unusable = ("receipt.schema", "evidence.missing", "evidence.unreadable")
+    if found.receipt is None or any(violation.code in unusable for violation in found.violations):
+        raise BadInput(f"{path} is damaged: {found.violations[0]}")
+    return found.receipt, found.violations
+
+
+def _sound(path: Path) -> "Receipt":
+    receipt, violations = _checked(path)
+    if violations:
+        raise BadInput(f"{path} does not verify: {violations[0]}")
+    return receipt

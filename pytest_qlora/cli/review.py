@@ -1,0 +1,82 @@
+"""`qlora review`."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.text import count, printable
+
+if TYPE_CHECKING:
+    from pytest_qlora.measure.lab import Lab
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(review)
+
+
+def review(
+    verdicts: Annotated[Path | None, typer.Option("--import", help="A filled sheet, or what the page saved.")] = None,
+    reviewer: Annotated[str | None, typer.Option(help="Whose verdicts these are; by default the file's name.")] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Replace this reviewer's earlier verdicts.")] = False,
+    recipe: Annotated[Path, typer.Option(help="The recipe, with a [review] table.")] = Path("qlora.toml"),
+    adapter: Annotated[Path | None, typer.Option(help="Review this adapter, not the recipe's candidate.")] = None,
+    win_rate_at_least: Annotated[float, typer.Option(help="For --import; the gate reads the contract's.")] = 0.5,
+    rating_loss_at_most: Annotated[float, typer.Option(min=0, help="In points out of 5; likewise.")] = 0.5,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Write a blind sheet for people to review, or import and unblind their verdicts."""
+    from pytest_qlora.checks.preference import reviewers_prefer
+    from pytest_qlora.cli._verdicts import finish
+    from pytest_qlora.core.recipe import read_tables
+    from pytest_qlora.measure.review import reviewed, store_marks
+    from pytest_qlora.measure.validation import open_lab
+    from pytest_qlora.report.review_csv import read_marks
+
+    if verdicts is None and (reviewer or replace):
+        raise BadInput("--reviewer and --replace go with --import")
+    tables = read_tables(recipe)
+    if "review" not in tables:
+        raise BadInput(f"{recipe.name} has no [review]; add that line, which also makes the gate wait for verdicts")
+    overrides: dict[str, Any] = {"adapter": {"path": str(adapter.absolute())}} if adapter else {}
+    needed = [] if adapter or "adapter" in tables else ["lora", "data"]
+    lab = open_lab(recipe.absolute(), overrides, needs=lambda _: dict.fromkeys(needed, "training a candidate"))
+    try:
+        if verdicts is None:
+            return _export(lab, as_json=as_json)
+        if (sheet := reviewed(lab).sheet) is None:
+            raise BadInput(
+                f"review.other_adapter: no sheet was made for this adapter and these prompts, so {verdicts.name} is "
+                "not about them; `qlora review` makes one"
+            )
+        store_marks(lab, reviewer or verdicts.stem, read_marks(verdicts, sheet), replace=replace)
+    except OSError as error:
+        raise BadInput(f"cannot write {error.filename}: {error.strerror}") from None
+    limits = {"win_rate_at_least": win_rate_at_least, "rating_loss_at_most": rating_loss_at_most}
+    finish(reviewers_prefer(reviewed(lab), **limits), as_json=as_json)
+
+
+def _export(lab: "Lab", *, as_json: bool) -> None:
+    from pytest_qlora.core.files import write_atomically
+    from pytest_qlora.measure.review import KEY, candidates_sheet, review_folder
+    from pytest_qlora.report.review_csv import sheet_csv
+    from pytest_qlora.report.review_page import sheet_page
+
+    sheet, folder = candidates_sheet(lab), review_folder(lab)
+    page, table = folder / f"{sheet.id}.html", folder / f"{sheet.id}.csv"
+    for file, render in ((page, sheet_page), (table, sheet_csv)):
+        if not file.exists():  # Someone may be filling it in.
+            write_atomically(file, render(sheet))
+    if as_json:
+        typer.echo(json.dumps({"sheet": sheet.id, "items": len(sheet.items), "page": str(page), "csv": str(table)}))
+        return
+    page, table = (file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file for file in (page, table))
+    lines = [
+        f"{count(len(sheet.items), 'item')} to review. Send either file, but not {KEY}, which unblinds them:",
+        f"  {page}",
+        f"  {table}  (a_is: better, tie or worse than B; ratings: 1 to 5)",
+        "Then: qlora review --import FILE",
+    ]
+    typer.echo(printable("\n".join(lines)))

@@ -1,0 +1,62 @@
+"""`qlora sweep`."""
+
+import json
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.text import printable
+from pytest_qlora.core.units import format_size
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(sweep)
+
+
+def sweep(
+    setting: Annotated[
+        str, typer.Argument(metavar="TABLE.KEY=A,B,C", help="A list goes in brackets: [q_proj,v_proj].")
+    ],
+    recipe: Annotated[Path, typer.Option(help="The recipe.")] = Path("qlora.toml"),
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Vary one setting, and compare memory, speed and cohort scores after a brief training."""
+    from pytest_qlora.measure.sweep import sweep as measure
+
+    if not (parts := re.fullmatch(r"(\w+)\.(\w+)=(.+)", setting)):
+        raise BadInput(f'"{setting}" is not of the form TABLE.KEY=A,B,C')
+    table, key = parts[1], parts[2]
+    if table not in ("base", "quantization", "lora", "training"):
+        raise BadInput(f'a sweep varies a key of base, quantization, lora or training, not of "{table}"')
+    points = list(measure(recipe.absolute(), table, key, parse_values(parts[3])))
+    if as_json:
+        print(json.dumps({"setting": f"{table}.{key}", "points": [json.loads(p.model_dump_json()) for p in points]}))
+        return
+    cohorts = list(dict.fromkeys(name for point in points for name in point.scores))
+    rows = [[key, "peak", "tokens/s", *(name + "*" * (name not in points[0].validation_cohorts) for name in cohorts)]]
+    for point in points:
+        speed = f"{point.tokens_per_second:,.0f}" if point.tokens_per_second else "-"
+        scores = [f"{point.scores[name]:.3f}" if name in point.scores else "-" for name in cohorts]
+        rows.append(
+            [str(point.value), format_size(point.peak_bytes) + " (too much)" * (not point.fits), speed, *scores]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(printable("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True))))
+    print("* scored on rows that gate promotion: do not choose by it. All scores are after a brief training.")
+
+
+def parse_values(text: str) -> list[Any]:
+    """Comma-separated TOML values, where strings need no quotes."""
+    return [_value(item.strip()) for item in re.findall(r"""(?:\[[^\]]*\]|"[^"]*"|'[^']*'|[^,])+""", text)]
+
+
+def _value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return parse_values(text[1:-1]) if text.startswith("[") and text.endswith("]") else text
