@@ -1,0 +1,77 @@
+import contextlib
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+
+from pytest_qlora.core.files import building, file_digest
+from pytest_qlora.measure.environment import library_versions
+from pytest_qlora.measure.workers import Workers
+from tests.support import tiny
+from tests.support.project import REPOSITORY, Project
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _libraries_stay_imported(tmp_path_factory):
+    """pytester forgets every module that a test imported, and torch and numpy cannot be imported twice."""
+    scratch = str(tmp_path_factory.getbasetemp())
+
+    def forget_only_the_tests_own(snapshot):
+        for name, module in list(sys.modules.items()):
+            namespace = getattr(module, "__dict__", {})
+            if (namespace.get("__file__") or "").startswith(scratch) or name.startswith("qlora_user_"):
+                del sys.modules[name]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("_pytest.pytester.SysModulesSnapshot.restore", forget_only_the_tests_own)
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared_folder(tmp_path_factory):
+    """One for the whole run, xdist's workers included."""
+    folder = tmp_path_factory.getbasetemp()
+    return folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+
+
+@pytest.fixture(scope="session")
+def tiny_base():
+    """The folder of the tiny model. It is kept between runs for as long as its source and torch stay the same."""
+    name = f"tiny-{file_digest(REPOSITORY / 'tests/support/tiny.py')[:12]}-{library_versions()['torch']}"
+    folder = REPOSITORY / ".pytest_cache" / name
+    if not folder.is_dir():
+        with building(folder) as part:
+            subprocess.run([sys.executable, tiny.__file__, part], check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture
+def project(pytester, monkeypatch, shared_folder, tiny_base):
+    """A healthy project with the gain and regression contracts. All such projects share one cache."""
+    # pytester gives each test its own home, and a changed environment would restart the fork server.
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(shared_folder))
+    monkeypatch.setenv("QLORA_CACHE_DIR", str(shared_folder / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    (shared_folder / "candidates").mkdir(exist_ok=True)
+    return Project(pytester, tiny_base, shared_folder / "candidates")
+
+
+@pytest.fixture
+def no_workers(monkeypatch):
+    """A block in which starting a worker fails the test."""
+
+    @contextlib.contextmanager
+    def forbidden():
+        with monkeypatch.context() as patch:
+            patch.setattr(Workers, "_run", lambda self, jobs, locks: pytest.fail(f"measured again: {jobs[0].label}"))
+            yield
+
+    return forbidden

@@ -1,0 +1,136 @@
+"""Each way in which a training goes wrong, really planted in a trainer and caught by name."""
+
+import json
+
+import pytest
+
+from tests.data.conftest import codes
+from tests.support import tiny
+
+slow = pytest.mark.slow
+
+
+@slow
+def test_reentrant_checkpointing_starves_the_lora_layers(bench):
+    bench.recipe["lora"]["modules_to_save"] = ["lm_head"]
+    bench.recipe["training"] |= {"activation_checkpointing": True}
+    bench.trainer(
+        before='setup.training["activation_checkpointing_kwargs"] = {"use_reentrant": True}',
+        after="""
+        class Unhook(transformers.TrainerCallback):
+            def on_train_begin(self, *_, **__):
+                trainer.model.get_input_embeddings()._forward_hooks.clear()
+        trainer.add_callback(Unhook())
+        """,
+    )
+    verdict = bench.health()
+    assert codes(verdict) == {"health.no_gradient"}
+    assert "14 of 14 LoRA modules" in verdict.headline
+
+
+@slow
+def test_a_nan_that_the_trainer_logs_as_zero(bench):
+    bench.recipe["training"] |= {"max_steps": 6, "logging_steps": 1}
+    bench.trainer(
+        after="""
+        poison = lambda _, __, out: out * float("nan") if trainer.state.global_step else out
+        trainer.model.get_input_embeddings().register_forward_hook(poison)
+        """
+    )
+    assert bench.health().headline.startswith("health.not_finite: the loss is nan at step 2")
+
+    adapter = bench.project.copy_of_the_candidate("theirs")
+    assert json.loads((adapter / "trainer_state.json").read_text())["log_history"][1]["loss"] == 0.0
+    bench.recipe["adapter"] = {"path": "theirs"}
+    assert bench.health().headline.startswith("health.not_finite: the loss at step 2 is 0.0")
+
+
+@slow
+def test_the_log_of_a_healthy_adapter_from_elsewhere(project):
+    project.copy_of_the_candidate("theirs")
+    project.recipe = {key: project.recipe[key] for key in ("base", "cohorts")} | {"adapter": {"path": "theirs"}}
+    project.use("training-health")
+    outcome = project.run()
+    statuses = [outcome.statuses("training-health", control) for control in (None, "NanLoss", "DeadModule")]
+    assert statuses == [["held"], ["caught"], ["not_applicable"]], outcome.text
+
+    project.write("theirs/trainer_state.json", json.dumps({"log_history": [{"step": 60, "train_loss": 0.4}]}))
+    assert project.run().statuses("training-health") == ["not_applicable"]
+
+
+def test_a_custom_loss_that_ignores_the_item_count(bench):
+    bench.trainer(after="trainer.compute_loss = lambda model, inputs, **_: model(**inputs).loss")
+    assert codes(bench.health()) == {"health.accumulation_scale"}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("training", "code"),
+    [
+        ({"learning_rate": 1e-10}, "health.loss_stuck"),
+        ({"learning_rate": 5.0}, "health.loss_rising"),
+        ({"max_grad_norm": 1e-4}, "health.always_clipped"),
+    ],
+)
+def test_settings_that_cannot_learn(bench, training, code):
+    bench.recipe["training"] |= training
+    assert codes(bench.health()) == {code}
+
+
+@slow
+def test_rows_that_the_base_knows_already(bench):
+    bench.trainer(
+        before="""
+        only_the_end = lambda row: {"labels": [-100] * (len(row["labels"]) - 1) + row["labels"][-1:]}
+        setup = dataclasses.replace(setup, train_dataset=setup.train_dataset.map(only_the_end))
+        """
+    )
+    assert "health.loss_too_low" in codes(bench.health())
+
+
+@slow
+def test_training_that_harms_the_validation_rows(bench):
+    bench.project.write_rows("train.jsonl", [row | {"completion": "low"} for row in tiny.rows("copy", 0, 200)])
+    bench.project.write_rows("validation.jsonl", tiny.rows("copy", 500, 32))
+    bench.recipe["data"]["validation"] = "validation.jsonl"
+    bench.recipe["probe"]["steps"] = 12
+    assert codes(bench.health()) == {"health.validation_rising"}
+
+
+@slow
+def test_steps_that_slow_down(bench):
+    bench.recipe["probe"]["steps"] = 8
+    bench.trainer(
+        after="""
+        import time
+        class Stall(transformers.TrainerCallback):
+            def on_optimizer_step(self, args, state, control, **_):
+                time.sleep(0.5 * (state.global_step > 4))
+        trainer.add_callback(Stall())
+        """
+    )
+    assert codes(bench.health()) == {"health.slowdown"}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("training", "code"), [("save_only_model", "resume.optimizer_lost"), ("ignore_data_skip", "resume.data_order")]
+)
+def test_settings_that_spoil_a_resumption(bench, training, code):
+    bench.recipe["training"][training] = True
+    assert {code, "resume.diverged"} <= codes(bench.resume())
+
+
+@slow
+@pytest.mark.parametrize(
+    ("before", "after", "code"),
+    [
+        ("", "trainer._load_from_checkpoint = lambda *_: None", "resume.adapter_lost"),
+        ("", "train = trainer.train; trainer.train = lambda **_: train()", "resume.restarted"),
+        ("torch.seed()", "", "resume.unseeded_init"),
+        ("setup.lora.lora_dropout = 0.5", "trainer._load_rng_state = lambda *_: None", "resume.diverged"),
+    ],
+)
+def test_trainers_that_spoil_a_resumption(bench, before, after, code):
+    bench.trainer(before=before, after=after)
+    assert code in codes(bench.resume())

@@ -1,0 +1,129 @@
+import json
+
+import pytest
+
+from pytest_qlora.core.cards import CARDS
+from pytest_qlora.core.units import MiB
+from tests.plan import reference
+from tests.plan.conftest import SMALL
+
+BATCH = "training.per_device_train_batch_size"
+
+
+def settings_of(change):
+    return [f"{key}={json.dumps(value)}" for key, value in change["settings"].items()]
+
+
+def test_a_model_alone_is_planned_on_defaults(qlora):
+    assert qlora("plan", qlora.base, "--no-alternatives") == 0
+    assert qlora.out.startswith("fits: needs ")
+    assert "in backward at 1 x 2048 tokens" in qlora.out
+    assert "No card was named" in qlora.out
+    plan = qlora.plan()
+    assert sum(plan["tenant_bytes"].values()) == plan["needed_bytes"] > plan["peak_reserved_bytes"]
+    assert plan["tenant_bytes"]["adapters"] == plan["tenant_bytes"]["gradients"] == 2 * plan["trainable_parameters"]
+    assert all(size > 0 for size in plan["tenant_bytes"].values())
+    assert [phase["phase"] for phase in plan["phases"]][::3] == ["load", "backward", "save"]
+
+
+@pytest.mark.slow
+def test_verdicts_and_exit_status(qlora):
+    roomy = qlora.plan()
+    least = roomy["needed_bytes"] - roomy["tenant_bytes"]["fragmentation"]
+    assert (qlora.plan(f"target.capacity={roomy['needed_bytes']} B")["verdict"], qlora.code) == ("tight", 0)
+    assert (qlora.plan(f"target.capacity={least - 20 * MiB} B")["verdict"], qlora.code) == ("oom", 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "there is no qlora.toml here"),
+        (["./nowhere/at/all"], "is missing"),
+        (["base", "--gpu", "L5"], 'unknown card "L5"'),
+        (["base", "--lengths", "12,x"], '"x" is not a token count'),
+        (["base", "--lengths", "12", "--html"], "cannot go with --lengths"),
+        (["base", "--output", "base"], "cannot write the page"),
+        (["base", "--set", "rank"], "TABLE.KEY=VALUE"),
+        (["base", "--set", "lora.lora_aplha=2"], 'did you mean "lora_alpha"'),
+        (["base", "--set", "training.use_liger_kernel=true"], "training.use_liger_kernel cannot be traced"),
+        (["base", "--set", "trainer.build=fast.py:build"], "uses Unsloth"),
+    ],
+)
+def test_bad_input_is_named(qlora, arguments, cause):
+    (qlora.folder / "fast.py").write_text("def build(setup):\n    from unsloth import FastLanguageModel\n")
+    assert cause in qlora.json("plan", *arguments)["error"]
+    assert qlora.code == 2
+
+
+@pytest.mark.slow
+def test_a_base_that_comes_quantized(qlora):
+    expected = qlora.plan()["peak_allocated_bytes"]
+    stored = {"load_in_4bit": True, "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": "bfloat16"}
+    reference.write_base(qlora.folder, SMALL | {"quantization_config": stored | {"quant_method": "bitsandbytes"}})
+    assert qlora.plan("quantization=")["peak_allocated_bytes"] == pytest.approx(expected, rel=0.001)
+    reference.write_base(qlora.folder, SMALL | {"quantization_config": {"quant_method": "gptq", "bits": 4}})
+    assert "quantized with gptq cannot be traced" in qlora.plan()["error"]
+
+
+@pytest.mark.slow
+def test_a_trainer_cannot_turn_on_unseen_kernels_by_itself(qlora, project):
+    project.edit("training/sft.py", "SFTConfig(**setup.training)", "SFTConfig(**setup.training, torch_compile=True)")
+    assert "the trainer sets torch_compile" in qlora.plan("trainer.build=training/sft.py:build_trainer")["error"]
+
+
+@pytest.mark.slow
+def test_only_hopper_pads_to_128_and_a_t4_gets_float16(qlora):
+    plans = {gpu: qlora.plan(options=["--lengths", "130", "--gpu", gpu]) for gpu in ("H100", "T4")}
+    assert [plan["phases"][2]["shape"]["length"] for plan in plans.values()] == [256, 130]
+    assert "float16" in plans["T4"]["notes"][0]
+
+
+@pytest.mark.slow
+def test_paged_state_is_outside_the_allocator_but_on_the_card(qlora):
+    plain, paged = (qlora.plan(f"training.optim={name}", "lora.r=256") for name in ("adamw_8bit", "paged_adamw_8bit"))
+    assert paged["peak_allocated_bytes"] < plain["peak_allocated_bytes"]
+    assert paged["needed_bytes"] - paged["peak_reserved_bytes"] == (767 + 128) * MiB
+
+
+@pytest.mark.slow
+def test_flash_attention_holds_no_scores(qlora):
+    flash, eager = (
+        qlora.plan(f"base.attn_implementation={name}", f"{BATCH}=2")["tenant_bytes"]["activations"]
+        for name in ("flash_attention_2", "eager")
+    )
+    assert flash < 2 * 32 * 2048**2 * 4 < eager
+
+
+@pytest.mark.slow
+def test_changes_come_least_harmful_first_and_hold_when_traced_in_full(qlora):
+    reference.write_base(qlora.folder, SMALL | {"num_hidden_layers": 6})
+    given = [f"{BATCH}=2", "training.activation_checkpointing=false", "quantization=", "target.capacity=5 GiB"]
+    plan = qlora.plan(*given, options=["--alternatives"])
+    assert plan["verdict"] == "oom"
+    assert len(plan["cards"]) == len(CARDS)
+    changes = plan["alternatives"]["changes"]
+    order = ["checkpointing", "a smaller micro-batch", "a 4-bit base", "shorter rows", "fewer targets"]
+    assert [change["what"] for change in changes][:5] == order
+    assert changes[1]["settings"]["training.gradient_accumulation_steps"] == 16
+    traced = qlora.plan(*given, *settings_of(changes[0]))
+    assert changes[0]["needed_bytes"] == pytest.approx(traced["needed_bytes"], rel=0.05)
+
+
+@pytest.mark.slow
+def test_the_largest_batch_and_length_do_fit(qlora):
+    limits = qlora.plan("target.capacity=3 GiB", options=["--alternatives"])["alternatives"]
+    for name in ("largest_batch", "longest_rows"):
+        assert qlora.plan("target.capacity=3 GiB", *settings_of(limits[name]))["verdict"] == "fits"
+    assert (
+        qlora.plan("target.capacity=3 GiB", f"{BATCH}={limits['largest_batch']['settings'][BATCH] + 2}")["verdict"]
+        != "fits"
+    )
+
+
+@pytest.mark.slow
+def test_data_is_traced_beside_the_worst_shape(qlora, project):
+    project.recipe["training"]["max_length"] = 1024
+    project.save()
+    plan = qlora.json("plan", "--gpu", "L4")
+    assert plan["data"]["shape"]["length"] < 32
+    assert plan["data"]["allocated_bytes"] < plan["peak_allocated_bytes"]

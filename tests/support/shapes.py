@@ -1,0 +1,34 @@
+"""Tiny random models of real architectures."""
+
+from tests.support import tiny
+
+_SIZE = {
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "pad_token_id": 0,
+    "eos_token_id": 1,
+    "bos_token_id": None,
+    "initializer_range": 0.1,
+}
+_LLAMA_LIKE = {"intermediate_size": 128, "num_key_value_heads": 2}
+_EXTRA = {
+    "gpt2": {},
+    "gemma": _LLAMA_LIKE | {"head_dim": 16},
+    "gemma2": _LLAMA_LIKE | {"head_dim": 16},
+    "qwen3": _LLAMA_LIKE | {"head_dim": 16},
+    "qwen3_moe": _LLAMA_LIKE
+    | {"head_dim": 16, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+}
+
+
+def save_random_model(architecture, folder, **changes):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(architecture, **_SIZE | _EXTRA.get(architecture, _LLAMA_LIKE) | changes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder

@@ -1,0 +1,77 @@
+"""The fast path against plain `generate`: the same tokens in fp32."""
+
+import random
+
+import pytest
+
+from pytest_qlora.core.jobs.job import ModelSpec, Pinned
+from tests.support.shapes import save_random_model
+
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": "float32"}
+OTHERS = ("gemma", "gpt2", "granite", "mistral", "olmo2", "phi3", "qwen2", "qwen3")
+
+
+def engines(folder, architecture, quantization=NF4, lora=(), **changes):
+    import torch
+    from peft import LoraConfig, get_peft_model
+
+    from pytest_qlora.worker.engine import Engine
+    from pytest_qlora.worker.load import load_base
+
+    base = Pinned(path=save_random_model(architecture, folder / "base", **changes), digest="")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    spec = ModelSpec(folder=base, device=device, dtype="float32", quantization=quantization)
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, **dict(lora))
+    get_peft_model(load_base(spec), config).save_pretrained(folder / "adapter")
+    return Engine(spec, folder / "adapter"), Engine(spec, folder / "adapter", fast=True)
+
+
+def assert_alike(plain, fast):
+    """On rows of mixed lengths that share a prefix, two of them equal, some of which stop early."""
+    numbers = random.Random(0)
+    prompts = [[5, 6, 7, *numbers.choices(range(3, 35), k=numbers.randrange(9))] for _ in range(24)]
+    prompts.append(prompts[0])
+    first = plain.generate(prompts, 12)
+    for engine in (plain, fast):
+        engine.stop_tokens = engine.model.generation_config.eos_token_id = [g.tokens[:5][-1] for g in first[:3]]
+    expected = plain.generate(prompts, 12)
+    assert len({len(generation.tokens) for generation in expected}) > 1
+    assert fast.generate(prompts, 12) == expected
+    assert fast.generate(prompts[:1], 12) == expected[:1]
+    outputs = [generation.tokens for generation in expected]
+    assert fast.log_likelihoods(prompts, outputs) == pytest.approx(plain.log_likelihoods(prompts, outputs), abs=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)])
+def test_every_listed_architecture(tmp_path, architecture):
+    from pytest_qlora.worker.fast.support import ARCHITECTURES
+
+    assert {"llama", *OTHERS} == set(ARCHITECTURES)
+    plain, fast = engines(tmp_path, architecture)
+    assert_alike(plain, fast)
+    assert fast.path == "fast, dequantized"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", [None, NF4])
+def test_weights_that_stay_as_they_are(tmp_path, monkeypatch, quantization):
+    monkeypatch.setattr("pytest_qlora.worker.fast.linear._DENSE_SHARE", 0)
+    plain, fast = engines(tmp_path, "llama", quantization, {"use_rslora": True, "modules_to_save": ["norm"]})
+    assert_alike(plain, fast)
+    assert fast.path == "fast"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "options", "why"),
+    [
+        ("gemma2", {}, "the gemma2 architecture"),
+        ("llama", {"lora": {"use_dora": True}}, "other than plain LoRA"),
+        ("mistral", {"sliding_window": 4}, "sliding window"),
+    ],
+)
+def test_what_it_cannot_take_goes_to_generate_and_says_so(tmp_path, architecture, options, why):
+    plain, fast = engines(tmp_path, architecture, **options)
+    assert_alike(plain, fast)
+    assert fast.path.startswith("generate")
+    assert why in fast.path
