@@ -1,0 +1,79 @@
+"""The error of `qlora plan` on rows measured on a GPU, beside that of the rule of thumb.
+
+    python benchmarks/plan_accuracy.py
+
+The rows are the project's own and, if it is there, ../shared/reference. Exits 1 if a limit is missed.
+"""
+
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from pytest_qlora.core.evidence.plan import fit_of
+from pytest_qlora.core.units import GiB
+from pytest_qlora.measure.plan_request import open_planner
+from tests.plan import reference
+
+LIMITS = {"allocated": (0.005, 0.02), "reserved": (0.015, 0.05)}
+"""On the median and on the worst error."""
+
+
+def rule_of_thumb(row, parameters):
+    """Half a byte a parameter, plus batch x length x hidden x layers x 20 bytes."""
+    config = {"n_embd": 768, "n_layer": 12} | row["config"]  # GPT-2's config leaves them at their defaults.
+    hidden, layers = config.get("hidden_size", config["n_embd"]), config.get("num_hidden_layers", config["n_layer"])
+    tokens = row["recipe"]["training"]["per_device_train_batch_size"] * max(row["lengths"])
+    return parameters / 2 + tokens * hidden * layers * 20
+
+
+def report(title, rows):
+    print(f"\n{title}\n{'':<44}{'measured':>9}{'allocated':>11}{'reserved':>10}{'rule of thumb':>15}")
+    errors, sound = {"allocated": [], "reserved": [], "rule of thumb": []}, True
+    for row in rows:
+        with tempfile.TemporaryDirectory() as folder:
+            planner = open_planner(None, reference.write_recipe(Path(folder), row), None, reference.lengths_of(row), [])
+            prediction, capacity = planner.predictions[0], planner.target.usable_bytes
+        peak, survived = prediction.peak_on(capacity), row["measured"]["outcome"] == "fits"
+        batch = row["recipe"]["training"]["per_device_train_batch_size"]
+        shape = f"{batch} x {max(row['lengths'])}"
+        line = f"{row['model']:<24}{row['trainer']:<8}{shape:<12}"
+        if survived:
+            allocated = reference.measured_peak(row, "allocated")
+            errors["allocated"].append(peak.allocated_bytes / allocated - 1)
+            errors["reserved"].append(peak.reserved_bytes / reference.measured_peak(row, "reserved") - 1)
+            errors["rule of thumb"].append(rule_of_thumb(row, prediction.parameters) / allocated - 1)
+            line += f"{allocated / GiB:>5.2f} GiB" + "{:>+11.2%}{:>+10.2%}{:>+15.0%}".format(
+                *(e[-1] for e in errors.values())
+            )
+            sound &= prediction.trainable_parameters == row["measured"]["trainable"]
+        if row["allocator_cap_bytes"]:
+            verdict = fit_of(peak.used_bytes, capacity)
+            sound &= (verdict != "oom") == survived
+            line += f"  capped: {row['measured']['outcome']}; predicted {verdict}"
+        print(line, flush=True)
+    for kind, found in errors.items():
+        median, worst = statistics.median(map(abs, found)), max(map(abs, found))
+        met = kind not in LIMITS or (median <= LIMITS[kind][0] and worst <= LIMITS[kind][1])
+        print(f"{kind}: median {median:.3%}, worst {worst:.2%} of {len(found)} rows" + "  MISSED" * (not met))
+        sound &= met
+    return sound
+
+
+def outliers_are_rare(row):
+    """Random weights of the usual spread make most features outliers, which an int8 layer keeps in 16 bits."""
+    return "weight_deviation" in row or not row["recipe"].get("quantization", {}).get("load_in_8bit")
+
+
+if __name__ == "__main__":
+    own = [row for row in reference.own_rows() if "sdpa" not in row]  # The tests cover older cards' kernels.
+    groups = {
+        "Shared reference rows": reference.shared_rows(),
+        "Own rows, measured after the predictor was written": [row for row in own if row["held_out"]],
+        "Own rows, used in writing it": [row for row in own if not row["held_out"] and outliers_are_rare(row)],
+    }
+    sound = [report(title, rows) for title, rows in groups.items() if rows]
+    report("Own int8 rows with many outliers, a known limit", [row for row in own if not outliers_are_rare(row)])
+    sys.exit(not all(sound))
