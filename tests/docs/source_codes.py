@@ -100,7 +100,9 @@ def computed_otherwise():
         f"{name}:{node.lineno}"
         for name, tree in modules().items()
         for node in _nodes(tree, ast.keyword)
-        if node.arg == "code" and not isinstance(node.value, ast.Constant | ast.Name | ast.IfExp | ast.JoinedStr)
+        if node.arg == "code"
+        and not isinstance(node.value, ast.Constant | ast.Name | ast.IfExp | ast.JoinedStr)
+        and not ast.unparse(node.value).endswith(".code")  # Another violation's.
     ]
 
 
