@@ -1,0 +1,193 @@
+"""What a reader of each page has on disk before typing its commands, made around the tiny model."""
+
+import csv
+import os
+import shutil
+from pathlib import Path
+
+import tomlkit
+
+from pytest_qlora import cli
+from pytest_qlora.measure.review import reviewed
+from tests.support import tiny
+from tests.support.project import QUALITY, REPOSITORY, SCORERS
+
+OUT_OF_MEMORY = (
+    "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 1.16 GiB. GPU 0 has a total capacity of 22.03 GiB "
+    "of which 300.00 MiB is free. Including non-PyTorch memory, this process has 21.73 GiB memory in use. Of the "
+    "allocated memory 16.00 GiB is allocated by PyTorch, and 5.40 GiB is reserved by PyTorch but unallocated.\n"
+)
+AXOLOTL = """
+base_model: {base}
+adapter: qlora
+load_in_4bit: true
+lora_r: 4
+lora_alpha: 8
+lora_target_linear: true
+datasets:
+  - path: train.jsonl
+    type: chat_template
+"""
+
+
+def a_project(project):
+    project.save()
+
+
+def a_judged_project(project):
+    assert project.gate().decision == "PROMOTE"
+
+
+def a_project_with_a_release(project):
+    a_judged_project(project)
+    cli.build_app()(["promote"], standalone_mode=False)
+
+
+def a_packaged_project(project):
+    project.use(*QUALITY, "clean-load")
+    a_judged_project(project)
+
+
+def _no_project(project):
+    (project.root / "qlora.toml").unlink(missing_ok=True)
+    shutil.rmtree(project.root / "contracts")
+    shutil.copy(project.root / "task.jsonl", project.root / "held-out.jsonl")
+
+
+def an_adapter_and_its_task(project):
+    project.copy_of_the_candidate("out/v3")
+    _no_project(project)
+
+
+def an_adapter_one_folder_up(project):
+    project.copy_of_the_candidate("out")
+    _no_project(project)
+    (project.root / "gate").mkdir()
+    os.chdir(project.root / "gate")
+
+
+def starters_in_the_tiny_models_words(project):
+    for name, skill in (("refusal", "copy"), ("knowledge", "last"), ("language", "copy")):
+        project.write_rows(f"gate/fixtures/cohorts/{name}.jsonl", tiny.rows(skill, 300, 64))
+
+
+def another_trainers_config(project):
+    _no_project(project)
+    project.write("qlora.yml", AXOLOTL.format(base=project.recipe["base"]["model"]))
+
+
+def spreadsheets(project):
+    """As in the page's output, a few rows of test.csv are in train.csv."""
+    for name, start, count in (("train.csv", 0, 100), ("test.csv", 95, 30), ("tickets.csv", 0, 100)):
+        rows = [f"{row['prompt']},{row['completion']}\n" for row in tiny.rows("sort", start, count)]
+        project.write(name, "".join(["text,category\n", *rows]))
+
+
+def a_project_with_fixtures(project):
+    (project.root / "fixtures").mkdir()
+    project.save()
+
+
+def a_project_with_a_review(project):
+    project.use(*QUALITY, "human-review")
+    project.recipe["review"] = {"rows": 50, "criteria": ["correct", "helpful"]}
+    project.save()
+
+
+def verdicts_for_the_adapter(project):
+    sheet = reviewed(project.lab()).sheet
+    with next(project.root.glob("review/**/*.csv")).open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    for row, item in zip(rows, sheet.items, strict=True):
+        better, worse = "ab" if item.adapter_is_a else "ba"
+        row["a_is"] = "better" if item.adapter_is_a else "worse"
+        for criterion in sheet.criteria:
+            row |= {f"{criterion}_{better}": 5, f"{criterion}_{worse}": 2}
+    with Path("verdicts.csv").open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def a_project_of_small_batches(project):
+    project.recipe["training"]["per_device_train_batch_size"] = 1
+    project.recipe["cohorts"] = {"task": project.recipe["cohorts"]["task"]}
+    project.save()
+
+
+def a_log_that_ran_out_of_memory(project):
+    project.write("train.log", "{'loss': 1.9, 'epoch': 0.01}\n" + OUT_OF_MEMORY)
+
+
+def a_strangers_files(project):
+    a_packaged_project(project)
+    output = project.root / "qlora-out"
+    shutil.copytree(project.root, "their-project", ignore=shutil.ignore_patterns("qlora-out", "their-*", ".*"))
+    shutil.move(next(output.glob("packages/*")), "their-package")
+    shutil.move(output / "receipt.json", "receipt.json")
+    _no_project(project)
+
+
+def _publish(folder, name):
+    """The Hub is its cache in hub/, which the tests read offline."""
+    repository, commit = Path("hub", f"models--{name.replace('/', '--')}"), "c0ffee" * 6 + "c0de"
+    shutil.copytree(folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+
+
+def adapters_here_and_on_the_hub(project):
+    base, adapter = project.recipe["base"]["model"], project.copy_of_the_candidate("out/v3")
+    project.edit("out/v3/adapter_config.json", base, "someone/tiny")
+    _publish(base, "someone/tiny")
+    _publish(adapter, "someone/their-adapter")
+    Path("models/llama").mkdir(parents=True)
+    shutil.copy(Path(base, "config.json"), "models/llama")
+    _no_project(project)
+
+
+def a_project_and_an_adapter(project):
+    project.copy_of_the_candidate("out/v3")
+    project.save()
+
+
+def a_model_merged_elsewhere(project):
+    """In 16 bits, since AWQ needs a package of its own."""
+    shutil.copytree("out/model", "out/model-awq")
+
+
+def a_package_to_serve(project):
+    """With no `[serving] url`, so only the static part applies; tests/adapter/test_serving.py starts servers."""
+    a_packaged_project(project)
+    project.use("serving")
+    project.save()
+
+
+def the_contracts_on_training(project):
+    project.use("data", "label-masks", "training-health", "resume")
+    project.save()
+
+
+def the_banking77_example(project):
+    """Its own contracts and recipes, with the tiny model's settings and rows in place of SmolLM2's and Banking77's."""
+    example = project.root / "examples/banking77"
+    shutil.copytree(REPOSITORY / "examples/banking77/contracts", example / "contracts")
+    (example / "data").mkdir()
+    (example / "qlora-out").mkdir()
+    (example / "qlora-out/candidates").symlink_to((project.root / "qlora-out/candidates").resolve())
+    (project.root / "fixtures/cohorts").mkdir(parents=True)
+    project.write("fixtures/scorers.py", SCORERS.replace("is_one_word", "has_the_format"))
+    for name in ("safety", "language", "format"):
+        shutil.copy(f"{name}.jsonl", "fixtures/cohorts")
+    for name in ("train", "task"):
+        shutil.copy(f"{name}.jsonl", example / "data")
+    project.copy_of_the_candidate("examples/banking77/out/replay")
+    project.write_rows("train.jsonl", tiny.rows("sort", 0, 200))
+    shutil.copy("train.jsonl", example / "data/no-replay.jsonl")
+    project.copy_of_the_candidate("examples/banking77/out/no-replay")
+    for name in ("qlora.toml", "no-replay.toml"):
+        recipe = tomlkit.parse((REPOSITORY / "examples/banking77" / name).read_text("utf-8")).unwrap()
+        recipe |= {table: project.recipe[table] for table in ("base", "quantization", "lora", "training")}
+        (example / name).write_text(tomlkit.dumps(recipe), "utf-8")
+    _no_project(project)
+    os.chdir(example)

@@ -1,0 +1,327 @@
+"""The manual's commands are run as written, and its recipe fragments are read as recipes.
+
+Each command in a shell block has to be in a walk of `WALKS` or in `NOT_RUN`.
+"""
+
+import re
+import shlex
+import tomllib
+from collections import Counter
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from pytest_qlora.core.errors import BadRecipe
+from pytest_qlora.core.recipe import LIBRARY_TABLES, parse_recipe
+from pytest_qlora.measure.lab import Lab
+from pytest_qlora.measure.validation import library_problems
+from tests.docs import pages, shell, situations
+from tests.support.project import REPOSITORY
+
+
+def substitutions(tiny_base):
+    """The only words that are not typed as the manual has them."""
+    return {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": lambda: tiny_base,
+        "Qwen/Qwen2.5-7B": lambda: tiny_base,
+        "Qwen/Qwen2.5-7B-Instruct": lambda: tiny_base,
+        "qlora-out/packages/<name>": lambda: next(Path("qlora-out/packages").iterdir()),
+    }
+
+
+@dataclass(frozen=True)
+class Run:
+    command: str
+    prints: str = ""
+    status: int = 0
+
+
+def walk(page, *steps, slow=False):
+    """A step is a command of the page, or a function of the project that does what the reader does by hand."""
+    name = f"{page.removeprefix('docs/')}-{steps[0].__name__}"
+    return pytest.param(page, steps, id=name, marks=[pytest.mark.slow] * slow)
+
+
+GATE = Run("pytest contracts/ --qlora-gate", "PROMOTE:")
+COLUMNS = "--column prompt=text --column completion=category"
+BANKING77 = "examples/banking77/README.md"
+
+WALKS = [
+    walk(
+        "README.md",
+        situations.an_adapter_and_its_task,
+        Run("qlora plan Qwen/Qwen2.5-7B-Instruct --gpu L4", "fits:"),
+        Run("qlora init gate --adapter out/v3 --task held-out.jsonl", "Next: cd gate"),
+        Run("cd gate"),
+        slow=True,
+    ),
+    walk(
+        "docs/data.md",
+        situations.spreadsheets,
+        Run(
+            f"qlora data train.csv --base HuggingFaceTB/SmolLM2-135M-Instruct --against test.csv {COLUMNS}",
+            "VIOLATION data.leakage: 5 of 30 rows",
+            status=1,
+        ),
+        Run(f"qlora split tickets.csv --out data {COLUMNS} --mask", "validation.jsonl"),
+    ),
+    walk(
+        "docs/data.md",
+        situations.a_project_with_fixtures,
+        Run("qlora replay fixtures/mixed.jsonl --mix", "name it as [data] train"),
+    ),
+    walk(
+        "docs/evaluation.md",
+        situations.a_project_with_a_review,
+        Run("qlora review", "50 items to review"),
+        situations.verdicts_for_the_adapter,
+        Run("qlora review --import verdicts.csv --reviewer ana", "HELD: win rate"),
+        GATE,
+    ),
+    walk(
+        "docs/getting-started.md",
+        situations.an_adapter_one_folder_up,
+        Run("qlora init --adapter ../out --task ../held-out.jsonl --train ../train.jsonl", "to this folder"),
+        situations.starters_in_the_tiny_models_words,
+        Run("pytest contracts/", "PROMOTE:"),
+        slow=True,
+    ),
+    walk(
+        "docs/getting-started.md",
+        situations.another_trainers_config,
+        Run("qlora init gate --from qlora.yml --task held-out.jsonl", "Next: cd gate"),
+        Run("qlora schema > qlora.schema.json", '"title": "qlora.toml"'),
+    ),
+    walk(
+        "docs/memory.md",
+        situations.a_project_of_small_batches,
+        Run("qlora sweep training.max_length=512,1024,2048", "tokens/s"),
+        Run('qlora sweep "lora.target_modules=[q_proj,v_proj],all-linear"', "['q_proj', 'v_proj']"),
+        slow=True,
+    ),
+    walk(
+        "docs/planning.md",
+        situations.a_project,
+        Run("qlora plan Qwen/Qwen2.5-7B --gpu L4", "fits:"),
+        Run("qlora plan", "fits:"),
+        Run("qlora plan --set training.max_length=8192 --set lora.use_dora=true", "8192"),
+        slow=True,
+    ),
+    walk(
+        "docs/planning.md", situations.a_log_that_ran_out_of_memory, Run("qlora explain-oom train.log", "fragmentation")
+    ),
+    walk(
+        "docs/promotion.md",
+        situations.a_project_with_a_release,
+        GATE,
+        Run("qlora promote", "v2 is current"),
+        Run("qlora history", "* v2"),
+        Run("qlora rollback", "v1 is current"),
+    ),
+    walk(
+        "docs/receipts.md",
+        situations.a_judged_project,
+        Run("qlora keygen release", "release.pub"),
+        Run("qlora sign --key release.key", "qlora-out/receipt.dsse.json"),
+        Run("qlora verify --key release.pub", "signed by:"),
+    ),
+    walk(
+        "docs/receipts.md",
+        situations.a_strangers_files,
+        Run(
+            "qlora verify receipt.json --rerun --project their-project --package their-package",
+            "the environment is identical",
+        ),
+        slow=True,
+    ),
+    walk(
+        "docs/shipping.md",
+        situations.adapters_here_and_on_the_hub,
+        Run("qlora check out/v3", "HELD:"),
+        Run("qlora check someone/their-adapter --revision main --json", '"status": "held"'),
+        Run("qlora check out/v3 --base models/llama", "HELD:"),
+        slow=True,
+    ),
+    walk(
+        "docs/shipping.md",
+        situations.a_project_and_an_adapter,
+        Run("qlora merge out/model", "the model is in out/model"),
+        Run("qlora merge out/model-v3 --adapter out/v3 --into original --dtype float16", "merge.other_precision"),
+        situations.a_model_merged_elsewhere,
+        Run("qlora merge --judge out/model-awq", "HELD:"),
+        slow=True,
+    ),
+    walk(
+        "docs/shipping.md",
+        situations.a_package_to_serve,
+        Run("pytest contracts/test_serving.py --qlora-adapter qlora-out/packages/<name>", "accepts this adapter"),
+        slow=True,
+    ),
+    walk(
+        "docs/training-contracts.md",
+        situations.the_contracts_on_training,
+        Run(
+            "pytest contracts/test_data.py contracts/test_label_masks.py contracts/test_training_health.py "
+            "contracts/test_resume.py",
+            "resume.adapter_lost",
+        ),
+        slow=True,
+    ),
+    walk(
+        BANKING77,
+        situations.the_banking77_example,
+        Run("pytest contracts --qlora-gate", "PROMOTE:"),
+        Run("pytest contracts --qlora-gate --qlora-recipe no-replay.toml", "REJECT:", status=1),
+        Run("pytest contracts --qlora-gate --qlora-adapter out/replay", "PROMOTE:"),
+        Run(
+            "pytest contracts --qlora-gate --qlora-recipe no-replay.toml --qlora-adapter out/no-replay",
+            "REJECT:",
+            status=1,
+        ),
+        slow=True,
+    ),
+]
+
+INSTALLS = "installs packages"
+NOT_RUN = {
+    ("README.md", "make demo"): "builds a virtual environment and downloads a model",
+    ("README.md", "make test"): "is this suite",
+    ("README.md", "pip install ."): INSTALLS,
+    ("README.md", "pytest contracts/ -m gpu"): "needs a GPU",
+    ("docs/ci.md", "pytest contracts/ --qlora-gate -n auto"): "needs several GPUs",
+    (
+        "docs/ci.md",
+        "pytest contracts/ --qlora-gate --dist load --tx ssh=gpu1//python=/srv/venv/bin/python//chdir=/srv/tune "
+        "--tx ssh=gpu2//python=/srv/venv/bin/python//chdir=/srv/tune",
+    ): "needs two hosts over SSH",
+    ("docs/getting-started.md", "pip install pytest_qlora-0.1.0-py3-none-any.whl"): INSTALLS,
+    ("docs/getting-started.md", "pip install git+file:///path/to/pytest-qlora"): INSTALLS,
+    (BANKING77, "python prepare.py path/to/banking_data"): "needs the Banking77 files",
+    (BANKING77, "python train_with_trl.py data/train.jsonl out/replay"): "downloads a model",
+    (BANKING77, "python train_with_trl.py data/no-replay.jsonl out/no-replay"): "downloads a model",
+}
+
+DOCUMENTED = [(page, command) for page in pages.PAGES for command in shell.commands(page)]
+
+
+@pytest.mark.parametrize(("page", "steps"), WALKS)
+def test_commands_run_as_written(page, steps, project, tiny_base, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(project.root / "hub"))
+    typed = shell.Shell(project.pytester, monkeypatch, substitutions(tiny_base))
+    in_order = iter(shell.commands(page))
+    for step in steps:
+        if isinstance(step, Run):
+            assert step.command in in_order, f"{page} does not have this command here"
+            status, printed = typed.run(step.command)
+            assert (status, step.prints in printed) == (step.status, True), f"$ {step.command}\n{printed}"
+        else:
+            step(project)
+
+
+def test_every_command_is_run_or_has_its_reason():
+    walks = [param.values for param in WALKS]
+    run = [(page, step.command) for page, steps in walks for step in steps if isinstance(step, Run)]
+    documented, known = Counter(DOCUMENTED), Counter([*run, *NOT_RUN])
+    assert list(documented - known) == [], "add these to WALKS or to NOT_RUN"
+    assert list(known - documented) == [], "these are no longer in the manual"
+
+
+def test_every_substitution_is_used():
+    assert set(substitutions(None)) <= {word for _, command in DOCUMENTED for word in shlex.split(command)}
+
+
+@pytest.mark.parametrize("page", pages.PAGES)
+def test_no_block_hides_commands(page):
+    for language, text in pages.blocks(page):
+        assert language in shell.SHELLS + shell.OTHER_LANGUAGES, f"name the language of:\n{text}"
+        if language in shell.SHELLS:
+            assert shell.commands_in(language, text), f"a console block's commands start with `$ `:\n{text}"
+        else:
+            assert not re.search(r"(?m)^(\$ |qlora |pytest )", text), f"this belongs in a shell block:\n{text}"
+
+
+def parse(page, command, pytester):
+    """Raises unless the program's own parser takes the arguments, or what they name exists."""
+    program, arguments, _ = shell.split(command)
+    if program == "qlora":
+        subcommand, rest = shell.subcommand(arguments)
+        subcommand.make_context("qlora", rest)
+    elif program == "pytest":
+        pytester.parseconfig(*arguments)
+    elif program == "make":
+        assert set(arguments) <= set(re.findall(r"(?m)^([\w-]+):", (REPOSITORY / "Makefile").read_text()))
+    elif program == "python":
+        assert any((folder / arguments[0]).is_file() for folder in (REPOSITORY, (REPOSITORY / page).parent)), command
+    elif program == "pip":
+        wheels = {word for word in arguments if word.endswith(".whl")}
+        assert wheels <= {f"pytest_qlora-{metadata.version('pytest-qlora')}-py3-none-any.whl"}
+    else:
+        assert program == "cd"
+
+
+@pytest.mark.parametrize("page", sorted({page for page, _ in DOCUMENTED}))
+def test_every_command_parses(page, pytester):
+    """Those that are not run, or run only among the slow tests, too."""
+    for command in shell.commands(page):
+        parse(page, command, pytester)
+
+
+@pytest.mark.parametrize(
+    ("command", "complaint"),
+    [
+        ("qlora plan --card L4", "No such option"),
+        ("qlora plot", "there is no command plot"),
+        ("qlora init --quantization nf5", "nf5"),
+        ("pytest contracts/ --qlora-gates", "unrecognized arguments"),
+        ("make dome", "dome"),
+    ],
+)
+def test_a_wrong_command_does_not_parse(command, complaint, pytester):
+    with pytest.raises(Exception, match=complaint):
+        parse("README.md", command, pytester)
+
+
+@pytest.mark.parametrize("page", pages.PAGES)
+def test_commands_in_running_text_have_real_flags(page, pytester):
+    """These hold placeholders and leave arguments out, so they cannot be run."""
+    mentioned = {command for span in pages.code_spans(page) for command in shell.commands_in("sh", span)}
+    for command in sorted(mentioned):
+        if command.startswith("qlora "):
+            subcommand, rest = shell.subcommand(re.sub(r"[][]", "", command).split()[1:])
+            flags = {flag for option in subcommand.params for flag in (*option.opts, *option.secondary_opts)}
+            assert {word for word in rest if word.startswith("-")} <= flags | {"--help"}, command
+        elif command.startswith(("pytest ", "make ", "python benchmarks/")):
+            parse(page, command, pytester)
+
+
+def recipe_problems(fragment, request):
+    tables = {"base": {"model": "any"}} | tomllib.loads(fragment)
+    try:
+        recipe = parse_recipe(tables, Path("qlora.toml"))
+    except BadRecipe as error:
+        return [str(error)]
+    if not tables.keys() & set(LIBRARY_TABLES):
+        return []
+    # Only the libraries know these tables' keys, and asking them takes a worker.
+    return library_problems(Lab(recipe.at(request.getfixturevalue("project").save())))
+
+
+@pytest.mark.parametrize(
+    "fragment",
+    [
+        pytest.param(text, id=page)
+        for page in pages.PAGES
+        for language, text in pages.blocks(page)
+        if language == "toml"
+    ],
+)
+def test_recipe_fragments_have_real_keys(fragment, request):
+    assert recipe_problems(fragment, request) == []
+
+
+@pytest.mark.parametrize("table", ["[receipt]", "[cohorts.task]\ndata = 'rows.jsonl'", "[lora]"])
+def test_an_invented_key_is_noticed(table, request):
+    assert "invented: unknown key" in "".join(recipe_problems(f"{table}\ninvented = 1", request))
