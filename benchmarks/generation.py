@@ -4,10 +4,15 @@
 
 Loading is left out on both sides. Our time includes dequantizing and capturing graphs; each side is warmed up once.
 In the mixed job, prompts have 1/8 to twice the given length, and a random 1/24 of the vocabulary stops an answer.
+
+`--lm-eval` also times lm-eval's Hugging Face back end (`pip install lm-eval`) on the same models and prompts: at its
+default batch of 1, scaled up from a few prompts, and at the batch that was best for the `generate` that it calls.
 """
 
 import argparse
+import logging
 import random
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -20,6 +25,7 @@ from pytest_qlora.worker.engine import Engine
 from pytest_qlora.worker.load import load_base
 
 CUDA = torch.cuda.is_available()
+SAMPLED = 4
 
 
 def timed(work, *arguments):
@@ -32,10 +38,35 @@ def timed(work, *arguments):
     return clock() - start, result
 
 
-def run(engine, prompts, stops, new, batch):
+def stop_at(engine, stops):
     engine.stop_tokens, engine.model.generation_config.eos_token_id = set(stops), stops or None
+
+
+def run(engine, prompts, stops, new, batch):
+    stop_at(engine, stops)
     ordered = sorted(prompts, key=len, reverse=True)
     return [g.tokens for at in range(0, len(ordered), batch) for g in engine.generate(ordered[at : at + batch], new)]
+
+
+def lm_eval_seconds(engine, prompts, stops, new, batch):
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    stop_at(engine, stops)
+    logging.getLogger("lm_eval").setLevel(logging.ERROR)
+    harness = HFLM(engine.model, backend="causal", tokenizer=engine.tokenizer, batch_size=batch)
+    texts = [engine.tokenizer.decode(prompt) for prompt in prompts]
+    if [harness.tok_encode(text, add_special_tokens=False) for text in texts] != prompts:
+        raise SystemExit("--lm-eval needs the model's real tokenizer, to be given the same prompts as text")
+    options = {"until": [], "max_gen_toks": new, "do_sample": False}
+    requests = [Instance("generate_until", {}, (text, options), at) for at, text in enumerate(texts)]
+    return timed(harness.generate_until, requests, True)[0]
+
+
+def whole_words(tokenizer):
+    """Tokens that any sequence of is tokenized back to itself."""
+    words = sorted(index for token, index in tokenizer.get_vocab().items() if re.fullmatch("[Ġ▁][a-z]+", token))
+    return [word for word in words if tokenizer.encode(tokenizer.decode([word]), add_special_tokens=False) == [word]]
 
 
 def main():
@@ -44,6 +75,7 @@ def main():
     for name, default in (("rows", 256), ("prompt", 128), ("new", 64)):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--batches", default="64,128,256")
+    parser.add_argument("--lm-eval", action="store_true")
     args = parser.parse_args()
     batches = [int(size) for size in args.batches.split(",")]
     dtype = "bfloat16" if CUDA else "float32"
@@ -66,29 +98,40 @@ def main():
         arms = [Engine(spec, None), Engine(spec, Path(adapter))]
 
     numbers, vocabulary = random.Random(0), range(3, arms[0].model.config.vocab_size)
+    words = whole_words(arms[0].tokenizer) or vocabulary
     mixed_lengths = [numbers.randint(args.prompt // 8, args.prompt * 2) for _ in range(args.rows)]
     jobs = {
-        "uniform": ([numbers.choices(vocabulary, k=args.prompt) for _ in range(args.rows)], []),
+        "uniform": ([numbers.choices(words, k=args.prompt) for _ in range(args.rows)], []),
         "mixed": (
-            [numbers.choices(vocabulary, k=length) for length in mixed_lengths],
+            [numbers.choices(words, k=length) for length in mixed_lengths],
             numbers.sample(vocabulary, len(vocabulary) // 24),
         ),
     }
 
-    def both(job, batch, new=args.new):
-        return [tokens for engine in arms for tokens in run(engine, *jobs[job], new, batch)]
+    def both(job, batch):
+        return [tokens for engine in arms for tokens in run(engine, *jobs[job], args.new, batch)]
+
+    def warm_up():
+        for engine in arms:
+            run(engine, jobs["uniform"][0][: max(batches) if CUDA else 2], [], 2, max(batches))
 
     print(torch.cuda.get_device_name() if CUDA else "CPU", dtype)
-    both("uniform", max(batches), 2)
+    warm_up()
     plain = {job: {batch: timed(both, job, batch) for batch in batches} for job in jobs}
+    for job, (prompts, stops) in jobs.items() if args.lm_eval else ():
+        sample = sorted(prompts, key=len)[args.rows // SAMPLED // 2 :: args.rows // SAMPLED]
+        for batch, asked in ((1, sample), (min(batches, key=lambda size: plain[job][size][0]), prompts)):
+            seconds = sum(lm_eval_seconds(engine, asked, stops, args.new, batch) for engine in arms)
+            print(f"{job}: lm-eval {seconds * len(prompts) / len(asked):.2f} s at batch {batch}", flush=True)
     preparing, _ = timed(lambda: [engine.speed_up() for engine in arms])
-    both("uniform", max(batches), 2)
+    warm_up()
     for job, runs in plain.items():
         seconds, tokens = timed(both, job, max(batches))
         seconds += preparing
         best, expected = min(runs.values())
         print(f"{job}: generate " + ", ".join(f"{runs[batch][0]:.2f} s at batch {batch}" for batch in batches))
-        print(f"{job}: ours ({arms[1].path}) {seconds:.2f} s, {best / seconds:.2f} times as fast")
+        path = arms[1].path_for(2 * args.prompt + args.new)
+        print(f"{job}: ours ({path}) {seconds:.2f} s, {best / seconds:.2f} times as fast")
         others = {"ours": tokens} | {
             f"generate at {b}": found for b, (_, found) in runs.items() if found is not expected
         }

@@ -2,6 +2,7 @@
 
 import random
 
+import psutil
 import pytest
 
 from pytest_qlora.core.jobs.job import ModelSpec, Pinned
@@ -49,7 +50,21 @@ def test_every_listed_architecture(tmp_path, architecture):
     assert {"llama", *OTHERS} == set(ARCHITECTURES)
     plain, fast = engines(tmp_path, architecture)
     assert_alike(plain, fast)
-    assert fast.path == "fast, dequantized"
+    assert fast.path_for(24) == "fast, dequantized"
+
+
+def test_a_batch_that_takes_several_passes(tmp_path, monkeypatch):
+    monkeypatch.setattr("pytest_qlora.worker.fast.runner._CPU_PASS_TOKENS", 20)
+    assert_alike(*engines(tmp_path, "qwen2"))
+
+
+def test_a_host_gets_batches_that_fit_it(tmp_path):
+    plain, fast = engines(tmp_path, "llama")
+    if fast.model.device.type != "cpu":
+        pytest.skip("a GPU says when it is full")
+    cache_bytes = 2 * 2 * 32 * 4 * 10_000  # Keys and values, layers, their width, fp32, tokens.
+    assert fast.rows_that_fit(10_000) == psutil.virtual_memory().total // 5 // cache_bytes
+    assert 1 == fast.rows_that_fit(10**12) < plain.rows_that_fit(10_000) < fast.rows_that_fit(10_000)
 
 
 @pytest.mark.slow
@@ -58,7 +73,7 @@ def test_weights_that_stay_as_they_are(tmp_path, monkeypatch, quantization):
     monkeypatch.setattr("pytest_qlora.worker.fast.linear._DENSE_SHARE", 0)
     plain, fast = engines(tmp_path, "llama", quantization, {"use_rslora": True, "modules_to_save": ["norm"]})
     assert_alike(plain, fast)
-    assert fast.path == "fast"
+    assert fast.path_for(24) == "fast"
 
 
 @pytest.mark.slow
@@ -73,5 +88,5 @@ def test_weights_that_stay_as_they_are(tmp_path, monkeypatch, quantization):
 def test_what_it_cannot_take_goes_to_generate_and_says_so(tmp_path, architecture, options, why):
     plain, fast = engines(tmp_path, architecture, **options)
     assert_alike(plain, fast)
-    assert fast.path.startswith("generate")
-    assert why in fast.path
+    assert fast.path_for(24).startswith("generate")
+    assert why in fast.path_for(24)

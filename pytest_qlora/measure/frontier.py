@@ -81,10 +81,8 @@ def _seeds(lab: Lab) -> list[int]:
     return lab.recipe.probe.seeds or [lab.trainer.training["seed"]]
 
 
-def measure_arm(
-    lab: Lab, trainer: TrainerSpec, training: Sequence[Row], samples: Sequence[Sample], who: str
-) -> tuple[MemoryTrace, list[Adapter], dict[str, list[list[float]]]]:
-    """One variant of the recipe: its ledger and, if it did not run out of memory, each seed's adapter and scores."""
+def train_arm(lab: Lab, trainer: TrainerSpec, training: Sequence[Row], who: str) -> tuple[MemoryTrace, list[Adapter]]:
+    """One variant of the recipe: its ledger and, if it did not run out of memory, each seed's adapter."""
     try:
         capacity = target_capacity(lab)
     except CannotMeasure:  # Gains can be judged anywhere; only the ledger needs the target.
@@ -94,7 +92,7 @@ def measure_arm(
         train_briefly(lab, trainer.with_training(seed=seed), training, f"training briefly at {who}")[0]
         for seed in ([] if trace.out_of_memory else _seeds(lab))
     ]
-    return trace, adapters, arm_scores(lab, samples, adapters, who)
+    return trace, adapters
 
 
 def rank_frontier(lab: Lab, fault: Fault | None = None) -> Frontier:
@@ -102,8 +100,10 @@ def rank_frontier(lab: Lab, fault: Fault | None = None) -> Frontier:
     training, samples, validated = split_rows(lab)
     arms: list[Arm] = []
     trained: dict[int, list[Adapter]] = {}
-    for rank in ranks_of(lab):
-        trace, adapters, scores = measure_arm(lab, at_rank(lab.trainer, rank), training, samples, f"rank {rank}")
+    # Every rank is trained before any is scored, so that all are scored on one load of the base.
+    runs = {rank: train_arm(lab, at_rank(lab.trainer, rank), training, f"rank {rank}") for rank in ranks_of(lab)}
+    for rank, (trace, adapters) in runs.items():
+        scores = arm_scores(lab, samples, adapters, f"rank {rank}")
         arms.append(Arm(rank=rank, peak_bytes=trace.needed_bytes, fits=bool(adapters), scores=scores))
         trained |= {rank: adapters} if adapters else {}
 

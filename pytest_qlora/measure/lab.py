@@ -122,7 +122,7 @@ class Lab:
 
     def batch_size(self, cohort: CohortTable) -> int:
         """By the kind of device and not by its free memory, so that a rerun batches alike."""
-        return cohort.batch_size or (256 if self.machine.kind == "cuda" else 50)
+        return cohort.batch_size or (256 if self.machine.kind == "cuda" else 128)
 
     def function(self, reference: str) -> UserFunction:
         digest = code_digest(reference, self.recipe.root)

@@ -16,6 +16,7 @@ from pytest_qlora.measure.environment import installed_gpus
 
 # -P keeps the working directory off the path, where a folder called `datasets` would shadow the library.
 _PYTHON = (sys.executable, "-P", "-m")
+_LEAVING_SECONDS = 60
 
 
 class Process(Protocol):
@@ -85,26 +86,69 @@ def _server_for(environment: Mapping[str, str]) -> _ForkServer:
 class Forked:
     """A worker that has the training stack already imported, which saves about ten seconds."""
 
-    def __init__(self, folder: Path, environment: Mapping[str, str], locks: Sequence[int]) -> None:
+    def __init__(
+        self, folder: Path, environment: Mapping[str, str], locks: Sequence[int], *, stay: bool = False
+    ) -> None:
+        """With `stay`, it waits after its request for `submit` or `dismiss`, and its server starts no other."""
         self._server = _server_for(environment)
         self._pid: int | None = None
-        socket.send_fds(self._server.channel, [os.fsencode(f"{folder}\0{Path.cwd()}")], locks)
+        self._status: int | None = None
+        self._line, theirs = socket.socketpair()
+        with theirs:
+            socket.send_fds(self._server.channel, [_message(folder)], [theirs.fileno(), *locks])
+        if not stay:
+            self._line.close()
 
     def poll(self, seconds: float) -> int | None:
-        """The server sends two numbers: the worker's process id, and later its exit status."""
-        while select.select([self._server.channel], [], [], seconds)[0]:
-            try:
-                number = int(self._server.channel.recv(8, socket.MSG_WAITALL))
-            except (OSError, ValueError):  # The server itself was killed.
-                self.kill()
-                return -signal.SIGKILL
-            if self._pid is not None:
-                return number
+        """The server sends the worker's process id, and later its exit status. A worker that stays reports itself."""
+        channel = self._server.channel
+        while self._status is None:
+            listening = [channel] if self._pid is None or self._line.fileno() < 0 else [channel, self._line]
+            if not (ready := select.select(listening, [], [], seconds)[0]):
+                return None
+            if channel in ready:
+                self._hear_the_server()
+                continue
+            with contextlib.suppress(OSError):
+                if self._line.recv(1):
+                    return 0
+            self._line.close()
+        return self._status
+
+    def _hear_the_server(self) -> None:
+        try:
+            number = int(self._server.channel.recv(8, socket.MSG_WAITALL))
+        except (OSError, ValueError):  # The server itself was killed.
+            self.kill()
+            return
+        if self._pid is None:
             self._pid = number
-        return None
+        else:
+            self._status = number
+            self._line.close()
+
+    def submit(self, folder: Path) -> bool:
+        """Give another request to a worker that stayed. False if it has gone after all."""
+        if self.poll(0) is None:
+            with contextlib.suppress(OSError):
+                self._line.sendall(_message(folder))
+                return True
+        return False
+
+    def dismiss(self) -> None:
+        """Returns once the worker has gone, and its memory with it."""
+        self._line.close()
+        if self.poll(_LEAVING_SECONDS) is None:
+            self.kill()
 
     def kill(self) -> None:
-        if self._pid is not None:
+        if self._pid is not None and self._status is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
+        self._status = -signal.SIGKILL
+        self._line.close()
         self._server.stop()
+
+
+def _message(folder: Path) -> bytes:
+    return os.fsencode(f"{folder}\0{Path.cwd()}")

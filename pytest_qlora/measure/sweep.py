@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_qlora.core.frozen import Frozen
 from pytest_qlora.core.recipe import read_tables
-from pytest_qlora.measure.frontier import measure_arm, split_rows
+from pytest_qlora.measure.frontier import arm_scores, split_rows, train_arm
 from pytest_qlora.measure.validation import open_lab
 
 
@@ -27,7 +27,8 @@ def sweep(file: Path, table: str, key: str, values: Sequence[Any]) -> Iterator[P
     labs = [open_lab(file, {table: given | {key: value}}, needs=lambda _: needs) for value in values]
     for value, lab in zip(values, labs, strict=True):
         training, samples, validated = split_rows(lab)
-        trace, _, scores = measure_arm(lab, lab.trainer, training, samples, f"{key} = {value}")
+        trace, adapters = train_arm(lab, lab.trainer, training, f"{key} = {value}")
+        scores = arm_scores(lab, samples, adapters, f"{key} = {value}")
         yield Point(
             value=value,
             fits=trace.out_of_memory is None and trace.needed_bytes <= trace.capacity_bytes,

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -26,6 +27,27 @@ from pytest_qlora.measure.processes import Forked, Fresh, Process
 from pytest_qlora.measure.progress import ProgressLine
 
 _PASSED_ON = {kind.__name__: kind for kind in (errors.BadInput, errors.CannotMeasure, errors.NotApplicable)}
+
+
+@dataclass
+class _Kept:
+    owner: "Workers"
+    hold: ExitStack
+    device_lock: int
+    worker: Forked | None = None
+
+
+_kept: list[_Kept] = []
+"""At most one in a process, whichever `Workers` it belongs to, since they share the device and the fork server."""
+
+
+def release_engine() -> None:
+    """End the worker that was keeping a model loaded, if any, and give the device back."""
+    if _kept:
+        kept = _kept.pop()
+        with kept.hold:
+            if kept.worker:
+                kept.worker.dismiss()
 
 
 def cache_folder(root: Path | None) -> Path:
@@ -53,6 +75,8 @@ class Workers:
         self._environment_digest = environment_digest(self.environment)
         self._failures: dict[str, errors.QloraError] = {}
         self._held_device: int | None = None
+        self.keeps_engine = False
+        """Whether a worker that has scored stays, model and device in hand, until `release_engine` or other work."""
 
     @cached_property
     def machine(self) -> Machine:
@@ -98,7 +122,8 @@ class Workers:
 
     @contextmanager
     def device(self) -> Iterator[int]:
-        """Hold the device's lock."""
+        """Hold the device's lock, with none of our models on it."""
+        release_engine()
         if self._held_device is not None:
             yield self._held_device
             return
@@ -116,6 +141,9 @@ class Workers:
     def _measure_under_locks(self, jobs: dict[str, Job[Any]]) -> None:
         for key in jobs.keys() & self._failures.keys():  # Several contracts may wait on one failed training.
             raise self._failures[key]
+        stays = self.keeps_engine and sys.platform == "linux" and all(job.beside_engine for job in jobs.values())
+        if not (stays and _kept and _kept[0].owner is self):
+            release_engine()
         with ExitStack() as stack:
             label = f"waiting for another process: {next(iter(jobs.values())).label}"
             # A process that already holds the device must not wait for a key whose holder waits for the device.
@@ -124,8 +152,12 @@ class Workers:
             locks = [stack.enter_context(locked(path, lambda: self.progress.show(label))) for path in paths]
             if not (pending := [job for job in jobs.values() if self.cached(job) is None]):
                 return
-            if any(job.uses_device for job in pending):
-                locks.append(stack.enter_context(self.device()))
+            if any(job.uses_device for job in pending) and not _kept:
+                if stays and self._held_device is None:
+                    hold = ExitStack()
+                    _kept.append(_Kept(self, hold, hold.enter_context(self.device())))
+                else:
+                    locks.append(stack.enter_context(self.device()))
             try:
                 self._run(pending, locks)
             except errors.QloraError as error:
@@ -145,8 +177,7 @@ class Workers:
         (self.cache / "runs").mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(dir=self.cache / "runs"))
         (folder / REQUEST).write_text(Request(orders=[self._order(job) for job in jobs]).model_dump_json(), "utf-8")
-        fresh = any(job.fresh_interpreter for job in jobs) or sys.platform != "linux"
-        process: Process = (Fresh if fresh else Forked)(folder, self.environment, locks)
+        process = self._start(folder, locks, fresh=any(job.fresh_interpreter for job in jobs))
         try:
             status = self._wait(process, folder, jobs)
         except BaseException:
@@ -155,6 +186,16 @@ class Workers:
         if status != 0:
             raise _failure(folder, status, jobs[_progress(folder).order].label)
         shutil.rmtree(folder)
+
+    def _start(self, folder: Path, locks: list[int], *, fresh: bool) -> Process:
+        if not _kept:
+            return (Fresh if fresh or sys.platform != "linux" else Forked)(folder, self.environment, locks)
+        (kept,) = _kept
+        if kept.worker is None or not kept.worker.submit(folder):
+            if kept.worker:
+                kept.worker.dismiss()
+            kept.worker = Forked(folder, self.environment, [kept.device_lock], stay=True)
+        return kept.worker
 
     def _wait(self, process: Process, folder: Path, jobs: list[Job[Any]]) -> int:
         started = time.time()

@@ -28,6 +28,13 @@ def attach_adapter(model: Any, folder: Path) -> Any:
         return PeftModel.from_pretrained(model, str(folder)).eval()
 
 
+def leaves_the_base_alone(folder: Path) -> bool:
+    """Whether attaching this adapter only adds LoRA's matrices, so that unloading it gives the base back."""
+    names = (tensor.name for tensor in stored_tensors(folder / WEIGHTS))
+    only_lora = all(name.endswith((".lora_A.weight", ".lora_B.weight")) for name in names)
+    return only_lora and not base_changing_init(read_settings(folder / CONFIG))
+
+
 def saved_vocabulary(model: Any, folder: Path) -> int:
     """The number of tokens that the adapter's own embedding matrices have; 0 if it has none."""
     return vocabulary_in({tensor.name: tensor.shape for tensor in stored_tensors(folder / WEIGHTS)}, model)

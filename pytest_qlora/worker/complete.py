@@ -1,9 +1,7 @@
 """Running base or adapter over a cohort's rows, or handing it to a user's probe."""
 
-import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -11,23 +9,17 @@ import torch
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.cohorts import Completions, Generation
 from pytest_qlora.core.jobs.completions import CompleteJob, Probed, ProbeJob
-from pytest_qlora.core.jobs.job import ModelSpec
 from pytest_qlora.core.usercode import load_function
 from pytest_qlora.data.encoding import encode_prompt
 from pytest_qlora.worker import progress
 from pytest_qlora.worker.engine import Engine
+from pytest_qlora.worker.shared_engine import engine_for
 
 T = TypeVar("T")
 
 
-@functools.lru_cache(maxsize=1)
-def _engine(spec: str, adapter: Path | None) -> Engine:
-    """The jobs of one request share a load."""
-    return Engine(ModelSpec.model_validate_json(spec), adapter, fast=True)
-
-
 def complete(job: CompleteJob) -> Completions:
-    engine = _engine(job.model.model_dump_json(), job.adapter.path if job.adapter else None)
+    engine = engine_for(job.model, job.adapter)
     rows = job.rows.read()
     prompts = [encode_prompt(row, engine.tokenizer) for row in rows]
     if empty := [row.line for row, prompt in zip(rows, prompts, strict=True) if not prompt]:
@@ -37,11 +29,13 @@ def complete(job: CompleteJob) -> Completions:
     done, total = 0, (shown if job.base else len(rows)) + len(rows) * job.likelihood
     generations: dict[int, Generation] = {}
     batches: list[list[int]] = []
+    longest = max(map(len, prompts), default=0) + job.max_new_tokens
+    batch_size = int(min(job.batch_size, engine.rows_that_fit(longest)))
 
     def in_batches(indices: Iterable[int], work: Callable[[list[int]], list[T]]) -> Iterator[dict[int, T]]:
         """Longest first, so that a batch which is too large for the memory is met at once, and halved."""
         nonlocal done
-        pending, size = sorted(indices, key=lambda index: (-len(prompts[index]), index)), job.batch_size
+        pending, size = sorted(indices, key=lambda index: (-len(prompts[index]), index)), batch_size
         while batch := pending[:size]:
             progress.report(done, total)
             try:
@@ -76,7 +70,7 @@ def complete(job: CompleteJob) -> Completions:
         generations=generations,
         batches=batches,
         stop_tokens=engine.stop_tokens,
-        path=engine.path,
+        path=engine.path_for(longest),
         log_likelihoods=measured or None,
     )
 

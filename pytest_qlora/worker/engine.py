@@ -2,22 +2,28 @@
 
 import inspect
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from transformers import GenerationConfig, LogitsProcessor
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.cohorts import Generation
 from pytest_qlora.core.jobs.job import ModelSpec
-from pytest_qlora.worker.attach import attach_adapter
+from pytest_qlora.worker.attach import attach_adapter, leaves_the_base_alone
+from pytest_qlora.worker.fast.linear import restore
 from pytest_qlora.worker.fast.runner import Runner
 from pytest_qlora.worker.fast.support import longest_sequence, obstacle
 from pytest_qlora.worker.load import load_base, load_tokenizer
 
 Tokens = Sequence[int]
+
+_HOST_SHARE = 0.2
+"""For one batch. Of the whole memory, not of what is free just now, so that a rerun batches alike."""
 
 
 class _WatchFinite(LogitsProcessor):
@@ -32,37 +38,70 @@ class _WatchFinite(LogitsProcessor):
 
 
 class Engine:
-    """A freshly loaded base, with an adapter or with none: `disable_adapter()` is not always the base."""
+    """The base, with an adapter or with none: `disable_adapter()` is not always the base."""
 
     def __init__(self, spec: ModelSpec, adapter: Path | None, *, fast: bool = False) -> None:
-        """`fast` takes the fast path where the model allows. The adapter can then no longer be switched or merged."""
-        base = load_base(spec).eval()
-        self.tokenizer = load_tokenizer(spec, adapter)
-        self.stop_tokens = _stop_tokens(base, self.tokenizer, adapter)
-        # Whatever a call leaves unset is filled in from here, so the base's sampling and penalties have to go.
-        base.generation_config = GenerationConfig(
-            do_sample=False, eos_token_id=self.stop_tokens or None, pad_token_id=self.tokenizer.pad_token_id
-        )
-        self._trims_logits = "logits_to_keep" in inspect.signature(base.forward).parameters
-        self.model = attach_adapter(base, adapter) if adapter else base
-        self._runner: Runner | None = None
-        self.path = "generate"
-        """How tokens are produced, for the receipt."""
+        """`fast` takes the fast path where the model allows. The adapter can then no longer be scaled or merged."""
+        self._spec, self._base = spec, load_base(spec).eval()
+        self._own_stop_tokens = self._base.generation_config.eos_token_id
+        self._trims_logits = "logits_to_keep" in inspect.signature(self._base.forward).parameters
+        self._as_loaded = _structure(self._base)
+        self._attach(adapter)
         if fast:
             self.speed_up()
 
+    def _attach(self, adapter: Path | None) -> None:
+        self.tokenizer = load_tokenizer(self._spec, adapter)
+        self.stop_tokens = _stop_tokens(self._own_stop_tokens, self.tokenizer, adapter)
+        # Whatever a call leaves unset is filled in from here, so the base's sampling and penalties have to go.
+        self._base.generation_config = GenerationConfig(
+            do_sample=False, eos_token_id=self.stop_tokens or None, pad_token_id=self.tokenizer.pad_token_id
+        )
+        self.model = attach_adapter(self._base, adapter) if adapter else self._base
+        self._base_is_intact = adapter is None or leaves_the_base_alone(adapter)
+        self._runner: Runner | None = None
+        self._path = "generate"
+
+    def switch(self, adapter: Path | None) -> bool:
+        """Put another adapter, or none, on the base. False, and the engine is spent, if the last one changed it."""
+        if not self._base_is_intact:
+            return False
+        restore(self.model)
+        if self.model is not self._base:
+            self.model.unload()
+        if _structure(self._base) != self._as_loaded:
+            return False
+        self._attach(adapter)
+        self.speed_up()
+        return True
+
     def speed_up(self) -> None:
         if why := obstacle(self.model):
-            self.path = f"generate, because of {why}"
+            self._path = f"generate, because of {why}"
         else:
             self._runner = Runner(self.model)
-            self.path = "fast, dequantized" if self._runner.dequantized else "fast"
+            self._path = "fast, dequantized" if self._runner.dequantized else "fast"
 
     def _runner_for(self, longest: int) -> Runner | None:
         if self._runner and longest > longest_sequence(self.model):
-            self.path = "generate for rows longer than the sliding window"
             return None
         return self._runner
+
+    def path_for(self, longest: int) -> str:
+        """How the tokens of rows up to this long are produced, for the receipt."""
+        fell_back = self._runner and not self._runner_for(longest)
+        return "generate for rows longer than the sliding window" if fell_back else self._path
+
+    def rows_that_fit(self, longest: int) -> float:
+        """A GPU that runs out of memory says so, and the batch is halved. A host kills the process instead."""
+        if self.model.device.type != "cpu":
+            return math.inf
+        config = self.model.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 1)
+        cached = config.num_hidden_layers * config.hidden_size * (getattr(config, "num_key_value_heads", 0) or heads)
+        plain = 0 if self._runner_for(longest) else config.vocab_size + 16 * config.hidden_size
+        row_bytes = longest * (2 * cached // heads + plain) * self.model.dtype.itemsize
+        return max(1, int(_HOST_SHARE * psutil.virtual_memory().total / row_bytes))
 
     def _left_padded(self, rows: Sequence[Tokens]) -> dict[str, Any]:
         width = max(map(len, rows))
@@ -108,19 +147,29 @@ class Engine:
         trim = {"logits_to_keep": keep} if self._trims_logits else {}
         return self.model(**inputs, position_ids=positions, use_cache=False, **trim).logits[:, -keep:]
 
-    def log_likelihoods(self, prompts: Sequence[Tokens], outputs: Sequence[Tokens]) -> list[float]:
-        """Nats a token of each output after its prompt. One batch."""
-        rows = [[*prompt, *output[:-1]] for prompt, output in zip(prompts, outputs, strict=True)]
-        keep, runner = [len(output) for output in outputs], self._runner_for(max(map(len, rows)))
+    def answer_logits(self, prompts: Sequence[Tokens], answers: Sequence[Tokens]) -> Iterator[Any]:
+        """For each row of one batch, the logits before each token of its answer."""
+        rows = [[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers, strict=True)]
+        keep, runner = [len(answer) for answer in answers], self._runner_for(max(map(len, rows)))
         logits = runner.logits(rows, keep) if runner else self.last_logits(rows, max(keep))
+        return (row[-kept:].float() for row, kept in zip(logits, keep, strict=True))
+
+    def log_likelihoods(self, prompts: Sequence[Tokens], answers: Sequence[Tokens]) -> list[float]:
+        """Nats a token of each answer after its prompt. One batch."""
         return [
-            -float(torch.nn.functional.cross_entropy(row[-len(output) :].float(), torch.tensor(output).to(row.device)))
-            for row, output in zip(logits, outputs, strict=True)
+            -float(torch.nn.functional.cross_entropy(logits, torch.tensor(answer).to(logits.device)))
+            for logits, answer in zip(self.answer_logits(prompts, answers), answers, strict=True)
         ]
 
 
-def _stop_tokens(base: Any, tokenizer: Any, adapter: Path | None) -> list[int]:
-    declared = [base.generation_config.eos_token_id, tokenizer.eos_token_id]
+def _structure(model: Any) -> list[object]:
+    """Differs once a module or a tensor has been added, replaced or written to."""
+    modules = [(name, id(module)) for name, module in model.named_modules()]
+    return [*modules, *((name, p.data_ptr(), p._version) for name, p in model.named_parameters())]
+
+
+def _stop_tokens(of_the_base: int | list[int] | None, tokenizer: Any, adapter: Path | None) -> list[int]:
+    declared = [of_the_base, tokenizer.eos_token_id]
     if adapter and (adapter / "generation_config.json").is_file():
         declared.append(json.loads((adapter / "generation_config.json").read_bytes()).get("eos_token_id"))
     return sorted({token for ids in declared if ids is not None for token in ([ids] if isinstance(ids, int) else ids)})

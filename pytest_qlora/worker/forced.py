@@ -1,6 +1,5 @@
 """Likelihoods of given answers, and the divergence from the base."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from pytest_qlora.core.rows import Row
 from pytest_qlora.data.encoding import IGNORED, encode_prompt, encode_row
 from pytest_qlora.worker import progress
 from pytest_qlora.worker.engine import Engine
+from pytest_qlora.worker.shared_engine import engine_for
 
 Script = tuple[list[int], list[int]]
 """The tokens of a prompt, and of the answer that is forced after it."""
@@ -22,12 +22,6 @@ _POSITIONS = 2048
 """The most positions that a batch keeps logits for. Each is as wide as the vocabulary."""
 _WATCHED = 1024
 """KL is taken over the base's likeliest tokens and the rest as one, so that only one model is loaded at a time."""
-
-
-def _load(model: ModelSpec, adapter: Pinned | None) -> Engine:
-    gc.collect()  # The last job's model, before this one needs its memory.
-    torch.cuda.empty_cache()
-    return Engine(model, adapter.path if adapter else None)
 
 
 def _log_probabilities(engine: Engine, scripts: Sequence[Script], batch_size: int) -> Iterator[tuple[int, Any]]:
@@ -39,14 +33,14 @@ def _log_probabilities(engine: Engine, scripts: Sequence[Script], batch_size: in
         keep = len(scripts[order[start]][1])
         batch = order[start : start + max(1, min(batch_size, _POSITIONS // keep))]
         try:
-            logits = engine.last_logits([[*scripts[at][0], *scripts[at][1][:-1]] for at in batch], keep)
+            logits = list(engine.answer_logits([scripts[at][0] for at in batch], [scripts[at][1] for at in batch]))
         except torch.OutOfMemoryError:
             if len(batch) == 1:
                 raise BadInput(f"out of memory on one row of {sum(map(len, scripts[batch[0]])):,} tokens") from None
             batch_size = len(batch) // 2
             continue
         for at, row in zip(batch, logits, strict=True):
-            yield at, row[-len(scripts[at][1]) :].float().log_softmax(dim=-1)
+            yield at, row.log_softmax(dim=-1)
         start += len(batch)
 
 
@@ -76,7 +70,7 @@ def _choices(engine: Engine, row: Row, choices: list[str]) -> list[Script]:
 
 
 def likelihoods(job: ForcedJob) -> ForcedRows:
-    engine, rows = _load(job.model, job.adapter), job.rows.read()
+    engine, rows = engine_for(job.model, job.adapter), job.rows.read()
     if job.choices:
         by_row = [_choices(engine, row, choices) for row, choices in zip(rows, job.choices, strict=True)]
     else:
@@ -101,7 +95,7 @@ def divergences(job: DivergenceJob) -> ForcedRows:
     rows = job.rows.read()
 
     def follow(model: ModelSpec, adapter: Pinned | None) -> Iterator[tuple[int, Any]]:
-        engine = _load(model, adapter)
+        engine = engine_for(model, adapter)
         scripts = [(encode_prompt(row, engine.tokenizer), given) for row, given in zip(rows, job.answers, strict=True)]
         yield from _log_probabilities(engine, scripts, job.batch_size)
 

@@ -35,25 +35,44 @@ def _a_fork_can_start_cuda() -> bool:
     return os.waitpid(pid, 0)[1] == 0
 
 
+def _enter(message: bytes) -> Path:
+    """Take on a request's working directory and log, and return its folder."""
+    folder, _, directory = os.fsdecode(message).partition("\0")
+    os.chdir(directory)
+    with Path(folder, LOG).open("wb") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    return Path(folder)
+
+
+def _work(folder: Path, line: socket.socket) -> int:
+    """Serve a request, and any more that come down the line. A parent that wants no more has closed it."""
+    while (status := serve(folder)) == 0:
+        try:
+            line.sendall(b".")
+            if not (message := line.recv(65536)):
+                break
+        except OSError:
+            break
+        folder = _enter(message)
+    return status
+
+
 def main(channel: socket.socket, *, gpu: bool) -> None:
     _preload(gpu=gpu)
     forkable = not gpu or _a_fork_can_start_cuda()
     while True:
-        message, locks, _, _ = socket.recv_fds(channel, 65536, 250)
+        message, descriptors, _, _ = socket.recv_fds(channel, 65536, 250)
         if not message:
             return
-        folder, _, directory = os.fsdecode(message).partition("\0")
         if (pid := os.fork()) == 0:
             channel.close()
-            os.chdir(directory)
-            with Path(folder, LOG).open("wb") as log:
-                os.dup2(log.fileno(), 1)
-                os.dup2(log.fileno(), 2)
+            folder = _enter(message)
             if not forkable:  # Received descriptors stay open across exec, so the locks are kept.
-                os.execv(sys.executable, [sys.executable, "-P", "-m", "pytest_qlora.worker", folder])
-            os._exit(serve(Path(folder)))
-        for lock in locks:
-            os.close(lock)
+                os.execv(sys.executable, [sys.executable, "-P", "-m", "pytest_qlora.worker", str(folder)])
+            os._exit(_work(folder, socket.socket(fileno=descriptors[0])))
+        for descriptor in descriptors:
+            os.close(descriptor)
         channel.sendall(b"%8d" % pid)
         channel.sendall(b"%8d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 

@@ -70,10 +70,8 @@ def _answer_logits(engine: Engine, prompts: Rows, answers: Rows, batch_size: int
     """One vector for each token of each answer."""
     for start in range(0, len(prompts), batch_size):
         progress.report(start, len(prompts))
-        batch = list(zip(prompts[start : start + batch_size], answers[start : start + batch_size], strict=True))
-        found = engine.last_logits([[*p, *a[:-1]] for p, a in batch], max(len(answer) for _, answer in batch))
-        for row, (_, answer) in zip(found, batch, strict=True):
-            yield from row[-len(answer) :].float().cpu()
+        for row in engine.answer_logits(prompts[start : start + batch_size], answers[start : start + batch_size]):
+            yield from row.cpu()
 
 
 def _grid(positions: Iterator[Any], watched: Rows) -> Grid:

@@ -29,6 +29,7 @@ class PlantJob(FolderJob[Planted]):
     runs = "pytest_qlora.worker.plant:plant"
     evidence = Planted
     uses_device = False
+    beside_engine = True
 
     adapter: Pinned
     change: str

@@ -12,6 +12,7 @@ from pytest_qlora.core.rows import Row
 class CompleteJob(Job[Completions]):
     runs = "pytest_qlora.worker.complete:complete"
     evidence = Completions
+    beside_engine = True
 
     model: ModelSpec
     adapter: Pinned | None

@@ -34,6 +34,7 @@ class TargetsJob(Job[Targets]):
 
     runs = "pytest_qlora.worker.describe:targets"
     evidence = Targets
+    beside_engine = True
     uses_device = False
 
     model: ModelSpec

@@ -9,6 +9,7 @@ class ForcedJob(Job[ForcedRows]):
 
     runs = "pytest_qlora.worker.forced:likelihoods"
     evidence = ForcedRows
+    beside_engine = True
 
     model: ModelSpec
     adapter: Pinned | None
@@ -22,6 +23,7 @@ class DivergenceJob(Job[ForcedRows]):
 
     runs = "pytest_qlora.worker.forced:divergences"
     evidence = ForcedRows
+    beside_engine = True
 
     model: ModelSpec
     adapter: Pinned | None

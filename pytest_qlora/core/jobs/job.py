@@ -28,6 +28,8 @@ class Job(Frozen, Generic[EvidenceT]):
     evidence: ClassVar[type[Frozen]]
     fresh_interpreter: ClassVar[bool] = False
     uses_device: ClassVar[bool] = True
+    beside_engine: ClassVar[bool] = False
+    """Whether it may run in a worker that keeps a model loaded: it measures no memory and runs no user's code."""
 
     label: Annotated[str, PlainSerializer(_outside_the_key)] = ""
     """What progress lines and errors call it."""

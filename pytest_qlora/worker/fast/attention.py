@@ -7,45 +7,65 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 class Prefill:
-    """The tokens of all rows come as one sequence, and the prefix that they share comes once, with the first row."""
+    """The tokens of some rows come as one sequence. The prefix that all rows share comes once, with the first."""
 
     def __init__(self, lengths: list[int], shared: int, slots: int, device: Any) -> None:
         """`slots` is the length of the cache to leave in `layers`; 0 leaves none."""
-        spans = [torch.arange(shared if row else 0, length) for row, length in enumerate(lengths)]
-        self.positions = torch.cat(spans).to(device)
-        self.rows = torch.cat([torch.full_like(span, row) for row, span in enumerate(spans)]).to(device)
-        self.count, self.width, self.shared, self.slots = len(lengths), max(lengths), shared, slots
-        self.layers: dict[int, tuple[Any, Any]] = {}
+        self.lengths, self.shared, self.slots, self.device = lengths, shared, slots, device
+        self.layers: dict[int, tuple[Any, ...]] = {}
+        self._prefixes: dict[int, list[Any]] = {}
 
-    def _by_row(self, packed: Any, width: int) -> Any:
-        _, heads, _, size = packed.shape
-        grid = packed.new_zeros(self.count, width, heads, size)
-        grid[self.rows, self.positions] = packed[0].transpose(0, 1)
-        grid[1:, : self.shared] = grid[0, : self.shared]
-        return grid.transpose(1, 2)
+    def select(self, part: range) -> None:
+        """The rows of the next pass. The first pass starts at row 0."""
+        spans = [torch.arange(self.shared if row else 0, self.lengths[row]) for row in part]
+        self.positions = torch.cat(spans).to(self.device)
+        self._rows = torch.cat([torch.full_like(span, row) for row, span in enumerate(spans)]).to(self.device)
+        self._part, self._width = part, max(self.lengths[row] for row in part)
+
+    def _by_row(self, packed: Any, cache: Any = None) -> Any:
+        if cache is None:
+            grid = _empty(packed, len(self._part), self._width)
+        else:
+            grid = cache[self._part.start : self._part.stop, :, : self._width]
+        grid.transpose(1, 2)[self._rows, self.positions] = packed[0].transpose(0, 1)
+        return grid
 
     def attend(self, layer: int, query: Any, key: Any, value: Any, scale: float | None) -> Any:
-        keys, values = (self._by_row(packed, max(self.slots, self.width)) for packed in (key, value))
-        if self.slots:
-            self.layers[layer] = keys, values
-        groups = query.shape[1] // key.shape[1]
-        keys, values = (cache[:, :, : self.width].repeat_interleave(groups, dim=1) for cache in (keys, values))
-        mixed = scaled_dot_product_attention(self._by_row(query, self.width), keys, values, is_causal=True, scale=scale)
-        return mixed.transpose(1, 2)[self.rows, self.positions][None]
+        if self.slots and layer not in self.layers:
+            self.layers[layer] = tuple(_empty(packed, len(self.lengths), self.slots) for packed in (key, value))
+        grids = list(map(self._by_row, (key, value), self.layers.get(layer, (None, None))))
+        if layer not in self._prefixes:
+            self._prefixes[layer] = [grid[0, :, : self.shared].clone() for grid in grids]
+        for grid, prefix in zip(grids, self._prefixes[layer], strict=True):
+            grid[:, :, : self.shared] = prefix
+        keys, values = (grid.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for grid in grids)
+        mixed = scaled_dot_product_attention(self._by_row(query), keys, values, is_causal=True, scale=scale)
+        return mixed.transpose(1, 2)[self._rows, self.positions][None]
+
+
+def _empty(like: Any, rows: int, slots: int) -> Any:
+    """Rows by heads by slots, laid out as the device's attention kernel reads fastest."""
+    _, heads, _, size = like.shape
+    if like.is_cuda:
+        return like.new_zeros(rows, slots, heads, size).transpose(1, 2)
+    return like.new_zeros(rows, heads, slots, size)
 
 
 class Decode:
     """One new token a row. Every tensor keeps its address from step to step, as a captured graph needs."""
 
-    def __init__(self, layers: dict[int, tuple[Any, Any]], positions: Any) -> None:
+    def __init__(self, layers: dict[int, tuple[Any, ...]], positions: Any) -> None:
         self.layers, self.positions = layers, positions
         keys = next(iter(layers.values()))[0]
         self.rows = torch.arange(len(positions), device=positions.device)
         self._slots = torch.arange(keys.shape[2], device=positions.device)
         self._mask = keys.new_zeros(len(positions), 1, 1, keys.shape[2])
+        self._used: int = keys.shape[2]
 
     def begin_step(self) -> None:
         self._mask.zero_().masked_fill_(self._slots > self.positions[:, None, None, None], -torch.inf)
+        if not self.positions.is_cuda:  # No graph fixes the shapes there.
+            self._used = int(self.positions.max()) + 1
 
     def attend(self, layer: int, query: Any, key: Any, value: Any, scale: float | None) -> Any:
         keys, values = self.layers[layer]
@@ -54,7 +74,8 @@ class Decode:
         # The heads that share a key head pose as that many queries, which spares copying the cache for each.
         count, heads, _, size = query.shape
         grouped = query.reshape(count, key.shape[1], -1, size)
-        mixed = scaled_dot_product_attention(grouped, keys, values, attn_mask=self._mask, scale=scale)
+        keys, values, mask = keys[:, :, : self._used], values[:, :, : self._used], self._mask[..., : self._used]
+        mixed = scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)
         return mixed.reshape(count, 1, heads, -1)
 
     def only(self, kept: Any) -> "Decode":

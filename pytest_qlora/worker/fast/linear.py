@@ -9,20 +9,35 @@ from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn import Linear4bit
 from peft.tuners.lora import LoraLayer
 
+from pytest_qlora.worker.fast.packed import PackedLinear, can_pack, fuse_gate
+
 _DENSE_SHARE = 0.4
 """Of the device's whole memory, not of what is free just now, so that base and adapter are treated alike."""
 
 
 def streamline(model: Any) -> bool:
     """Replace the layers' `forward`, leaving their parameters as they are. True if the weights were dequantized."""
-    quantized = [module for module in model.modules() if isinstance(module, Linear4bit)]
-    dense = _dequantized(quantized, model.device)
-    for module, weight in dense.items():
+    dense = _dequantized([module for module in model.modules() if isinstance(module, Linear4bit)], model.device)
+    dequantized = bool(dense)
+    adapted = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    folded = {module for module in adapted if _fold(module, dense.get(module.base_layer))}
+    head = model.get_output_embeddings()
+    if dequantized and type(head) is torch.nn.Linear and can_pack(head.weight):
+        dense[head] = head.weight.data
+    while dense:  # One at a time, since packing copies.
+        module, weight = dense.popitem()
         module.forward = _dense_forward(weight, module.bias)
+    for module in adapted:
+        module.forward = module.base_layer.forward if module in folded else _lora_forward(module, model.dtype)
     for module in model.modules():
-        if isinstance(module, LoraLayer):
-            _streamline_lora(module, dense.get(module.base_layer), model.dtype)
-    return bool(dense)
+        fuse_gate(module)
+    return dequantized
+
+
+def restore(model: Any) -> None:
+    """Undo `streamline`, which frees the dequantized weights."""
+    for module in model.modules():
+        vars(module).pop("forward", None)
 
 
 def _dequantized(modules: list[Any], device: Any) -> dict[Any, Any]:
@@ -36,18 +51,28 @@ def _dequantized(modules: list[Any], device: Any) -> dict[Any, Any]:
 
 
 def _dense_forward(weight: Any, bias: Any) -> Callable[[Any], Any]:
-    bias = None if bias is None else bias.to(weight.dtype)
+    bias = None if bias is None else bias.data.to(weight.dtype)
+    if can_pack(weight):
+        return PackedLinear(weight, bias)
     return lambda x: torch.nn.functional.linear(x.to(weight.dtype), weight, bias).to(x.dtype)
 
 
-def _streamline_lora(module: Any, dense: Any, dtype: Any) -> None:
+def _factors(module: Any) -> tuple[Any, Any, float]:
     (name,) = module.lora_A
-    base, scaling = module.base_layer.forward, module.scaling[name]
-    down, up = module.lora_A[name].weight.data, module.lora_B[name].weight.data
-    if dense is not None and dense.dtype == torch.float32:
-        dense.addmm_(up.float(), down.float(), alpha=scaling)  # In 16 bits this would round a small update away.
-        module.forward = base
-        return
+    return module.lora_A[name].weight.data, module.lora_B[name].weight.data, module.scaling[name]
+
+
+def _fold(module: Any, dense: Any) -> bool:
+    """Add the update to the dequantized copy. Not in 16 bits, which would round a small update away."""
+    if dense is None or dense.dtype != torch.float32:
+        return False
+    down, up, scaling = _factors(module)
+    dense.addmm_(up.float(), down.float(), alpha=scaling)
+    return True
+
+
+def _lora_forward(module: Any, dtype: Any) -> Callable[[Any], Any]:
+    base, (down, up, scaling) = module.base_layer.forward, _factors(module)
     down, up = down.to(dtype).T, up.to(dtype).T
 
     def forward(x: Any) -> Any:
@@ -55,4 +80,4 @@ def _streamline_lora(module: Any, dense: Any, dtype: Any) -> None:
         result.view(-1, up.shape[1]).addmm_(x.reshape(-1, down.shape[0]) @ down, up, alpha=scaling)
         return result
 
-    module.forward = forward
+    return forward

@@ -18,6 +18,8 @@ Tokens = Sequence[int]
 _IMPLEMENTATION = "qlora"
 _WORTH_A_GRAPH = 6
 """Capturing costs about two ordinary steps."""
+_CPU_PASS_TOKENS = 768
+"""Enough for full-speed products, and few enough for the activations to stay in the processor's cache."""
 # Not cuDNN's, which compiles a plan for every new shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -43,28 +45,45 @@ class Runner:
                 yield
         finally:
             config._attn_implementation, self._stage = before, None
+            AttentionInterface.register(_IMPLEMENTATION, None)  # Or the registry would keep the model alive.
 
-    def _prefill(self, rows: Sequence[Tokens], keep: Sequence[int], slots: int) -> tuple[Any, Prefill]:
-        """The logits at the last `keep[i]` positions of each row, one after another."""
+    def _stage_for(self, rows: Sequence[Tokens], keep: Sequence[int], slots: int) -> Prefill:
         common = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False)))
         shared = min(common, *(len(row) - kept for row, kept in zip(rows, keep, strict=True)))
-        stage = self._stage = Prefill([len(row) for row in rows], shared, slots, self.device)
-        packed: list[int] = list(rows[0][:shared])
+        return Prefill([len(row) for row in rows], shared, slots, self.device)
+
+    def _parts(self, stage: Prefill) -> Iterator[range]:
+        start = tokens = 0
+        for row, length in enumerate(stage.lengths, start=1):
+            tokens += length - stage.shared
+            if row == len(stage.lengths) or (self.device.type == "cpu" and tokens >= _CPU_PASS_TOKENS):
+                yield range(start, row)
+                start, tokens = row, 0
+
+    def _prefill(self, stage: Prefill, part: range, rows: Sequence[Tokens], keep: Sequence[int]) -> Any:
+        """The logits at the last `keep[i]` positions of each row of the part, one after another."""
+        self._stage = stage
+        stage.select(part)
+        packed: list[int] = []
         wanted: list[int] = []
-        for row, kept in zip(rows, keep, strict=True):
-            packed += row[shared:]
-            wanted += range(len(packed) - kept, len(packed))
+        for row in part:
+            packed += rows[row][stage.shared if row else 0 :]
+            wanted += range(len(packed) - keep[row], len(packed))
         output = self.model(
             input_ids=torch.tensor([packed], device=self.device),
             position_ids=stage.positions[None],
             logits_to_keep=torch.tensor(wanted, device=self.device),
             use_cache=False,
         )
-        return output.logits[0], stage
+        return output.logits[0]
 
-    def logits(self, rows: Sequence[Tokens], keep: Sequence[int]) -> Sequence[Any]:
-        with self._attached():
-            return list(self._prefill(rows, keep, slots=0)[0].split(list(keep)))
+    def logits(self, rows: Sequence[Tokens], keep: Sequence[int]) -> Iterator[Any]:
+        """Those at the last `keep[i]` positions of each row."""
+        stage = self._stage_for(rows, keep, slots=0)
+        for part in self._parts(stage):
+            with self._attached():
+                found = self._prefill(stage, part, rows, keep)
+            yield from found.split([keep[row] for row in part])
 
     def generate(
         self, prompts: Sequence[Tokens], max_new_tokens: int, stop_tokens: Sequence[int]
@@ -72,8 +91,9 @@ class Runner:
         """Each row's tokens, and whether each came from finite logits. What follows a row's stop token is filler."""
         with self._attached():
             slots = -(-(max(map(len, prompts)) + max_new_tokens) // 16) * 16  # CUDA's kernels want masks aligned.
-            logits, prefill = self._prefill(prompts, [1] * len(prompts), slots)
-            best, latest = logits.max(dim=-1)
+            prefill = self._stage_for(prompts, last := [1] * len(prompts), slots)
+            firsts = [self._prefill(prefill, part, prompts, last).max(dim=-1) for part in self._parts(prefill)]
+            best, latest = (torch.cat(column) for column in zip(*firsts, strict=True))
             stage = Decode(prefill.layers, torch.tensor([len(prompt) for prompt in prompts], device=self.device))
             stops = torch.tensor(list(stop_tokens), dtype=torch.long, device=self.device)
             tokens = latest.new_zeros(len(prompts), max_new_tokens)

@@ -1,0 +1,118 @@
+"""Base, candidate, controls and ranks on one load, with the answers of a load each."""
+
+import fcntl
+import os
+import signal
+
+import psutil
+import pytest
+
+from pytest_qlora.core.errors import MeasurementFailed
+from pytest_qlora.core.jobs.completions import CompleteJob
+from pytest_qlora.core.jobs.job import ModelSpec, Pinned
+from pytest_qlora.measure import workers
+from pytest_qlora.measure.processes import Forked
+from tests.support.shapes import save_random_model
+
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": "float32"}
+PROMPTS, ANSWERS = [[5, 6, 7, 8], [5, 9, 10]], [[11, 12], [13]]
+
+
+def adapter_on(spec, folder, **lora):
+    import torch
+    from peft import LoraConfig, get_peft_model
+
+    from pytest_qlora.worker.load import load_base
+
+    model = get_peft_model(load_base(spec), LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", **lora))
+    with torch.no_grad():
+        for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+            parameter.add_(torch.randn_like(parameter) / 10)
+    model.save_pretrained(folder)
+    return Pinned(path=folder, digest=folder.name)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "lora", "shares"),
+    [
+        (NF4, {}, True),
+        (None, {}, True),
+        (NF4, {"modules_to_save": ["norm"]}, False),
+        (NF4, {"use_dora": True}, False),
+        (None, {"bias": "all"}, False),
+        (None, {"init_lora_weights": "pissa"}, False),
+        (None, {"layer_replication": [[0, 2], [1, 2]]}, False),
+    ],
+    ids=str,
+)
+def test_nothing_of_an_adapter_stays_behind(tmp_path, quantization, lora, shares):
+    from pytest_qlora.worker.engine import Engine
+    from pytest_qlora.worker.shared_engine import engine_for
+
+    base = Pinned(path=save_random_model("llama", tmp_path / "base", mlp_bias=True), digest=str(tmp_path))
+    spec = ModelSpec(folder=base, device="cpu", dtype="float32", quantization=quantization)
+    first, second = adapter_on(spec, tmp_path / "first", **lora), adapter_on(spec, tmp_path / "second", r=2)
+    engines, found = [], set()
+    for adapter in (None, first, None, second, first, second):
+        engines.append(engine_for(spec, adapter))
+        alone = Engine(spec, adapter and adapter.path, fast=True).log_likelihoods(PROMPTS, ANSWERS)
+        assert engines[-1].log_likelihoods(PROMPTS, ANSWERS) == alone
+        found.add(tuple(alone))
+    assert len(found) == 3
+    assert len(set(engines)) == (1 if shares else 3)
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The workers that were started to stay."""
+    kept, start = [], Forked.__init__
+
+    def noting(self, *arguments, stay=False):
+        start(self, *arguments, stay=stay)
+        kept.extend([self] * stay)
+
+    monkeypatch.setattr(Forked, "__init__", noting)
+    yield kept
+    workers.release_engine()
+
+
+def test_gain_regression_and_their_controls_share_one_worker(project, started):
+    project.candidate()
+    outcome = project.gate("--qlora-fresh")
+    assert outcome.decision == "PROMOTE"
+    assert len(started) == 1
+    assert not psutil.pid_exists(started[0]._pid)
+
+
+@pytest.fixture
+def lab(project):
+    lab = project.lab()
+    lab.workers.device_lock  # noqa: B018  Measured now, since that would end a kept worker.
+    lab.workers.keeps_engine = True
+    return lab
+
+
+def scoring(lab, number, **changes):
+    rows = lab.pin([row.model_copy(update={"line": os.getpid()}) for row in lab.training_rows[number : number + 1]])
+    job = CompleteJob(model=lab.model, adapter=None, rows=rows, max_new_tokens=2, batch_size=1)
+    return job.model_copy(update=changes)
+
+
+def test_a_kept_worker_holds_the_device_until_other_work_needs_it(lab, started):
+    lab.workers.measure(scoring(lab, 0))
+    with open(lab.workers.device_lock) as lock, pytest.raises(BlockingIOError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    assert psutil.pid_exists(started[0]._pid)
+    with lab.workers.device():
+        assert not psutil.pid_exists(started[0]._pid)
+
+
+def test_a_kept_worker_that_died_or_failed_is_replaced(lab, started, tmp_path):
+    lab.workers.measure(scoring(lab, 1))
+    os.kill(started[0]._pid, signal.SIGKILL)
+    psutil.wait_procs([process for process in psutil.process_iter() if process.pid == started[0]._pid])
+    assert lab.workers.measure(scoring(lab, 2)).generations
+    with pytest.raises(MeasurementFailed, match="No such file"):
+        lab.workers.measure(scoring(lab, 3, adapter=Pinned(path=tmp_path / "none", digest="none")))
+    assert lab.workers.measure(scoring(lab, 4)).generations
+    assert len(started) == 3
