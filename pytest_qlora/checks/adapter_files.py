@@ -11,7 +11,7 @@ from pytest_qlora.core.text import count, excerpt, some_of
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.data.adapter_files import base_changing_init
 
-Finding = tuple[bool, str, str]
+_Found = tuple[bool, str, str]
 """Whether it is a violation and not just a warning, its code, and its message."""
 
 _QUANTIZED_TWIN = re.compile(r"(-unsloth)?[-_](bnb[-_])?[48]bit$", re.IGNORECASE)
@@ -61,7 +61,7 @@ def _names(keys: Iterable[str]) -> str:
     return some_of((key.removeprefix("base_model.model.") for key in keys), 2)
 
 
-def _values(found: Contents) -> Iterator[Finding]:
+def _values(found: Contents) -> Iterator[_Found]:
     if not found.tensors:
         yield True, "empty", "the weight file is empty: it holds no tensors, so the model would answer as the base"
     if found.not_finite:
@@ -79,7 +79,7 @@ def _values(found: Contents) -> Iterator[Finding]:
         yield True, "residual_base", f"{message} whose init_lora_weights was cleared, or it was merged before"
 
 
-def _settings(files: AdapterFiles, found: Contents) -> Iterator[Finding]:
+def _settings(files: AdapterFiles, found: Contents) -> Iterator[_Found]:
     config = files.config
     if config.get("peft_type") == "LORA":
         yield from _scaling(config)
@@ -108,7 +108,7 @@ def _settings(files: AdapterFiles, found: Contents) -> Iterator[Finding]:
         yield not repeatable, "residual_base", f"{what}; {how}: save it converted to plain LoRA"
 
 
-def _scaling(config: dict[str, Any]) -> Iterator[Finding]:
+def _scaling(config: dict[str, Any]) -> Iterator[_Found]:
     values = {"r": config.get("r", 8), "lora_alpha": config.get("lora_alpha", 8)}
     for key in ("rank_pattern", "alpha_pattern"):
         if isinstance(config.get(key), dict):
@@ -121,7 +121,7 @@ def _scaling(config: dict[str, Any]) -> Iterator[Finding]:
         yield False, "scaling", f"the update is scaled by {scaling:.3g}, which is unusual; check lora_alpha and r"
 
 
-def _layout(layout: Layout, found: Contents, config: dict[str, Any]) -> Iterator[Finding]:
+def _layout(layout: Layout, found: Contents, config: dict[str, Any]) -> Iterator[_Found]:
     missing, unexpected = layout.missing, layout.unexpected
     if missing and (renamed := _renaming(missing, unexpected)):
         message = f"{count(len(unexpected), 'key')} would be ignored on loading, for a wrapper's prefix or another name"
@@ -158,7 +158,7 @@ def _renaming(missing: list[str], unexpected: list[str]) -> tuple[str, str] | No
     return next(((key, wanted[essence(key)]) for key in unexpected if essence(key) in wanted), None)
 
 
-def _tokenizer(files: AdapterFiles, found: Contents, base: BaseReference) -> Iterator[Finding]:
+def _tokenizer(files: AdapterFiles, found: Contents, base: BaseReference) -> Iterator[_Found]:
     tokens, layout = found.tokens, found.layout
     if layout and layout.base_rows:
         yield from _vocabulary(layout, found)
@@ -185,7 +185,7 @@ def _tokenizer(files: AdapterFiles, found: Contents, base: BaseReference) -> Ite
         yield not (tokens.inherited or files.will_be_packaged), "stop_token", f"{message}; {fix}"
 
 
-def _vocabulary(layout: Layout, found: Contents) -> Iterator[Finding]:
+def _vocabulary(layout: Layout, found: Contents) -> Iterator[_Found]:
     tokens, rows = found.tokens, layout.saved_rows or layout.base_rows
     if tokens and tokens.size > rows:
         message = f"the tokenizer has {tokens.size:,} tokens but the embedding only {rows:,} rows"
@@ -201,7 +201,7 @@ def _vocabulary(layout: Layout, found: Contents) -> Iterator[Finding]:
             yield False, "vocabulary", f"{message} until the base is resized too; ship it merged"
 
 
-def _base(base: BaseReference) -> Iterator[Finding]:
+def _base(base: BaseReference) -> Iterator[_Found]:
     name, fix = base.recorded, "set base_model_name_or_path to the Hub id"
     if not name:
         yield not base.declared, "base_reference", f"the config names no base; {fix}"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pytest_qlora.checks.recording import check
-from pytest_qlora.core.evidence.environment import Setting
+from pytest_qlora.core.evidence.environment import Installation
 from pytest_qlora.core.text import count
 from pytest_qlora.core.units import format_size
 from pytest_qlora.core.verdict import Verdict, Violation
@@ -13,7 +13,7 @@ _FOUR_BITS, _INT8 = (6, 0), (7, 5)
 
 
 @check
-def can_train(environment: Setting) -> Verdict:
+def can_train(environment: Installation) -> Verdict:
     """The device and libraries really run what the recipe asks for, at the versions that its lock names."""
     stack = environment.stack
     locked = f"; {count(len(environment.locked), 'version')} checked against {environment.lock}" * bool(
@@ -28,7 +28,7 @@ def can_train(environment: Setting) -> Verdict:
     )
 
 
-def _problems(environment: Setting) -> Iterator[tuple[str, str]]:
+def _problems(environment: Installation) -> Iterator[tuple[str, str]]:
     stack = environment.stack
     for wanted, least, what, fix in (
         (environment.wants_4bit, _FOUR_BITS, "4-bit weights", "use a newer card"),
@@ -52,7 +52,7 @@ def _problems(environment: Setting) -> Iterator[tuple[str, str]]:
             yield "lock", f"{name} is {have} and {environment.lock} names {allowed[0]}; {fix}"
 
 
-def _warnings(environment: Setting) -> Iterator[tuple[str, str]]:
+def _warnings(environment: Installation) -> Iterator[tuple[str, str]]:
     stack = environment.stack
     if stack.capability is None and environment.driver:
         cause = f"this torch is built for CUDA {stack.cuda}" if stack.cuda else "this torch is a CPU build"
@@ -75,7 +75,7 @@ def _warnings(environment: Setting) -> Iterator[tuple[str, str]]:
         yield "shared_device", f"{held}; stop them before training (see nvidia-smi)"
 
 
-def _facts(environment: Setting) -> Iterator[str]:
+def _facts(environment: Installation) -> Iterator[str]:
     stack = environment.stack
     if stack.capability:
         bf16 = "bf16" if stack.bf16 else "no bf16"

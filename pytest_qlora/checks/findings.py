@@ -1,7 +1,7 @@
 """Wording findings about rows."""
 
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.evidence.data import Finding, Sample
+from pytest_qlora.core.evidence.data import Finding, ShownRow
 from pytest_qlora.core.text import count, printable
 from pytest_qlora.core.verdict import Verdict, Violation
 
@@ -50,7 +50,7 @@ def weigh(verdict: Verdict, found: Violation, rows: int, total: int, limit: floa
     (verdict.violations if limit is not None and rows / max(total, 1) > limit else verdict.warnings).append(found)
 
 
-def shown(samples: list[Sample]) -> list[str]:
+def shown(samples: list[ShownRow]) -> list[str]:
     lines = [
         f"line {sample.line}: " + "".join(f"«{text}»" if supervised else text for text, supervised in sample.pieces)
         for sample in samples

@@ -5,8 +5,6 @@ from pytest_qlora.core.evidence.plan import Preflight, ShapeBudget
 from pytest_qlora.core.units import format_size
 from pytest_qlora.core.verdict import Verdict, Violation
 
-__all__ = ["will_fit"]
-
 
 @check
 def will_fit(preflight: Preflight, *, reserve: int) -> Verdict:

@@ -30,5 +30,5 @@ def doctor(
     workers = workers_for(parsed, fresh_since=now) if parsed else Workers(cache_folder(None), fresh_since=now)
     if parsed and parsed.environment.lock and not lock:
         lock = parsed.path(parsed.environment.lock)
-    setting = examine(workers, parsed, lock)
-    finish(can_train(setting), as_json=as_json, environment=setting)
+    installation = examine(workers, parsed, lock)
+    finish(can_train(installation), as_json=as_json, environment=installation)

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from pytest_qlora.core.evidence.data import DataAudit, DataFile, Lengths, Overlap, Sample, Tally
+from pytest_qlora.core.evidence.data import DataAudit, DataFile, Lengths, Overlap, ShownRow, Tally
 from pytest_qlora.core.files import file_digest
 from pytest_qlora.core.rows import Row, spoken
 from pytest_qlora.data.encoding import BatchEncoder, Tokenized
 from pytest_qlora.data.personal import mask
 from pytest_qlora.data.reader import Reader
 from pytest_qlora.data.repeats import Questions, Repeats
-from pytest_qlora.data.supervision import TemplateJudge, answer_end, note_the_clock, sample_of
+from pytest_qlora.data.supervision import TemplateJudge, answer_end, note_the_clock, show_row
 
 USUAL_MAX_LENGTH = 1024
 """Where TRL cuts unless it is told otherwise."""
@@ -68,7 +68,7 @@ def audit(
     encode, judge = BatchEncoder(tokenizer), TemplateJudge(tokenizer, stops, tally)
     repeats, questions = Repeats(tally), Questions(name)
     lengths: list[int] = []
-    samples: list[Sample] = []
+    samples: list[ShownRow] = []
     supervised = 0
     note_the_clock(tokenizer, tally)
     for batch in batches(rows):
@@ -91,7 +91,7 @@ def audit(
             lengths.append(size)
             if len(samples) < _SAMPLES:
                 samples.append(
-                    sample_of(row.line, tokenized.ids[slice(*window)], tokenized.labels[slice(*window)], tokenizer)
+                    show_row(row.line, tokenized.ids[slice(*window)], tokenized.labels[slice(*window)], tokenizer)
                 )
     repeats.finish()
     p50, p90, p99, longest = np.percentile(lengths, [50, 90, 99, 100], method="inverted_cdf").tolist()

@@ -11,9 +11,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_qlora.core.evidence.data import Sample, Tally
+from pytest_qlora.core.evidence.data import ShownRow, Tally
 from pytest_qlora.data.encoding import IGNORED
-from pytest_qlora.data.supervision import answer_end, quoted, sample_of, stop_position
+from pytest_qlora.data.supervision import answer_end, quoted, show_row, stop_position
 
 _SAMPLES = 2
 
@@ -53,14 +53,14 @@ class Matcher:
         self._fillers = packed(token for token in [tokenizer.pad_token_id, *stops] if token is not None)
         self._bos = None if tokenizer.bos_token_id is None else chr(tokenizer.bos_token_id)
         self._noted: set[tuple[str, int]] = set()
-        self._strangers: list[Sample] = []
-        self._faulty: list[Sample] = []
-        self._first: list[Sample] = []
+        self._strangers: list[ShownRow] = []
+        self._faulty: list[ShownRow] = []
+        self._first: list[ShownRow] = []
         self.joined = False
         """Whether any sequence held several rows with nothing to mark where one ends."""
 
     @property
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[ShownRow]:
         return (self._faulty or self._first)[:_SAMPLES]
 
     def see(self, ids: Sequence[int], labels: Sequence[int]) -> list[int]:
@@ -168,5 +168,5 @@ class Matcher:
             self._noted.add((kind, id(row)))
             self.tally.add(kind, row.line, note)
 
-    def _sample(self, line: int, ids: Sequence[int], labels: Sequence[int]) -> Sample:
-        return sample_of(line, ids, labels, self.tokenizer)
+    def _sample(self, line: int, ids: Sequence[int], labels: Sequence[int]) -> ShownRow:
+        return show_row(line, ids, labels, self.tokenizer)

@@ -8,12 +8,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from pytest_qlora.core.evidence.data import Sample, Tally
+from pytest_qlora.core.evidence.data import ShownRow, Tally
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import excerpt
 from pytest_qlora.data.encoding import IGNORED, Tokenized
 from pytest_qlora.data.personal import mask
-from pytest_qlora.data.templating import Answer, probe_text, template_source
+from pytest_qlora.data.templating import RenderedAnswer, probe_text, template_source
 
 _AFTER_THE_STOP = 3
 """Templates put a line break or two after the token that ends a turn."""
@@ -85,7 +85,7 @@ class TemplateJudge:
         return f"the first ends in {ending} {answer[-2:]}, and generation stops at {stops} {list(self.stops)}"
 
 
-def _left_out(answer: Answer, text: str) -> Iterator[str]:
+def _left_out(answer: RenderedAnswer, text: str) -> Iterator[str]:
     """The parts of an answer that are not in the text. Templates may change the white space around them."""
     turn, last = answer.turn, answer.through == text
     parts = _THINK_TAGS.split(turn["content"])
@@ -100,10 +100,10 @@ def _left_out(answer: Answer, text: str) -> Iterator[str]:
             yield part.strip()
 
 
-def sample_of(line: int, ids: Sequence[int], labels: Sequence[int], tokenizer: Any) -> Sample:
+def show_row(line: int, ids: Sequence[int], labels: Sequence[int], tokenizer: Any) -> ShownRow:
     pieces = []
     for supervised, run in groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != IGNORED):
         text = mask(tokenizer.decode([token for token, _ in run]))[0]
         half = _SHOWN_CHARACTERS // 2
         pieces.append((text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} ... {text[-half:]}", supervised))
-    return Sample(line=line, pieces=pieces[:12])
+    return ShownRow(line=line, pieces=pieces[:12])

@@ -12,7 +12,7 @@ _PROBE = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "conten
 
 
 @dataclass(frozen=True)
-class Answer:
+class RenderedAnswer:
     turn: Message
     before: str
     """The prompt from which a server would generate it."""
@@ -23,7 +23,7 @@ class Answer:
 @dataclass(frozen=True)
 class Rendered:
     text: str
-    answers: list[Answer]
+    answers: list[RenderedAnswer]
 
 
 def template_source(tokenizer: Any) -> str:
@@ -93,7 +93,7 @@ def render(row: Row, tokenizer: Any) -> Rendered:
         through = text if index == len(messages) - 1 else _apply(row, messages[: index + 1], tokenizer)
         if not text.startswith(through):
             through = _as_history(text, before, through, tokenizer)
-        answers.append(Answer(messages[index], before, through))
+        answers.append(RenderedAnswer(messages[index], before, through))
     return Rendered(text, answers)
 
 

@@ -1,6 +1,5 @@
 """Faults for controls. Each changes what is really measured, never finished evidence."""
 
-from pytest_qlora.faults.adapter import AppliedTwice, LostTune, MisstatedRank, NonFiniteWeight, RenamedKeys, ServedBase
 from pytest_qlora.faults.data import (
     DeadModule,
     LeakedRows,
@@ -16,6 +15,7 @@ from pytest_qlora.faults.fault import Fault
 from pytest_qlora.faults.memory import (
     Ballast,
     HalfAByteEach,
+    NominalCapacity,
     OtherLock,
     PaddedOutRows,
     PaddedRank,
@@ -24,8 +24,8 @@ from pytest_qlora.faults.memory import (
     UndeclaredQuantization,
     Untimed,
 )
-from pytest_qlora.faults.preflight import NominalCapacity
 from pytest_qlora.faults.quality import ChangedByte, OtherBase, ScrambledAdapter, TrainingRows, ZeroedAdapter
+from pytest_qlora.faults.shipping import AppliedTwice, LostTune, MisstatedRank, NonFiniteWeight, RenamedKeys, ServedBase
 
 __all__ = [
     "AppliedTwice",

@@ -4,17 +4,6 @@ from dataclasses import dataclass
 
 from pytest_qlora.faults.fault import Fault
 
-__all__ = [
-    "DeadModule",
-    "LeakedRows",
-    "MaskedStopToken",
-    "NanLoss",
-    "OverlongRows",
-    "RenamedCheckpoint",
-    "UnmaskedPrompts",
-    "UnscaledLoss",
-]
-
 
 @dataclass(frozen=True)
 class LeakedRows(Fault):

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from pytest_qlora.faults.fault import Fault
 
-__all__ = ["BaseAgainstItself", "JudgePicksFirst", "OtherAdaptersSheet"]
-
 
 @dataclass(frozen=True)
 class BaseAgainstItself(Fault):

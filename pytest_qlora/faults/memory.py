@@ -18,6 +18,11 @@ class Ballast(Fault):
 
 
 @dataclass(frozen=True)
+class NominalCapacity(Fault):
+    """The budget is drawn against the size that the card is sold by, with nothing set aside for driver or context."""
+
+
+@dataclass(frozen=True)
 class PaddedRank(Fault):
     """The highest rank is chosen, and its adapter is the next lower rank's, padded with zeros."""
 

@@ -9,15 +9,14 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.adapter_files import AdapterFiles, BaseReference
 from pytest_qlora.core.evidence.package import MANIFEST
 from pytest_qlora.core.files import file_digest, json_digest
-from pytest_qlora.core.jobs.audit import AuditJob, LoneAuditJob, UnsavedJob
+from pytest_qlora.core.jobs.audit import AdapterAuditJob, LoneAuditJob, UnsavedJob
 from pytest_qlora.core.jobs.job import Pinned
 from pytest_qlora.data.adapter_folder import AUDITED, find_adapter, is_path, read_config, side_problems
 from pytest_qlora.data.base_files import find_base, is_hub_id
 from pytest_qlora.data.model_folder import is_stored_quantized, read_settings
 from pytest_qlora.faults import Fault
-from pytest_qlora.measure.candidate import candidate
+from pytest_qlora.measure.candidate import candidate_files
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.planting import planted_files
 from pytest_qlora.measure.workers import Workers
 
 _BASE_KEYS = ("base_model_name_or_path", "revision")
@@ -25,12 +24,12 @@ _ROWS_FOR_A_TRAINER = 64
 
 
 def audit_candidate(lab: Lab, fault: Fault | None = None) -> AdapterFiles:
-    folder = planted_files(lab, candidate(lab, fault), fault).path
+    folder = candidate_files(lab, fault).path
     config, problems = read_config(folder)
     if problems:
         return AdapterFiles(problems=problems)
     digest = json_digest({name: file_digest(folder / name) for name in AUDITED if (folder / name).is_file()})
-    job = AuditJob(
+    job = AdapterAuditJob(
         label="reading the adapter's tensors",
         adapter=Pinned(path=folder, digest=digest),
         base=lab.model.folder,
@@ -86,7 +85,7 @@ def _reference(config: dict[str, Any], **facts: Any) -> BaseReference:
 
 
 def _evidence(
-    folder: Path, config: dict[str, Any], base: BaseReference, job: AuditJob, workers: Workers
+    folder: Path, config: dict[str, Any], base: BaseReference, job: AdapterAuditJob, workers: Workers
 ) -> AdapterFiles:
     packaged: Any = {}
     with suppress(BadInput):  # `side_problems` reports a damaged manifest.

@@ -13,10 +13,11 @@ from pytest_qlora.core.jobs.describe import TargetsJob
 from pytest_qlora.core.jobs.job import TrainerSpec
 from pytest_qlora.core.rows import Row
 from pytest_qlora.data.adapter_files import Adapter, canonical, read_adapter
-from pytest_qlora.faults import Fault, ScrambledAdapter, ZeroedAdapter
+from pytest_qlora.faults import Fault, MisstatedRank, NonFiniteWeight, RenamedKeys, ScrambledAdapter, ZeroedAdapter
 from pytest_qlora.measure.lab import Lab
 
 _CHANGES: dict[type, str] = {ZeroedAdapter: "zero", ScrambledAdapter: "scramble"}
+_OF_THE_FILES: dict[type, str] = {RenamedKeys: "rename", NonFiniteWeight: "poison", MisstatedRank: "misstate"}
 _NOT_KEPT_IN_THE_CONFIG = {"inference_mode", "runtime_config", "task_type", "base_model_name_or_path", "revision"}
 _PEFT_DEFAULTS: dict[str, Any] = {"use_dora": False, "use_rslora": False, "lora_dropout": 0.0, "bias": "none"}
 
@@ -29,6 +30,12 @@ def candidate(lab: Lab, fault: Fault | None = None) -> Adapter:
     adapter: Adapter = lab.memo["candidate"]
     lab.subjects |= {f"candidate/{name}": digest for name, digest in adapter.files.items()}
     return planted(lab, adapter, _CHANGES[type(fault)]) if type(fault) in _CHANGES else adapter
+
+
+def candidate_files(lab: Lab, fault: Fault | None) -> Adapter:
+    """The same for the contracts that only read its files, and so can also take faults that no loader would."""
+    adapter = candidate(lab, fault)
+    return planted(lab, adapter, _OF_THE_FILES[type(fault)]) if type(fault) in _OF_THE_FILES else adapter
 
 
 def planted(lab: Lab, adapter: Adapter, change: str, **arguments: int) -> Adapter:

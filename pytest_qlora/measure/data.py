@@ -8,13 +8,13 @@ from pytest_qlora.core import defaults
 from pytest_qlora.core.errors import NotApplicable, QloraError
 from pytest_qlora.core.evidence.data import DataAudit, DataFile, LabelMasks
 from pytest_qlora.core.jobs.job import EvidenceT, Job
-from pytest_qlora.core.jobs.training import AuditJob, MasksJob
+from pytest_qlora.core.jobs.training import DataAuditJob, MasksJob
 from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.core.rows import Row
 from pytest_qlora.data.adapter_files import read_adapter
 from pytest_qlora.data.audit import describe_file
 from pytest_qlora.data.reader import Reader
-from pytest_qlora.faults.data import LeakedRows, MaskedStopToken, OverlongRows, UnmaskedPrompts
+from pytest_qlora.faults import LeakedRows, MaskedStopToken, OverlongRows, UnmaskedPrompts
 from pytest_qlora.measure.cohorts import sample_of
 from pytest_qlora.measure.lab import Lab
 
@@ -60,7 +60,7 @@ def data_audit(lab: Lab, fault: object = None) -> DataAudit:
         if max_length is None:
             raise NotApplicable("the recipe cuts no rows")
         rows = [_lengthened(row, max_length) for row in sample_of(rows, _CONTROL_ROWS)]
-    job = AuditJob(
+    job = DataAuditJob(
         label="auditing the data",
         model=lab.model,
         trainer=lab.trainer if lab.recipe.lora is not None else None,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pynvml
 
-from pytest_qlora.core.evidence.environment import Setting
+from pytest_qlora.core.evidence.environment import Installation
 from pytest_qlora.core.jobs.explain import StackJob
 from pytest_qlora.core.recipe import Recipe
 from pytest_qlora.data.lock_file import read_lock
@@ -16,7 +16,7 @@ from pytest_qlora.measure.environment import installed_gpus, library_versions, m
 from pytest_qlora.measure.workers import Workers
 
 
-def examine(workers: Workers, recipe: Recipe | None, lock: Path | None, fault: Fault | None = None) -> Setting:
+def examine(workers: Workers, recipe: Recipe | None, lock: Path | None, fault: Fault | None = None) -> Installation:
     base, installed = recipe and recipe.base, library_versions()
     quantization = (recipe.quantization or {}) if recipe else {"load_in_4bit": True}
     job = StackJob(label="trying the stack", dtype=base and base.dtype, attention=base and base.attn_implementation)
@@ -28,7 +28,7 @@ def examine(workers: Workers, recipe: Recipe | None, lock: Path | None, fault: F
         locked = read_lock(lock) if lock else {}
     with workers.device():  # So that our own workers are not taken for strangers.
         others = _other_processes(workers.machine.uuid)
-    return Setting(
+    return Installation(
         stack=stack,
         driver=next((gpu.split()[-1] for gpu in installed_gpus()), None),
         wants_4bit=bool(quantization.get("load_in_4bit")),

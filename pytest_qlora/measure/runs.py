@@ -14,7 +14,7 @@ from pytest_qlora.core.evidence.runs import Resumption, RunHistory
 from pytest_qlora.core.jobs.job import PinnedRows, TrainerSpec
 from pytest_qlora.core.jobs.training import HealthJob, ResumeJob
 from pytest_qlora.data.trainer_state import STATE, find_state, load_state, read_history
-from pytest_qlora.faults.data import DeadModule, NanLoss, RenamedCheckpoint, UnscaledLoss
+from pytest_qlora.faults import DeadModule, NanLoss, RenamedCheckpoint, UnscaledLoss
 from pytest_qlora.measure.cohorts import sample_of
 from pytest_qlora.measure.data import measure_together
 from pytest_qlora.measure.lab import Lab

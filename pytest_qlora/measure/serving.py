@@ -16,11 +16,10 @@ from pytest_qlora.data.base_files import has_tokenizer
 from pytest_qlora.data.fingerprint import stored_tensors
 from pytest_qlora.data.model_folder import has_chat_template, read_settings
 from pytest_qlora.faults import Fault, ServedBase
-from pytest_qlora.measure.candidate import candidate
+from pytest_qlora.measure.candidate import candidate, candidate_files
 from pytest_qlora.measure.chat_client import Question, ask_all
 from pytest_qlora.measure.cohorts import Sample, base_completions, gate_sample, paired, tuned_completions
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.planting import planted_files
 from pytest_qlora.measure.replay_server import listening, replaying
 from pytest_qlora.measure.scorers import BY_LOGITS, score
 
@@ -32,7 +31,7 @@ def servable(lab: Lab, fault: Fault | None = None) -> Servable:
     table = lab.recipe.serving
     if table.merged:
         raise NotApplicable("the server gets a merged model, so its rules for adapters do not apply")
-    adapter = planted_files(lab, candidate(lab, fault), fault)
+    adapter = candidate_files(lab, fault)
     shapes = {tensor.name: tensor.shape for tensor in stored_tensors(adapter.path / WEIGHTS)}
     pairs = list(lora_pairs(shapes))
     others = sorted(shapes.keys() - {key for _, a, b in pairs for key in (a, b)})

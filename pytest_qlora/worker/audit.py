@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.adapter_files import Contents
-from pytest_qlora.core.jobs.audit import AuditJob
+from pytest_qlora.core.jobs.audit import AdapterAuditJob
 from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, base_changing_init, lora_pairs, lora_scaling
 from pytest_qlora.data.adapter_folder import PICKLE
 from pytest_qlora.data.base_files import weight_files
@@ -31,7 +31,7 @@ _RETIRED_KEYS = {"merge_weights"}
 _SAMPLED_MODULES = 8
 
 
-def audit(job: AuditJob) -> Contents:
+def audit(job: AdapterAuditJob) -> Contents:
     folder = job.adapter.path
     config = read_settings(folder / CONFIG)
     try:

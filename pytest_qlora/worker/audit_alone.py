@@ -4,10 +4,10 @@ import gc
 import sys
 
 from pytest_qlora.core.evidence.adapter_files import Contents
-from pytest_qlora.core.jobs.audit import AuditJob
+from pytest_qlora.core.jobs.audit import AdapterAuditJob
 
 
-def audit_alone(job: AuditJob) -> Contents:
+def audit_alone(job: AdapterAuditJob) -> Contents:
     gc.disable()
     # PEFT imports bitsandbytes wherever it finds it, which takes seconds and starts CUDA. No layer here is quantized.
     sys.modules["bitsandbytes"] = None  # type: ignore[assignment]

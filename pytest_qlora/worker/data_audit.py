@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pytest_qlora.core.evidence.data import DataAudit
 from pytest_qlora.core.jobs.job import PinnedRows
-from pytest_qlora.core.jobs.training import AuditJob
+from pytest_qlora.core.jobs.training import DataAuditJob
 from pytest_qlora.core.rows import Row
 from pytest_qlora.data.audit import audit
 from pytest_qlora.data.supervision import reloaded_stop_tokens
@@ -13,7 +13,7 @@ from pytest_qlora.worker.load import load_tokenizer
 from pytest_qlora.worker.trainer import training_tokenizer
 
 
-def audit_rows(job: AuditJob) -> DataAudit:
+def audit_rows(job: DataAuditJob) -> DataAudit:
     tokenizer = training_tokenizer(job.model, job.trainer) if job.trainer else load_tokenizer(job.model)
     training = job.trainer.training if job.trainer else {}
     return audit(

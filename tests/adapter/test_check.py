@@ -12,7 +12,7 @@ import pytest
 
 from pytest_qlora import checks
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.jobs.audit import AuditJob
+from pytest_qlora.core.jobs.audit import AdapterAuditJob
 from pytest_qlora.measure.adapter_files import audit_alone
 from pytest_qlora.measure.cohorts import Cohorts
 from pytest_qlora.measure.package import build_package
@@ -39,7 +39,7 @@ def adapter(base, tmp_path):
 @pytest.fixture
 def check(monkeypatch, base):
     """The command's own path, with the worker's function run here: a fresh interpreter each would take minutes."""
-    monkeypatch.setattr(Workers, "measure", lambda self, job: pkgutil.resolve_name(AuditJob.runs)(job))
+    monkeypatch.setattr(Workers, "measure", lambda self, job: pkgutil.resolve_name(AdapterAuditJob.runs)(job))
     return lambda adapter, base=base: checks.files_are_sound(
         audit_alone(str(adapter), revision=None, base=base and str(base))
     )

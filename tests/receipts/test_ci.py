@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pytest_qlora.cli._workflow import WORKFLOW_PATH, workflow_text
+from pytest_qlora.cli._init.files import workflow_files
 from tests.support.project import REPOSITORY
 
+WORKFLOW_PATH = Path(".github/workflows/qlora.yml")
+WORKFLOW = workflow_files()[str(WORKFLOW_PATH)].decode()
 ACTION = yaml.safe_load((REPOSITORY / "action.yml").read_text())
 
 
@@ -21,7 +23,7 @@ def test_actionlint_accepts_the_workflow_and_the_action(tmp_path):
     (tmp_path / ".git").mkdir()
     (tmp_path / WORKFLOW_PATH.parent).mkdir(parents=True)
     shutil.copy(REPOSITORY / "action.yml", tmp_path)
-    (tmp_path / WORKFLOW_PATH).write_text(workflow_text())
+    (tmp_path / WORKFLOW_PATH).write_text(WORKFLOW)
     inputs = {name: {"type": "string"} for name in ACTION["inputs"]}
     steps = [*ACTION["runs"]["steps"], {"uses": "./", "with": {"project": "tunes/a"}}]
     both = {"on": {"workflow_call": {"inputs": inputs}}, "jobs": {"a": {"runs-on": "ubuntu-latest", "steps": steps}}}
@@ -31,7 +33,7 @@ def test_actionlint_accepts_the_workflow_and_the_action(tmp_path):
 
 
 def test_no_input_is_pasted_into_a_script():
-    steps = [*ACTION["runs"]["steps"], *yaml.safe_load(workflow_text())["jobs"]["gate"]["steps"]]
+    steps = [*ACTION["runs"]["steps"], *yaml.safe_load(WORKFLOW)["jobs"]["gate"]["steps"]]
     assert not [step for step in steps if "${{" in step.get("run", "")]
 
 

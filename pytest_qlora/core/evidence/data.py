@@ -68,7 +68,7 @@ class Overlap(Frozen):
     near: Finding | None
 
 
-class Sample(Frozen):
+class ShownRow(Frozen):
     line: int
     pieces: list[tuple[str, bool]]
     """The row's text in runs, each with whether it is supervised. Personal data is masked."""
@@ -87,7 +87,7 @@ class DataAudit(Frozen):
     personal_data: dict[str, int]
     """Rows by the kind that they hold. The values themselves are never recorded."""
     overlaps: list[Overlap]
-    samples: list[Sample]
+    samples: list[ShownRow]
 
 
 class LabelMasks(Frozen):
@@ -106,4 +106,4 @@ class LabelMasks(Frozen):
     packing_noise: float
     """What rounding alone can move them by."""
     findings: dict[str, Finding]
-    samples: list[Sample]
+    samples: list[ShownRow]

@@ -21,7 +21,7 @@ class Stack(Frozen):
     sdpa_backends: list[str]
 
 
-class Setting(Frozen):
+class Installation(Frozen):
     stack: Stack
     driver: str | None
     """None where NVML finds no card."""

@@ -5,7 +5,7 @@ from pytest_qlora.core.frozen import Frozen
 from pytest_qlora.core.jobs.job import Job, ModelSpec, Pinned, PinnedRows, TrainerSpec
 
 
-class AuditJob(Job[Contents]):
+class AdapterAuditJob(Job[Contents]):
     runs = "pytest_qlora.worker.audit:audit"
     evidence = Contents
     uses_device = False
@@ -15,7 +15,7 @@ class AuditJob(Job[Contents]):
     trust_remote_code: bool = False
 
 
-class LoneAuditJob(AuditJob):
+class LoneAuditJob(AdapterAuditJob):
     """For a command with no other job, which need not wait for a fork server to import the trainers."""
 
     runs = "pytest_qlora.worker.audit_alone:audit_alone"

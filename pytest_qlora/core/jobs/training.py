@@ -7,7 +7,7 @@ from pytest_qlora.core.evidence.runs import Resumption, RunHistory
 from pytest_qlora.core.jobs.job import Job, ModelSpec, Pinned, PinnedRows, TrainerSpec
 
 
-class AuditJob(Job[DataAudit]):
+class DataAuditJob(Job[DataAudit]):
     runs = "pytest_qlora.worker.data_audit:audit_rows"
     evidence = DataAudit
     uses_device = False

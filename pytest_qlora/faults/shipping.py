@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from pytest_qlora.faults.fault import Fault
 
-__all__ = ["AppliedTwice", "LostTune", "MisstatedRank", "NonFiniteWeight", "RenamedKeys", "ServedBase"]
-
 
 @dataclass(frozen=True)
 class LostTune(Fault):
