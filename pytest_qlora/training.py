@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_qlora.core.errors import QloraError
+from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.setup import Setup
 
 __all__ = ["Setup", "main"]
@@ -19,7 +20,7 @@ def main(build: Callable[[Setup], Any]) -> None:
     from pytest_qlora.measure.validation import open_lab
 
     parser = argparse.ArgumentParser(description="Train the adapter that a recipe describes.")
-    parser.add_argument("recipe", nargs="?", type=Path, default=Path("qlora.toml"))
+    parser.add_argument("recipe", nargs="?", type=Path, default=RECIPE_FILE)
     file = parser.parse_args().recipe.absolute()
     trainer = os.path.relpath(build.__code__.co_filename, file.parent)
     try:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.text import printable
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def file_errors(doing: str) -> Iterator[None]:
 
 def nearest_recipe(start: Path | None = None) -> Path | None:
     here = start or Path.cwd()
-    return next((folder / "qlora.toml" for folder in (here, *here.parents) if (folder / "qlora.toml").is_file()), None)
+    return next((folder / RECIPE_FILE for folder in (here, *here.parents) if (folder / RECIPE_FILE).is_file()), None)
 
 
 def find_releases(given: Path | None, recipe: Path | None = None) -> "Releases":
@@ -53,4 +54,4 @@ def find_releases(given: Path | None, recipe: Path | None = None) -> "Releases":
     if given:
         return Releases(given)
     recipe = recipe or nearest_recipe()
-    return releases_of(recipe or Path("qlora.toml"))
+    return releases_of(recipe or RECIPE_FILE)

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from pytest_qlora.core.places import RECIPE_FILE
+
 
 def register(app: typer.Typer) -> None:
     app.command()(doctor)
@@ -24,7 +26,7 @@ def doctor(
     from pytest_qlora.measure.lab import workers_for
     from pytest_qlora.measure.workers import Workers, cache_folder
 
-    file = recipe or Path("qlora.toml")
+    file = recipe or RECIPE_FILE
     parsed = parse_recipe(read_tables(file), file) if recipe or file.is_file() else None
     now = time.time()  # A doctor is called because something has changed, so nothing comes from the cache.
     workers = workers_for(parsed, fresh_since=now) if parsed else Workers(cache_folder(None), fresh_since=now)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.places import RECIPE_FILE
 
 
 def register(app: typer.Typer) -> None:
@@ -16,7 +17,7 @@ def register(app: typer.Typer) -> None:
 
 def merge(
     output: Annotated[Path | None, typer.Argument(help="A new folder for the model, written only if it holds.")] = None,
-    recipe: Annotated[Path, typer.Option(help="The recipe, with the base and the cohorts.")] = Path("qlora.toml"),
+    recipe: Annotated[Path, typer.Option(help="The recipe, with the base and the cohorts.")] = RECIPE_FILE,
     adapter: Annotated[Path | None, typer.Option(help="Merge this adapter, not the recipe's candidate.")] = None,
     into: Annotated[str | None, typer.Option(help="dequantized (the default), original or quantized.")] = None,
     dtype: Annotated[str | None, typer.Option(help="bfloat16, float16 or float32.")] = None,

@@ -11,6 +11,7 @@ import typer
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import write_atomically
+from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.text import printable
 
 RecipeFile = Annotated[Path | None, typer.Option("--recipe", metavar="FILE", help="Instead of ./qlora.toml.")]
@@ -91,7 +92,7 @@ def explain_oom(
 ) -> None:
     """Say why CUDA ran out of memory and, given a recipe, which tensor was being made."""
     from pytest_qlora.core.oom import matching, read_message
-    from pytest_qlora.measure.plan_request import RECIPE_FILE, open_planner
+    from pytest_qlora.measure.plan_request import open_planner
     from pytest_qlora.report.oom import cause_lines, tensor_lines
 
     oom = read_message(_message_text(" ".join(message or [])))

@@ -9,6 +9,7 @@ import typer
 
 from pytest_qlora.cli._rows import Column, Encoding, Json, row_source
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.text import count, printable
 
 
@@ -18,7 +19,7 @@ def register(app: typer.Typer) -> None:
 
 def replay(
     output: Annotated[Path, typer.Argument(help="A new JSONL file.")] = Path("replay.jsonl"),
-    recipe: Annotated[Path, typer.Option(help="The recipe, with the base and the cohorts.")] = Path("qlora.toml"),
+    recipe: Annotated[Path, typer.Option(help="The recipe, with the base and the cohorts.")] = RECIPE_FILE,
     prompts: Annotated[
         str | None, typer.Option(metavar="FILE", help="Your own prompts, in place of the built-in general ones.")
     ] = None,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.text import count, printable
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def review(
     verdicts: Annotated[Path | None, typer.Option("--import", help="A filled sheet, or what the page saved.")] = None,
     reviewer: Annotated[str | None, typer.Option(help="Whose verdicts these are; by default the file's name.")] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Replace this reviewer's earlier verdicts.")] = False,
-    recipe: Annotated[Path, typer.Option(help="The recipe, with a [review] table.")] = Path("qlora.toml"),
+    recipe: Annotated[Path, typer.Option(help="The recipe, with a [review] table.")] = RECIPE_FILE,
     adapter: Annotated[Path | None, typer.Option(help="Review this adapter, not the recipe's candidate.")] = None,
     win_rate_at_least: Annotated[float, typer.Option(help="For --import; the gate reads the contract's.")] = 0.5,
     rating_loss_at_most: Annotated[float, typer.Option(min=0, help="In points out of 5; likewise.")] = 0.5,

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.text import printable
 from pytest_qlora.core.units import format_size
 
@@ -21,7 +22,7 @@ def sweep(
     setting: Annotated[
         str, typer.Argument(metavar="TABLE.KEY=A,B,C", help="A list goes in brackets: [q_proj,v_proj].")
     ],
-    recipe: Annotated[Path, typer.Option(help="The recipe.")] = Path("qlora.toml"),
+    recipe: Annotated[Path, typer.Option(help="The recipe.")] = RECIPE_FILE,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Vary one setting, and compare memory, speed and cohort scores after a brief training."""

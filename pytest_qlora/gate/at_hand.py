@@ -6,13 +6,13 @@ from pathlib import Path
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import file_digest
+from pytest_qlora.core.places import OUTPUT_FOLDER
 from pytest_qlora.core.recipe import read_tables
 from pytest_qlora.core.text import some_of
 from pytest_qlora.core.verdict import Violation
 from pytest_qlora.data.adapter_files import WEIGHTS
 from pytest_qlora.gate.receipt import Receipt
 
-OUTPUT = "qlora-out"
 BESIDE_A_VERSION = ("receipt.json", "receipt.dsse.json", "README.md", "requirements.lock")
 """What a promotion adds to the package's files."""
 
@@ -41,7 +41,7 @@ def locate(receipt: Receipt, file: Path, project: Path | None = None, package: P
     project = project or (None if promoted else _project_of(receipt, beside))
     folders = [package, beside if promoted else None]
     if receipt.package:
-        outputs = [beside, beside.parent, *([project / OUTPUT] if project else [])]
+        outputs = [beside, beside.parent, *([project / OUTPUT_FOLDER] if project else [])]
         folders += [output / receipt.package for output in outputs]
     elif project and receipt.predicate.candidate_folder:
         folders.append(project / receipt.predicate.candidate_folder)
@@ -65,8 +65,8 @@ def _project_of(receipt: Receipt, beside: Path) -> Path | None:
     stamp = re.sub(r"[^0-9T]", "", run.finished)[:15]
     for folder in (beside, *beside.parents, Path.cwd(), *Path.cwd().parents):
         if _is(recipe := folder / run.recipe_file, "file") and (
-            beside.is_relative_to(folder / OUTPUT)
-            or any((folder / OUTPUT / "receipts").glob(f"{stamp}.*"))
+            beside.is_relative_to(folder / OUTPUT_FOLDER)
+            or any((folder / OUTPUT_FOLDER / "receipts").glob(f"{stamp}.*"))
             or file_digest(recipe) == run.inputs.get(run.recipe_file)
         ):
             return folder
@@ -80,7 +80,9 @@ def rehash(receipt: Receipt, places: Places) -> Rehashed:
     if places.project and isinstance(merge, dict) and isinstance(merge.get("path"), str):
         _compare(found, places.project / merge["path"], receipt.digests("merged/"), "merged/", whole=False)
     else:
-        _compare(found, places.project / OUTPUT if places.project else None, receipt.other_outputs, "", whole=False)
+        _compare(
+            found, places.project / OUTPUT_FOLDER if places.project else None, receipt.other_outputs, "", whole=False
+        )
     if places.project and run.recipe_file in found.matching and run.recipe:
         gate = read_tables(places.project / run.recipe_file).get("gate", {})
         if gate.get("require", []) != run.required:

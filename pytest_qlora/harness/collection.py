@@ -1,7 +1,6 @@
 """Turning each contract into its candidate and its controls, and holding the collection against the roster."""
 
 import os
-import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,9 @@ from typing import Any
 import pytest
 
 from pytest_qlora.core.errors import QloraError
+from pytest_qlora.core.needs import tables_read_by
 from pytest_qlora.core.recipe import Recipe, read_tables, salvage_recipe
 from pytest_qlora.core.text import count, nearest, printable
-from pytest_qlora.harness import fixtures
 from pytest_qlora.harness.markers import contract_name, controls_of, marker_problems, plan_of
 from pytest_qlora.harness.state import STATE, asks_for_a_gpu, is_xdist_worker, overrides, uncaptured
 from pytest_qlora.harness.survey import uncollected
@@ -110,12 +109,9 @@ def _listed(problems: list[str]) -> QloraError:
 
 
 def _needed_tables(recipe: Recipe, items: list[pytest.Item]) -> Iterator[tuple[str, str]]:
-    """Each fixture module says in NEEDS which tables its fixtures read."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(f"{fixtures.__name__}.")]
-    needs = {fixture: tables for module in modules for fixture, tables in getattr(module, "NEEDS", {}).items()}
     for item in items:
         if (contract := contract_name(item)) in recipe.gate.require:
-            for table in (table for name in getattr(item, "fixturenames", ()) for table in needs.get(name, ())):
+            for table in tables_read_by(getattr(item, "fixturenames", ())):
                 if table != "adapter":
                     yield table, f'the contract "{contract}"'
                 elif recipe.adapter is None:

@@ -8,10 +8,10 @@ from typing import Any
 
 import pytest
 
+from pytest_qlora.core.places import OUTPUT_FOLDER
 from pytest_qlora.harness.exchange import Exchange
 from pytest_qlora.harness.state import STATE
 from pytest_qlora.measure.gpus import installed_cards, visible_gpus
-from pytest_qlora.measure.lab import OUTPUT_FOLDER
 from pytest_qlora.measure.sharing import Relay, SharingWorkers
 
 

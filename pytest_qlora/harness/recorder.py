@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from pytest_qlora.core.files import write_atomically
+from pytest_qlora.core.places import OUTPUT_FOLDER
 from pytest_qlora.core.text import printable
 from pytest_qlora.gate.comparison import Comparison
 from pytest_qlora.gate.reading import envelope_beside
@@ -18,7 +19,6 @@ from pytest_qlora.harness.assembly import assemble
 from pytest_qlora.harness.dispatch import Dispatch
 from pytest_qlora.harness.state import STATE, is_gate, only_lists
 from pytest_qlora.measure.housekeeping import in_use
-from pytest_qlora.measure.lab import OUTPUT_FOLDER
 from pytest_qlora.measure.workers import cache_folder
 from pytest_qlora.report import html
 from pytest_qlora.report.terminal import decision_lines, summary_lines

@@ -13,6 +13,7 @@ from pytest_qlora.core.evidence.package import BaseIdentity
 from pytest_qlora.core.exchange import read_entry, write_entry
 from pytest_qlora.core.files import file_digest, json_digest, text_digest, write_atomically
 from pytest_qlora.core.jobs.job import ModelSpec, Pinned, PinnedRows, TrainerSpec, UserFunction
+from pytest_qlora.core.places import OUTPUT_FOLDER
 from pytest_qlora.core.recipe import CohortTable, Dtype, Recipe
 from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.core.rows import Row
@@ -24,9 +25,6 @@ from pytest_qlora.data.reader import read_rows
 from pytest_qlora.measure.environment import worker_environment
 from pytest_qlora.measure.progress import ProgressLine
 from pytest_qlora.measure.workers import Workers, cache_folder
-
-OUTPUT_FOLDER = "qlora-out"
-"""Beside the recipe: candidates, packages and receipts, none of which is a cache."""
 
 
 def workers_for(recipe: Recipe, *, fresh_since: float = 0, progress: ProgressLine | None = None) -> Workers:

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.recipe import parse_recipe, read_tables
 from pytest_qlora.core.text import excerpt
 from pytest_qlora.measure.lab import Lab, workers_for
 from pytest_qlora.measure.plan import Planner, default_target, named_target
 from pytest_qlora.measure.workers import cache_folder
 
-RECIPE_FILE = Path("qlora.toml")
 DEFAULTS: dict[str, Any] = {
     "quantization": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
     "lora": {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"},

@@ -8,12 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.template import template_folder
 from pytest_qlora.core.text import some_of
 
 Files = dict[str, bytes]
 
-RECIPE = "qlora.toml"
+RECIPE = RECIPE_FILE.name
 IGNORED = {".gitignore": b".qlora_cache/\nqlora-out/\n__pycache__/\n"}
 _OWN_WILL_DO = {".gitignore", "conftest.py", "requirements.txt"}
 

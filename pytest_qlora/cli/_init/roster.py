@@ -4,12 +4,11 @@ import ast
 import textwrap
 import tomllib
 from collections.abc import Iterator
-from pathlib import Path
 
-import pytest_qlora
 from pytest_qlora.cli._init.cohorts import ADD_THE_TASK, TASK
 from pytest_qlora.cli._init.draft import Draft
 from pytest_qlora.cli._init.files import RECIPE, template_files
+from pytest_qlora.core.needs import tables_read_by
 
 _MARKER = "@pytest.mark.contract("
 _READ_THE_COHORTS = """
@@ -32,14 +31,16 @@ pytestmark = pytest.mark.skipif("{TASK}" not in COHORTS, reason=NO_TASK)
 def set_contracts(draft: Draft) -> None:
     """Copies every contract. With a finished adapter, those that read a table which the recipe lacks are waived."""
     example = tomllib.loads(template_files(RECIPE)[RECIPE].decode())["gate"]
-    needs, lacking = _needs(), dict[str, set[str]]()
+    lacking: dict[str, set[str]] = {}
     for name, content in template_files("contracts").items():
         if not name.endswith(".py"):
             draft.files[name] = content
             continue
         draft.files[name] = _fitted(content.decode(), has_task=TASK in draft.tables["cohorts"]).encode()
         for contract, fixtures in _contracts(ast.parse(content)):
-            tables = {table for fixture in fixtures for table in needs.get(fixture, ())}
+            tables = set(tables_read_by(fixtures))
+            if "quantized_base" in fixtures:  # A training's memory must not reject a finished adapter.
+                tables.add("lora")
             lacking.setdefault(contract, set()).update(tables - draft.tables.keys())
 
     waived = dict(example.get("waive", {}))
@@ -51,18 +52,6 @@ def set_contracts(draft: Draft) -> None:
     draft.tables["gate"] = {"require": required} | ({"waive": waived} if waived else {})
     if waived:
         draft.notes.append(f"Waived, with the reason in qlora.toml: {', '.join(waived)}.")
-
-
-def _needs() -> dict[str, tuple[str, ...]]:
-    """The tables that each fixture reads. Parsed, since importing the fixtures would load pytest and the harness."""
-    # That one can do without, but it only explains a training's memory, which must not reject a finished adapter.
-    needs: dict[str, tuple[str, ...]] = {"quantized_base": ("lora",)}
-    for file in Path(pytest_qlora.__file__).with_name("harness").glob("fixtures/*.py"):
-        for node in ast.parse(file.read_bytes()).body:
-            match node:
-                case ast.Assign(targets=[ast.Name(id="NEEDS")], value=value):
-                    needs |= ast.literal_eval(value)
-    return needs
 
 
 def _contracts(tree: ast.Module) -> Iterator[tuple[str, list[str]]]:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, PrivateAttr, field_validator, model_validator
 
 from pytest_qlora.core.cards import Card, find_card
+from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.recipe.evaluation import CohortTable, JudgeTable, ReviewTable
 from pytest_qlora.core.recipe.receipt import ReceiptTable
 from pytest_qlora.core.recipe.shipping import MergeTable, ServingTable
@@ -110,7 +111,7 @@ class Recipe(Table):
     serving: ServingTable = ServingTable()
     gate: GateTable = GateTable()
 
-    _file: Path = PrivateAttr(Path("qlora.toml"))
+    _file: Path = PrivateAttr(RECIPE_FILE)
 
     @property
     def file(self) -> Path:

@@ -1,0 +1,7 @@
+"""Where a project keeps things."""
+
+from pathlib import Path
+
+RECIPE_FILE = Path("qlora.toml")
+OUTPUT_FOLDER = "qlora-out"
+"""Beside the recipe: candidates, packages and receipts, none of which is a cache."""
