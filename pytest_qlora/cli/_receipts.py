@@ -1,16 +1,11 @@
-"""What the commands on receipts share."""
+"""Options and look-ups shared by the commands on receipts."""
 
-import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.places import RECIPE_FILE
-from pytest_qlora.core.text import printable
 
 if TYPE_CHECKING:
     from pytest_qlora.gate.releases import Releases
@@ -24,23 +19,6 @@ PackageOption = Annotated[Path | None, typer.Option("--package", help="The packa
 ReleasesOption = Annotated[
     Path | None, typer.Option("--releases", help="The folder of versions. Default: the recipe's [receipt] releases.")
 ]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-
-
-def show(lines: Iterable[str], data: dict[str, Any], *, as_json: bool) -> None:
-    from pytest_qlora.gate.recomputing import plain
-
-    typer.echo(json.dumps(plain(data), indent=2) if as_json else printable("\n".join(lines)))
-
-
-@contextmanager
-def file_errors(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BadInput(
-            f"cannot {doing}: {error.strerror}" + (f": {error.filename}" if error.filename else "")
-        ) from None
 
 
 def nearest_recipe(start: Path | None = None) -> Path | None:

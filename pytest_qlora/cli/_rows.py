@@ -1,16 +1,14 @@
-"""Options and output shared by the commands that read rows."""
+"""Options shared by the commands that read rows."""
 
-import json
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.text import nearest, printable
+from pytest_qlora.core.text import nearest
 
 if TYPE_CHECKING:
     from pytest_qlora.core.recipe.sources import RowSource
-    from pytest_qlora.core.verdict import Verdict
 
 File = Annotated[str, typer.Argument(metavar="FILE", help="JSONL, JSON, CSV, TSV, Parquet, or a Hub data set.")]
 Column = Annotated[
@@ -19,7 +17,6 @@ Column = Annotated[
 ]
 System = Annotated[str | None, typer.Option(help="The system prompt of every row that has none.")]
 Encoding = Annotated[str | None, typer.Option(help="For a file that is not UTF-8 or UTF-16, such as cp1252.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def row_source(column: list[str] | None, system: str | None, encoding: str | None) -> "RowSource":
@@ -41,16 +38,3 @@ def row_source(column: list[str] | None, system: str | None, encoding: str | Non
     except ValidationError as error:
         first = error.errors()[0]
         raise BadInput(f"--{str(first['loc'][0]).removesuffix('s')}: {first['ctx']['error']}") from None
-
-
-def conclude(verdict: "Verdict", lines: list[str], figures: dict[str, Any], as_json: bool) -> None:
-    """Print the verdict, and exit with 1 unless it holds."""
-    violations = [*verdict.violations, *filter(None, [verdict.doubt])]
-    if as_json:
-        found = {"violations": violations, "warnings": verdict.warnings}
-        print(json.dumps(figures | {key: [item.model_dump() for item in items] for key, items in found.items()}))
-    else:
-        lines = [verdict.summary, *(f"  {line}" for line in [*lines, *verdict.details])]
-        lines += [f"warning {found}" for found in verdict.warnings] + [f"VIOLATION {found}" for found in violations]
-        print(printable("\n".join(lines)))
-    raise typer.Exit(1 if violations else 0)

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from pytest_qlora.cli._receipts import JsonOption, file_errors, nearest_recipe, show
+from pytest_qlora.cli._output import JsonOption, file_errors, show
+from pytest_qlora.cli._receipts import nearest_recipe
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.text import count
 from pytest_qlora.core.units import format_size, parse_size

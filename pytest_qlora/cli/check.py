@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from pytest_qlora.cli._output import JsonOption, finish
 from pytest_qlora.core.errors import BadInput
 
 
@@ -16,11 +17,10 @@ def check(
     base: Annotated[str | None, typer.Option(help="The base's folder or Hub id; its config.json is enough.")] = None,
     revision: Annotated[str | None, typer.Option(help="The adapter's revision on the Hub.")] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the base's own code.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Audit an adapter's files, with no recipe, no GPU and none of the base's weights."""
     from pytest_qlora.checks.adapter_files import files_are_sound
-    from pytest_qlora.cli._verdicts import finish
     from pytest_qlora.measure.adapter_files import audit_alone
 
     verdict = files_are_sound(audit_alone(adapter, revision=revision, base=base, trust_remote_code=trust_remote_code))

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
-from pytest_qlora.cli._rows import Column, Encoding, File, Json, System, conclude, row_source
+from pytest_qlora.cli._output import JsonOption, finish
+from pytest_qlora.cli._rows import Column, Encoding, File, System, row_source
 from pytest_qlora.core.errors import BadInput
 
 
@@ -37,7 +38,7 @@ def data(
     near_duplicates: Annotated[float | None, _share("nearly repeat another; unset, they only warn")] = None,
     personal_data: Annotated[float | None, _share("hold personal data; unset, it only warns")] = None,
     private_files: Annotated[bool, typer.Option("--private-files", help="Other users may not read the files.")] = False,
-    as_json: Json = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Audit a training file: fields, duplicates, lengths, leakage and personal data."""
     from pytest_qlora.checks.audit import data_is_sound
@@ -71,8 +72,9 @@ def data(
         personal_data=personal_data,
         private_files=private_files,
     )
-    lines = [f"{f.name}: {', '.join(f.formats)}" + f", SHA-256 {f.sha256}" * bool(f.sha256) for f in evidence.files]
-    conclude(verdict, lines, evidence.model_dump(mode="json"), as_json)
+    files = [f"{f.name}: {', '.join(f.formats)}" + f", SHA-256 {f.sha256}" * bool(f.sha256) for f in evidence.files]
+    verdict.details[:0] = [*([] if verdict.status == "held" else [verdict.summary]), *files]
+    finish(verdict, as_json=as_json, **dict(evidence))
 
 
 def _tokenizer(base: str, folder: Path) -> Any:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from pytest_qlora.cli._output import JsonOption, finish
 from pytest_qlora.core.places import RECIPE_FILE
 
 
@@ -16,11 +17,10 @@ def register(app: typer.Typer) -> None:
 def doctor(
     recipe: Annotated[Path | None, typer.Option(help="Check for this recipe. Default: qlora.toml, if here.")] = None,
     lock: Annotated[Path | None, typer.Option(help="Compare installed versions with this lock file.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Try this machine's GPU and libraries for real, and say how to fix what is wrong."""
     from pytest_qlora.checks import can_train
-    from pytest_qlora.cli._verdicts import finish
     from pytest_qlora.core.recipe import parse_recipe, read_tables
     from pytest_qlora.measure.doctor import examine
     from pytest_qlora.measure.lab import workers_for

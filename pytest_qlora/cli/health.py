@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pytest_qlora.cli._rows import Json, conclude
+from pytest_qlora.cli._output import JsonOption, finish
 from pytest_qlora.core.errors import BadInput
 
 
@@ -16,7 +16,7 @@ def register(app: typer.Typer) -> None:
 def health(
     state: Annotated[Path, typer.Argument(help="A trainer_state.json, or a trainer's output folder.")],
     max_grad_norm: Annotated[float, typer.Option(min=0, help="The run's own, which its log does not record.")] = 1.0,
-    as_json: Json = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Judge a training by its trainer_state.json."""
     from pytest_qlora.checks.health import trains_healthily
@@ -25,4 +25,4 @@ def health(
     if (file := find_state(state) if state.is_dir() else state) is None:
         raise BadInput(f"{state} has no {STATE}, and no checkpoint with one")
     verdict = trains_healthily(read_history(file, max_grad_norm), validation_rise=0.10, slowdown=2)
-    conclude(verdict, [], {"steps": verdict.figures.get("steps", 0)}, as_json)
+    finish(verdict, as_json=as_json)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from pytest_qlora.cli._output import JsonOption, finish
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.places import RECIPE_FILE
 
@@ -24,28 +25,26 @@ def merge(
     judge: Annotated[Path | None, typer.Option(help="Judge this folder, which is already merged.")] = None,
     drift_at_most: Annotated[float, typer.Option(min=0, help="As a share of the tune's own effect.")] = 0.25,
     scores_within: Annotated[float, typer.Option(min=0, help="The most that a cohort may lose.")] = 0.15,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Merge the candidate into its base, reload the result and judge it on the cohorts."""
     from pytest_qlora.checks.merge import merges_faithfully
-    from pytest_qlora.cli._verdicts import finish
+    from pytest_qlora.cli._candidate import open_candidates_lab
     from pytest_qlora.core.recipe import read_tables
     from pytest_qlora.core.text import printable
     from pytest_qlora.measure.merge import merged_model
-    from pytest_qlora.measure.validation import open_lab
 
     if output and output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise BadInput(f"{output} already exists, and is never overwritten")
     if judge and (into or dtype):
         raise BadInput("--into and --dtype can have no effect on the finished folder that --judge names")
     tables = read_tables(recipe)
-    overrides: dict[str, Any] = {"adapter": {"path": str(adapter.absolute())}} if adapter else {}
+    overrides: dict[str, Any] = {}
     flags = {"into": into, "dtype": dtype, "path": judge and str(judge.absolute())}
     if (given := {key: value for key, value in flags.items() if value}) and isinstance(tables.get("merge", {}), dict):
         replaced = {"into", "dtype"} if judge else {"path"}
         overrides["merge"] = {key: v for key, v in tables.get("merge", {}).items() if key not in replaced} | given
-    needed = ["cohorts"] if adapter or "adapter" in tables else ["cohorts", "lora", "data"]
-    lab = open_lab(recipe.absolute(), overrides, needs=lambda _: dict.fromkeys(needed, "`qlora merge`"))
+    lab = open_candidates_lab(recipe, adapter, "`qlora merge`", ["cohorts"], **overrides)
 
     merged = merged_model(lab)
     verdict = merges_faithfully(merged, drift_at_most=drift_at_most, scores_within=scores_within)

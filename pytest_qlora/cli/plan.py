@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from pytest_qlora.cli._output import JsonOption
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import write_atomically
 from pytest_qlora.core.places import RECIPE_FILE
@@ -22,7 +23,6 @@ Lengths = Annotated[
 Assignments = Annotated[
     list[str] | None, typer.Option("--set", metavar="TABLE.KEY=VALUE", help="Change a key of the recipe; repeatable.")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def register(app: typer.Typer) -> None:
@@ -44,7 +44,7 @@ def plan(
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The page's file.  [default: qlora-plan.html]")
     ] = None,
-    as_json: AsJson = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Predict peak GPU memory from the base's config alone. Exit 1 if it would run out."""
     from pytest_qlora.measure.plan_request import DEFAULTS_NOTE, open_planner
@@ -88,7 +88,7 @@ def explain_oom(
     gpu: Gpu = None,
     lengths: Lengths = None,
     assignments: Assignments = None,
-    as_json: AsJson = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Say why CUDA ran out of memory and, given a recipe, which tensor was being made."""
     from pytest_qlora.core.oom import matching, read_message

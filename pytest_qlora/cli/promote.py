@@ -4,17 +4,15 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from pytest_qlora.cli._output import JsonOption, file_errors, show
 from pytest_qlora.cli._receipts import (
     LATEST,
-    JsonOption,
     KeyOption,
     PackageOption,
     ProjectOption,
     ReceiptArgument,
     ReleasesOption,
-    file_errors,
     find_releases,
-    show,
 )
 
 

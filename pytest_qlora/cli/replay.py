@@ -1,16 +1,16 @@
 """`qlora replay`: rows that keep an adapter from forgetting."""
 
-import json
 import random
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pytest_qlora.cli._rows import Column, Encoding, Json, row_source
+from pytest_qlora.cli._output import JsonOption, show
+from pytest_qlora.cli._rows import Column, Encoding, row_source
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.places import RECIPE_FILE
-from pytest_qlora.core.text import count, printable
+from pytest_qlora.core.text import count
 
 
 def register(app: typer.Typer) -> None:
@@ -29,7 +29,7 @@ def replay(
     seed: int = 0,
     column: Column = None,
     encoding: Encoding = None,
-    as_json: Json = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Write the base's own answers to general prompts, as rows to mix into training."""
     from pytest_qlora.data import writing
@@ -59,4 +59,4 @@ def replay(
     lines.append(
         "name it as [data] train" if mix else "add them to your training rows; --mix writes both into one file"
     )
-    print(json.dumps(report) if as_json else printable("\n".join(lines)))
+    show(lines, report, as_json=as_json)

@@ -8,16 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pytest_qlora.cli._receipts import (
-    LATEST,
-    JsonOption,
-    ReceiptArgument,
-    ReleasesOption,
-    file_errors,
-    find_releases,
-    nearest_recipe,
-    show,
-)
+from pytest_qlora.cli._output import JsonOption, file_errors, show
+from pytest_qlora.cli._receipts import LATEST, ReceiptArgument, ReleasesOption, find_releases, nearest_recipe
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.text import printable
 
@@ -53,11 +45,11 @@ def report(
 ) -> None:
     """Render a receipt as one offline HTML page, as Markdown, or as CSV of its cohorts."""
     from pytest_qlora.core.files import write_atomically
+    from pytest_qlora.core.frozen import plain
     from pytest_qlora.gate.at_hand import is_version
     from pytest_qlora.gate.comparison import compare, compare_with_promoted
     from pytest_qlora.gate.reading import RECEIPT
     from pytest_qlora.gate.receipt import is_receipt
-    from pytest_qlora.gate.recomputing import plain
     from pytest_qlora.report import html, markdown, tabular
 
     read, violations = _checked(receipt)

@@ -2,10 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from pytest_qlora.cli._output import JsonOption, finish
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.text import count, printable
@@ -26,24 +27,20 @@ def review(
     adapter: Annotated[Path | None, typer.Option(help="Review this adapter, not the recipe's candidate.")] = None,
     win_rate_at_least: Annotated[float, typer.Option(help="For --import; the gate reads the contract's.")] = 0.5,
     rating_loss_at_most: Annotated[float, typer.Option(min=0, help="In points out of 5; likewise.")] = 0.5,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Write a blind sheet for people to review, or import and unblind their verdicts."""
     from pytest_qlora.checks.preference import reviewers_prefer
-    from pytest_qlora.cli._verdicts import finish
+    from pytest_qlora.cli._candidate import open_candidates_lab
     from pytest_qlora.core.recipe import read_tables
     from pytest_qlora.measure.review import reviewed, store_marks
-    from pytest_qlora.measure.validation import open_lab
     from pytest_qlora.report.review_csv import read_marks
 
     if verdicts is None and (reviewer or replace):
         raise BadInput("--reviewer and --replace go with --import")
-    tables = read_tables(recipe)
-    if "review" not in tables:
+    if "review" not in read_tables(recipe):
         raise BadInput(f"{recipe.name} has no [review]; add that line, which also makes the gate wait for verdicts")
-    overrides: dict[str, Any] = {"adapter": {"path": str(adapter.absolute())}} if adapter else {}
-    needed = [] if adapter or "adapter" in tables else ["lora", "data"]
-    lab = open_lab(recipe.absolute(), overrides, needs=lambda _: dict.fromkeys(needed, "training a candidate"))
+    lab = open_candidates_lab(recipe, adapter, "`qlora review`")
     try:
         if verdicts is None:
             return _export(lab, as_json=as_json)

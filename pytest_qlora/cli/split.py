@@ -1,14 +1,14 @@
 """`qlora split`: training, validation and test files with no question in two of them."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pytest_qlora.cli._rows import Column, Encoding, File, Json, System, row_source
+from pytest_qlora.cli._output import JsonOption, show
+from pytest_qlora.cli._rows import Column, Encoding, File, System, row_source
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.text import count, printable
+from pytest_qlora.core.text import count
 
 
 def register(app: typer.Typer) -> None:
@@ -30,7 +30,7 @@ def split(
     column: Column = None,
     system: System = None,
     encoding: Encoding = None,
-    as_json: Json = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Make seeded, stratified, leak-free splits."""
     from pytest_qlora.data import splitting, writing
@@ -82,4 +82,4 @@ def split(
     lines += [f"not read as rows: {count(number, 'line')} {why}" for why, number in reader.skipped.items()]
     if not result.near_duplicates_together:
         lines.append("warning: so many rows are alike that only those with the same question were kept together")
-    print(json.dumps(report) if as_json else printable("\n".join(lines)))
+    show(lines, report, as_json=as_json)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from pytest_qlora.cli._output import JsonOption
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.text import printable
@@ -23,7 +24,7 @@ def sweep(
         str, typer.Argument(metavar="TABLE.KEY=A,B,C", help="A list goes in brackets: [q_proj,v_proj].")
     ],
     recipe: Annotated[Path, typer.Option(help="The recipe.")] = RECIPE_FILE,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Vary one setting, and compare memory, speed and cohort scores after a brief training."""
     from pytest_qlora.measure.sweep import sweep as measure

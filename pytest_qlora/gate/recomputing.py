@@ -2,22 +2,17 @@
 
 import functools
 import inspect
-import json
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, get_args, get_origin, get_type_hints
 
 from pydantic import TypeAdapter
-from pydantic_core import to_json
 
 from pytest_qlora.core.evidence.cohorts import CohortScores
+from pytest_qlora.core.frozen import plain
 from pytest_qlora.core.verdict import Verdict, watching_verdicts
 from pytest_qlora.gate.receipt import Evidence
 from pytest_qlora.gate.results import Judgement
-
-
-def plain(value: object) -> Any:
-    return json.loads(to_json(value, inf_nan_mode="strings", fallback=repr))
 
 
 def evidence_of(evidence: object) -> Evidence:

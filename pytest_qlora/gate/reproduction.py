@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pytest_qlora.core.evidence.cohorts import CohortScores
+from pytest_qlora.core.frozen import plain
 from pytest_qlora.core.text import count
 from pytest_qlora.core.verdict import Violation
 from pytest_qlora.data.adapter_files import WEIGHTS
 from pytest_qlora.gate.comparison import Change, candidate_scores, differences, flattened, item_name
 from pytest_qlora.gate.receipt import Predicate, Receipt
-from pytest_qlora.gate.recomputing import plain, same_figures
+from pytest_qlora.gate.recomputing import same_figures
 from pytest_qlora.gate.results import Result
 
 TOLERANCE = 0.05

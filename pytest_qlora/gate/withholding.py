@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from pytest_qlora.core.frozen import plain
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.gate.receipt import Evidence
-from pytest_qlora.gate.recomputing import codes, evidence_type, plain, recompute
+from pytest_qlora.gate.recomputing import codes, evidence_type, recompute
 
 WITHHELD = "[withheld"
 

@@ -8,11 +8,11 @@ from typing import Any
 from pytest_qlora.core.evidence.cohorts import CohortScores
 from pytest_qlora.core.evidence.package import BaseIdentity
 from pytest_qlora.core.files import json_digest
-from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.frozen import Frozen, plain
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.verdict import Verdict
 from pytest_qlora.gate.receipt import Device, Environment, Evidence, Target
-from pytest_qlora.gate.recomputing import codes, evidence_of, judgement_of, plain, recompute
+from pytest_qlora.gate.recomputing import codes, evidence_of, judgement_of, recompute
 from pytest_qlora.gate.results import Judgement, Planned, Result
 from pytest_qlora.gate.withholding import WITHHELD, strings_in, withhold
 from pytest_qlora.harness.portable import Portable

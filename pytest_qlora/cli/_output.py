@@ -1,0 +1,39 @@
+"""How commands print: lines for a person, or with `--json` one object and nothing else."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.text import printable
+
+if TYPE_CHECKING:
+    from pytest_qlora.core.verdict import Verdict
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def show(lines: Iterable[str], data: dict[str, Any], *, as_json: bool) -> None:
+    from pytest_qlora.core.frozen import plain
+
+    typer.echo(json.dumps(plain(data), indent=2) if as_json else printable("\n".join(lines)))
+
+
+def finish(verdict: "Verdict", *, as_json: bool, **more: Any) -> NoReturn:
+    """Print the verdict, and exit with 1 unless it holds."""
+    lines = [f"{verdict.status.upper()}: {verdict}", *(f"  not verified: {what}" for what in verdict.unverified)]
+    parts = ("status", "summary", "violations", "warnings", "doubt", "unverified", "figures")
+    show(lines, more | {part: getattr(verdict, part) for part in parts}, as_json=as_json)
+    raise typer.Exit(0 if verdict else 1)
+
+
+@contextmanager
+def file_errors(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f": {error.filename}" if error.filename else ""
+        raise BadInput(f"cannot {doing}: {error.strerror}{where}") from None
