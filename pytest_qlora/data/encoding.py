@@ -10,6 +10,7 @@ from pytest_qlora.data.templating import Rendered, answer_indices, probe_text, r
 
 IGNORED = -100
 """The label of a token that takes no part in the loss."""
+_CUE = "Assistant:"
 
 
 class Encoded(TypedDict):
@@ -43,6 +44,16 @@ def encode_prompt(row: Row, tokenizer: Any) -> list[int]:
         return _tokens(render_prompt(row, tokenizer), tokenizer)
     turns = written_out(row, "")
     return [*_untemplated(row, turns[:-1] if row.answered else turns, tokenizer).ids, *_answer_cue(row, tokenizer)]
+
+
+def untemplated_prompt(row: Row) -> str:
+    """As text, for a server that has no chat template to apply."""
+    turns = written_out(row, "")
+    return "".join(_turn_text(row, turn) for turn in (turns[:-1] if row.answered else turns)) + _CUE * (not row.plain)
+
+
+def _turn_text(row: Row, turn: Message) -> str:
+    return str(turn["content"]) if row.plain else f"{turn['role'].capitalize()}: {turn['content']}\n"
 
 
 def encode_row(row: Row, tokenizer: Any, *, answers_only: bool = True) -> Encoded:
@@ -129,7 +140,7 @@ def _text(opening: list[int], ids: list[int], eos: int | None) -> Tokenized:
 
 
 def _answer_cue(row: Row, tokenizer: Any) -> list[int]:
-    return [] if row.plain else _tokens("Assistant:", tokenizer)
+    return [] if row.plain else _tokens(_CUE, tokenizer)
 
 
 def _untemplated(
@@ -140,11 +151,11 @@ def _untemplated(
     ids, answers, supervised = _opening(tokenizer), [], answer_indices(messages, first=0)
     for index, turn in enumerate(messages):
         if turn["role"] == "assistant":
-            ids += [] if row.plain else tokens("Assistant:")
+            ids += [] if row.plain else tokens(_CUE)
             start = len(ids)
             ids += tokens(turn["content"] if row.plain else f" {turn['content']}")
             ids += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
             answers += [(start, len(ids))] * (index in supervised)
         else:
-            ids += tokens(turn["content"] if row.plain else f"{turn['role'].capitalize()}: {turn['content']}\n")
+            ids += tokens(_turn_text(row, turn))
     return Tokenized(ids, answers)

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
 import httpx2
 
@@ -15,6 +14,7 @@ from pytest_qlora.core.errors import BadInput, MeasurementFailed
 from pytest_qlora.core.evidence.serving import Reply
 from pytest_qlora.core.recipe.shipping import ServingTable
 from pytest_qlora.core.text import count, excerpt
+from pytest_qlora.measure.endpoint import connect, hide_key
 
 _FIRST_WAIT_SECONDS = 0.25
 _LONGEST_WAIT_SECONDS = 30
@@ -38,14 +38,9 @@ class _Passing(Exception):
 
 def ask_all(url: str, key: str | None, table: ServingTable, questions: Sequence[Question]) -> tuple[list[Reply], float]:
     """The replies, and the seconds that they took together at the table's concurrency."""
-    with httpx2.Client(
-        base_url=url,
-        headers={"Authorization": f"Bearer {key}"} if key else {},
-        timeout=table.timeout_seconds,
-        # No connection is used twice: llama.cpp may close one after a stream, which would look like a cut reply.
-        limits=httpx2.Limits(max_connections=table.concurrency, max_keepalive_connections=0),
-        trust_env=urlsplit(url).hostname not in ("localhost", "127.0.0.1", "::1"),  # A proxy has its own loopback.
-    ) as http:
+    # No connection is used twice: llama.cpp may close one after a stream, which would look like a cut reply.
+    limits = httpx2.Limits(max_connections=table.concurrency, max_keepalive_connections=0)
+    with connect(url, key, table.timeout_seconds, limits=limits) as http:
         client = _Client(http, key, table)
         first = client.ask(questions[0])  # Not timed: some servers load the model on its first use.
         if not first.answered:
@@ -83,8 +78,7 @@ class _Client:
         return Reply(answered=False, retried=failures)
 
     def _hidden(self, text: str) -> str:
-        """Servers quote the key that they refuse."""
-        return text.replace(self._key, "[key]") if self._key else text
+        return hide_key(text, self._key)
 
     def _attempt(self, question: Question) -> Reply:
         started = time.perf_counter()

@@ -1,12 +1,10 @@
 """Asking a judge behind an OpenAI-compatible URL. Each reply is cached as soon as it comes."""
 
-import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from pytest_qlora.core.errors import CannotMeasure
 from pytest_qlora.core.exchange import read_entry, write_entry
@@ -14,6 +12,7 @@ from pytest_qlora.core.files import json_digest
 from pytest_qlora.core.frozen import Frozen
 from pytest_qlora.core.recipe.evaluation import JudgeTable
 from pytest_qlora.core.text import excerpt
+from pytest_qlora.measure.endpoint import connect, hide_key, read_key
 from pytest_qlora.measure.locks import locked
 from pytest_qlora.measure.workers import Workers
 
@@ -28,7 +27,7 @@ class _Said(Frozen):
 
 def ask_server(workers: Workers, table: JudgeTable, questions: Sequence[str]) -> list[str]:
     """The reply to each question. CannotMeasure if one that is not cached cannot be had."""
-    address = f"{(table.url or '').rstrip('/').removesuffix('/chat/completions')}/chat/completions"
+    address = f"{table.url}/chat/completions"
     folder = workers.cache / "judge"
     entries = {text: folder / json_digest([address, table.model, table.max_tokens, text]) for text in questions}
 
@@ -46,15 +45,10 @@ def ask_server(workers: Workers, table: JudgeTable, questions: Sequence[str]) ->
 def _ask_all(workers: Workers, table: JudgeTable, address: str, entries: dict[str, Path]) -> dict[str, str]:
     import httpx2
 
-    key = os.environ.get(table.api_key_env, "").strip() if table.api_key_env else None
-    if key is not None and not (key and key.isascii() and key.isprintable()):
+    key = read_key(table.api_key_env) if table.api_key_env else None
+    if table.api_key_env and key is None:
         raise CannotMeasure(f"the judge's key is missing: ${table.api_key_env} is not set, or is not a key")
-    client = httpx2.Client(
-        headers={"Authorization": f"Bearer {key}"} if key else {},
-        timeout=table.timeout_seconds,
-        # A proxy in the environment would carry what is meant for this machine off it.
-        trust_env=urlsplit(address).hostname not in ("localhost", "127.0.0.1", "::1"),
-    )
+    client = connect(address, key, table.timeout_seconds)
     replies: dict[str, str] = {}
     failures: list[str] = []
 
@@ -88,7 +82,7 @@ def _ask(client: Any, address: str, table: JudgeTable, text: str, key: str | Non
     if response.status_code == 400 and ("max_completion_tokens" in response.text or "temperature" in response.text):
         # OpenAI's reasoning models take neither of the usual settings.
         response = _post(client, address, request | {"max_completion_tokens": table.max_tokens})
-    said = excerpt(response.text.replace(key, "[key]") if key else response.text, 200)
+    said = excerpt(hide_key(response.text, key), 200)
     if response.status_code != 200:
         hint = '; most URLs end in "/v1"' * (response.status_code == 404 and "/v1/" not in address)
         raise CannotMeasure(f"answered {response.status_code}: {said}{hint}")

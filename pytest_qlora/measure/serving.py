@@ -1,7 +1,6 @@
 """The candidate as a server would read it, and a running server's answers beside the judged ones."""
 
 import json
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +12,14 @@ from pytest_qlora.core.recipe.shipping import ServingTable
 from pytest_qlora.core.rows import Message, Row
 from pytest_qlora.data.adapter_files import WEIGHTS, lora_pairs
 from pytest_qlora.data.base_files import has_tokenizer
+from pytest_qlora.data.encoding import untemplated_prompt
 from pytest_qlora.data.fingerprint import stored_tensors
 from pytest_qlora.data.model_folder import has_chat_template, read_settings
 from pytest_qlora.faults import Fault, ServedBase
 from pytest_qlora.measure.candidate import candidate, candidate_files
 from pytest_qlora.measure.chat_client import Question, ask_all
 from pytest_qlora.measure.cohorts import Sample, base_completions, gate_sample, paired, tuned_completions
+from pytest_qlora.measure.endpoint import read_key
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.replay_server import listening, replaying
 from pytest_qlora.measure.scorers import BY_LOGITS, score
@@ -90,8 +91,7 @@ def served(lab: Lab, fault: Fault | None = None) -> Served:
 def _key(table: ServingTable) -> str | None:
     if table.api_key_env is None:
         return None
-    key = os.environ.get(table.api_key_env, "").strip()
-    if not (key and key.isascii() and key.isprintable()):
+    if (key := read_key(table.api_key_env)) is None:
         raise BadInput(f"serving.api_key_env: {table.api_key_env} is not set, or holds what no HTTP header can")
     return key
 
@@ -121,18 +121,11 @@ def _question(table: ServingTable, row: Row, max_tokens: int, templated: bool) -
     if table.server == "vllm":
         body["repetition_penalty"] = 1.0  # It would otherwise take the one in the model's generation config.
     if row.is_text or not templated:
-        return Question("completions", body | {"prompt": _plain_prompt(row)} | table.request)
+        return Question("completions", body | {"prompt": untemplated_prompt(row)} | table.request)
     body["messages"] = [_as_openai(turn) for turn in row.context]
     if row.tools:  # The judged answer is raw text, so the server must not parse a call out of its own.
         body |= {"tools": row.tools, "tool_choice": "none"}
     return Question("chat/completions", body | table.request)
-
-
-def _plain_prompt(row: Row) -> str:
-    """As `data/encoding.py` writes a prompt for a base with no chat template."""
-    if row.plain:
-        return "".join(turn["content"] for turn in row.context)
-    return "".join(f"{turn['role'].capitalize()}: {turn['content']}\n" for turn in row.context) + "Assistant:"
 
 
 def _as_openai(turn: Message) -> Message:

@@ -2,10 +2,10 @@
 
 import re
 from typing import Annotated, Any, Self
-from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from pytest_qlora.core.recipe.endpoint import KeyVariable, Url
 from pytest_qlora.core.recipe.sources import RowSource
 
 Word = Annotated[str, Field(min_length=1)]
@@ -62,29 +62,12 @@ class JudgeTable(ComparisonTable):
     model: Word
     """Its name on the server at `url`. With no `url`, a folder or Hub id, which runs on this machine."""
     revision: str | None = None
-    url: str | None = None
-    api_key_env: Word | None = None
+    url: Url | None = None
+    api_key_env: KeyVariable | None = None
     criteria: Word = "Prefer the answer that is more correct, more helpful and closer to what was asked."
     max_tokens: PositiveInt = 256
     concurrency: PositiveInt = 4
     timeout_seconds: PositiveFloat = 120
-
-    @field_validator("url")
-    @classmethod
-    def _is_plain_http(cls, url: str) -> str:
-        parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError('must be like "http://localhost:8000/v1"')
-        if parts.username or parts.password or parts.query:
-            raise ValueError("goes into the receipt, so it takes no password or query; name a variable in api_key_env")
-        return url
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _is_a_name(cls, name: str) -> str:
-        if not re.fullmatch(r"[A-Za-z_]\w*", name):
-            raise ValueError("must be the name of an environment variable, not the key itself")
-        return name
 
     @model_validator(mode="after")
     def _is_served_or_local(self) -> Self:

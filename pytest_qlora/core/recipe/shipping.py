@@ -1,11 +1,10 @@
 """Tables about how the adapter ships."""
 
-import re
 from typing import Any, Literal, Self
-from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from pytest_qlora.core.recipe.endpoint import KeyVariable, Url
 from pytest_qlora.core.recipe.table import Table
 
 MergeInto = Literal["dequantized", "original", "quantized"]
@@ -42,9 +41,9 @@ class ServingTable(Table):
     enable_embedding_modules: bool = False
     """This and `max_lora_rank` are vLLM's own settings, with its defaults."""
 
-    url: str | None = None
+    url: Url | None = None
     model: str | None = None
-    api_key_env: str | None = None
+    api_key_env: KeyVariable | None = None
     request: dict[str, Any] = Field(default_factory=dict)
     """Further fields of each request's body."""
     concurrency: PositiveInt = 4
@@ -52,24 +51,6 @@ class ServingTable(Table):
     """The most rows of one cohort that are sent."""
     timeout_seconds: PositiveFloat = 120
     retries: NonNegativeInt = 3
-
-    @field_validator("url")
-    @classmethod
-    def _is_plain(cls, url: str) -> str:
-        parts = urlsplit(url)
-        if parts.username or parts.password or parts.query or parts.fragment:
-            raise ValueError("goes into receipts, so it may hold no password or query; use api_key_env for a key")
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError('should be like "http://localhost:8000/v1"')
-        root = url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
-        return root if parts.path.strip("/") else f"{root}/v1"
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _is_a_variable(cls, name: str) -> str:
-        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
-            raise ValueError("is the name of an environment variable in capitals, never the key itself")
-        return name
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
