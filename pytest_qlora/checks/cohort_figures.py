@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from pytest_qlora.core.evidence.cohorts import Answer, CohortScores
-from pytest_qlora.core.text import count, excerpt
+from pytest_qlora.core.text import count, excerpt, signed
 from pytest_qlora.stats.calibration import calibration_error
 from pytest_qlora.stats.paired import Paired
 
@@ -76,7 +76,7 @@ def slice_table(cohort: CohortScores) -> tuple[dict[str, Any], list[str]]:
         low, high = found["interval"]
         lines.append(
             f"{label:<{width}} {found['rows']:>6,} {found['base']:>6.3f} {found['adapter']:>8.3f}  "
-            f"{found['delta']:+.3f} ({low:+.3f} to {high:+.3f})"
+            f"{signed(found['delta'], low, high)}"
         )
     if len(figures) > len(shown):
         lines.append(f"and {count(len(figures) - len(shown), 'more slice')} in the receipt")

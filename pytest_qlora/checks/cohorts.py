@@ -6,7 +6,7 @@ from pytest_qlora.checks.cohort_figures import paired_scores, scorer_figures, sl
 from pytest_qlora.checks.recording import check, refuse_negative
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.cohorts import Answer, CohortScores, Pair
-from pytest_qlora.core.text import count, excerpt, some_of
+from pytest_qlora.core.text import count, excerpt, signed, some_of
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.stats.paired import MOST_ROWS
 
@@ -86,7 +86,7 @@ def _breached_slices(cohort: CohortScores, limit: float) -> list[Violation]:
         if part.held_out and (scores := paired_scores(part)).mean < -limit:
             low, high = scores.interval(1 - 0.05 / len(slices))
             if high < -limit:
-                message = f"{scores.mean:+.3f} ({low:+.3f} to {high:+.3f}) on {part.name}"
+                message = f"{signed(scores.mean, low, high)} on {part.name}"
                 message += f" over {count(len(part.held_out), 'row')}; the loss may be at most {limit:g}"
                 found.append(Violation(code="regression.slice_breach", message=message))
     return found
@@ -120,7 +120,7 @@ def _judge(verdict: Verdict, cohort: CohortScores, limit: float, family: str, br
     rows = count(len(pairs), "row") + f" in {count(len(scores.clusters), 'group')}" * (scores.method == "clustered")
     figures, note = scorer_figures(cohort)
     verdict.summary = (
-        f"{scores.mean:+.3f} ({low:+.3f} to {high:+.3f}) on {cohort.name}, "
+        f"{signed(scores.mean, low, high)} on {cohort.name}, "
         f"from {cohort.base_score:.3f} to {cohort.adapter_score:.3f} over {rows}{note}; {rule}"
     )
     verdict.figures = {

@@ -9,7 +9,7 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.preference import Judged, JudgedMatchup, Mark, Matchup, Reviewed, Sheet, SheetItem
 from pytest_qlora.core.text import count, excerpt
 from pytest_qlora.core.verdict import Verdict, Violation
-from pytest_qlora.stats.weighted import weighted_mean_interval
+from pytest_qlora.stats.bounded import bounded_mean_interval
 
 Span = tuple[float, float]
 """The least and the most that a score can be. They differ where a verdict is missing."""
@@ -22,8 +22,8 @@ _SHOWN = 3
 
 def _estimate(spans: Sequence[Span], weights: Sequence[float], bounds: Span) -> tuple[float, float, float]:
     """The mean and its interval. What is missing counts as the worst at the low end and as the best at the high end."""
-    low = weighted_mean_interval([least for least, _ in spans], weights, *bounds)[0]
-    high = weighted_mean_interval([most for _, most in spans], weights, *bounds)[1]
+    low = bounded_mean_interval([least for least, _ in spans], *bounds, weights=weights)[0]
+    high = bounded_mean_interval([most for _, most in spans], *bounds, weights=weights)[1]
     return fmean([fmean(span) for span in spans], weights), low, high
 
 
@@ -90,7 +90,7 @@ def judge_prefers(judge: Judged, *, win_rate_at_least: float) -> Verdict:
         message = verdict.summary + why * (by_position == len(asked))
         verdict.violations.append(Violation(code="judge.win_rate", message=message))
     elif low < win_rate_at_least:
-        hopeful = weighted_mean_interval([most for _, most in spans], [1] * len(spans), 0, 1)[0]
+        hopeful = bounded_mean_interval([most for _, most in spans], 0, 1)[0]
         if unreadable and (hopeful >= win_rate_at_least or unreadable > replies / 2):
             fix = "use a stronger judge, or raise judge.max_tokens"
             verdict.doubt = Violation(code="judge.unreadable", message=f"{verdict.summary}; {fix}")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from pytest_qlora.core.text import count
+from pytest_qlora.core.text import count, signed
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.stats.paired import Paired
 
@@ -28,7 +28,7 @@ def compare_scores(
         return
     scores = Paired(judged, shipped, score_range)
     low, high = scores.interval()
-    line = f"{scores.mean:+.3f} ({low:+.3f} to {high:+.3f}) against the judged candidate on {cohort}"
+    line = f"{signed(scores.mean, low, high)} against the judged candidate on {cohort}"
     line += f", over {count(len(judged), 'row')}"
     verdict.details.append(line)
     figures = {"rows": len(judged), "delta": scores.mean, "interval": [low, high]}

@@ -1,6 +1,7 @@
 """What a recipe leaves unsaid, filled in to suit the device."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pytest_qlora.core.recipe import Dtype, Recipe
@@ -48,6 +49,11 @@ def training_settings(recipe: Recipe, device: DeviceKind, dtype: Dtype) -> dict[
         settings |= {"use_cpu": True, "fp16": False, "dataloader_pin_memory": False}
         settings.pop("tf32", None)
     return settings
+
+
+def answers_only(training: Mapping[str, Any]) -> bool:
+    """Whether prompts are left out of the loss."""
+    return bool(training.get("completion_only_loss", True) or training.get("assistant_only_loss", False))
 
 
 def total_steps(training: dict[str, Any], rows: float) -> int | None:

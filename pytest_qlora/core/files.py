@@ -1,11 +1,12 @@
 """Hashing and atomic writes."""
 
+import codecs
 import hashlib
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,6 +29,16 @@ def text_digest(text: str) -> str:
 def json_digest(value: object) -> str:
     """SHA-256 of a canonical JSON form."""
     return text_digest(json.dumps(value, sort_keys=True, separators=(",", ":")))
+
+
+def change_signature(files: Iterable[Path]) -> list[object]:
+    """Differs once a file has been written to. Unlike a modification time, a change time cannot be set back."""
+    return [(str(file), s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files for s in [file.stat()]]
+
+
+def decode_text(raw: bytes) -> str:
+    """UTF-8, or what Windows editors save: that with a byte-order mark, or UTF-16."""
+    return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
 
 
 def _beside(path: Path) -> Path:

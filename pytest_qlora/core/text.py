@@ -9,6 +9,10 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def signed(change: float, low: float, high: float) -> str:
+    return f"{change:+.3f} ({low:+.3f} to {high:+.3f})"
+
+
 def some_of(items: Iterable[str], most: int = 3) -> str:
     """The first few items, with a count of the rest."""
     listed = list(items)

@@ -5,13 +5,13 @@ import tomllib
 from pathlib import Path
 
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.files import decode_text
 
 
 def read_lock(file: Path) -> dict[str, list[str]]:
     """Versions by package, from a pinned requirements file, uv.lock, poetry.lock, pdm.lock or pylock.toml."""
     try:
-        raw = file.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = decode_text(file.read_bytes())
     except (OSError, UnicodeDecodeError) as error:
         raise BadInput(f"cannot read the lock {file.name}: {getattr(error, 'strerror', error)}") from None
     try:

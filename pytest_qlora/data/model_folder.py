@@ -26,7 +26,12 @@ def read_settings(file: Path) -> dict[str, Any]:
 def declared_stop_tokens(folder: Path) -> list[int]:
     """Where plain `generate` stops: the generation config's end tokens or, with no such file, the config's."""
     file = folder / "generation_config.json"
-    settings = read_settings(file if file.is_file() else folder / "config.json")
+    return end_tokens(file if file.is_file() else folder / "config.json")
+
+
+def end_tokens(file: Path) -> list[int]:
+    """Those that a config or a generation config names."""
+    settings = read_settings(file)
     ids = settings.get("eos_token_id")
     if ids is None:
         ids = (settings.get("text_config") or {}).get("eos_token_id")

@@ -1,9 +1,7 @@
 """What a tokenizer and its template do to a row, and how to show it. Shared by the audit and the label masks."""
 
-import json
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ from pytest_qlora.core.evidence.data import ShownRow, Tally
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import excerpt
 from pytest_qlora.data.encoding import IGNORED, Tokenized
+from pytest_qlora.data.model_folder import end_tokens
 from pytest_qlora.data.personal import mask
 from pytest_qlora.data.templating import RenderedAnswer, probe_text, template_source
 
@@ -23,17 +22,9 @@ _SHOWN_CHARACTERS = 240
 
 def reloaded_stop_tokens(base: Path, adapter: Path | None, tokenizer_eos: int | None) -> list[int]:
     """`generate` reads its stop tokens from the generation config. The tokenizer's EOS counts only without one."""
-    declared = _eos(base / "generation_config.json") or _eos(base / "config.json")
-    declared += _eos(adapter / "generation_config.json") if adapter else []
+    declared = end_tokens(base / "generation_config.json") or end_tokens(base / "config.json")
+    declared += end_tokens(adapter / "generation_config.json") if adapter else []
     return sorted(set(declared or ([] if tokenizer_eos is None else [tokenizer_eos])))
-
-
-def _eos(file: Path) -> list[int]:
-    with suppress(OSError, ValueError, AttributeError, TypeError):
-        config = json.loads(file.read_bytes())
-        ids = config.get("eos_token_id", config.get("text_config", {}).get("eos_token_id"))
-        return [ids] if isinstance(ids, int) else list(ids)
-    return []
 
 
 def stop_position(ids: Sequence[int], span: tuple[int, int], stops: Collection[int]) -> int | None:

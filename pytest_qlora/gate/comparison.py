@@ -49,8 +49,7 @@ def item_name(item: Planned) -> str:
 
 
 def candidate_scores(run: Predicate) -> dict[str, CohortScores]:
-    keys = {j.cohort: j.evidence for r in run.results if not r.control for j in r.judgements if j.cohort is not None}
-    return {name: CohortScores.model_validate(run.evidence[key].data) for name, key in keys.items()}
+    return {name: CohortScores.model_validate(found.data) for name, found in run.cohort_evidence().items()}
 
 
 def flattened(value: Any, prefix: str = "") -> dict[str, Any]:

@@ -74,6 +74,11 @@ class Predicate(Run):
     checksum: str = ""
     """SHA-256 of the rest of the statement as canonical JSON. It shows damage and edits; only a signature shows who."""
 
+    def cohort_evidence(self) -> dict[str, Evidence]:
+        """The candidate's scores, by cohort."""
+        judged = (judgement for result in self.results if not result.control for judgement in result.judgements)
+        return {judgement.cohort: self.evidence[judgement.evidence] for judgement in judged if judgement.cohort}
+
 
 class Receipt(Frozen):
     model_config = ConfigDict(validate_by_name=True)

@@ -14,7 +14,7 @@ from pytest_qlora.core.text import count, nearest, printable
 from pytest_qlora.harness.markers import contract_name, controls_of, marker_problems, plan_of
 from pytest_qlora.harness.state import STATE, asks_for_a_gpu, is_xdist_worker, overrides, uncaptured
 from pytest_qlora.harness.survey import uncollected
-from pytest_qlora.measure.environment import installed_gpus
+from pytest_qlora.measure.gpus import installed_gpus
 from pytest_qlora.measure.lab import Lab, workers_for
 from pytest_qlora.measure.progress import ProgressLine
 from pytest_qlora.measure.validation import open_lab

@@ -11,7 +11,7 @@ import pytest
 from pytest_qlora.core.places import OUTPUT_FOLDER
 from pytest_qlora.harness.exchange import Exchange
 from pytest_qlora.harness.state import STATE
-from pytest_qlora.measure.gpus import installed_cards, visible_gpus
+from pytest_qlora.measure.gpus import installed_gpus, visible_gpus
 from pytest_qlora.measure.sharing import Relay, SharingWorkers
 
 
@@ -100,7 +100,7 @@ class Worker:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Any:
         if any(item.get_closest_marker("contract") for item in items) and len(gpus := visible_gpus()) > 1:
             self.environment.setenv("CUDA_VISIBLE_DEVICES", gpus[self.place % len(gpus)])
-            self.first_gpu = gpus[0] if len(set(installed_cards())) <= 1 else None
+            self.first_gpu = gpus[0] if len({gpu.name for gpu in installed_gpus()}) <= 1 else None
         yield
         if (lab := self.state.lab) and (self.relay or self.first_gpu):
             lab.workers = SharingWorkers(lab.workers, like_gpu=self.first_gpu, relay=self.relay, output=lab.output)

@@ -102,7 +102,7 @@ def _masks_job(lab: Lab, fault: object) -> MasksJob:
     rows = lab.training_rows
     if isinstance(fault, UnmaskedPrompts):
         rows = [row for row in rows if not row.is_text]
-        if not rows or not (training.get("completion_only_loss", True) or training.get("assistant_only_loss")):
+        if not rows or not defaults.answers_only(training):
             raise NotApplicable("the recipe trains on whole rows, so there is no prompt to unmask")
     plant = "unmask" if isinstance(fault, UnmaskedPrompts) else "mask the stop"
     planted = {"plant": plant, "rows": lab.pin(sample_of(rows, _CONTROL_ROWS)), "label": f"{job.label} (control)"}

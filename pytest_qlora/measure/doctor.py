@@ -12,7 +12,8 @@ from pytest_qlora.core.jobs.explain import StackJob
 from pytest_qlora.core.recipe import Recipe
 from pytest_qlora.data.lock_file import read_lock
 from pytest_qlora.faults import Fault, OtherLock
-from pytest_qlora.measure.environment import installed_gpus, library_versions, measured_settings
+from pytest_qlora.measure.environment import library_versions, measured_settings
+from pytest_qlora.measure.gpus import installed_gpus
 from pytest_qlora.measure.workers import Workers
 
 
@@ -30,7 +31,7 @@ def examine(workers: Workers, recipe: Recipe | None, lock: Path | None, fault: F
         others = _other_processes(workers.machine.uuid)
     return Installation(
         stack=stack,
-        driver=next((gpu.split()[-1] for gpu in installed_gpus()), None),
+        driver=next((gpu.driver for gpu in installed_gpus()), None),
         wants_4bit=bool(quantization.get("load_in_4bit")),
         wants_int8=bool(quantization.get("load_in_8bit")),
         wants_gpu=bool(recipe and recipe.target.gpu),

@@ -8,9 +8,9 @@ from importlib import metadata
 from pathlib import Path
 
 import psutil
-import pynvml
 
 from pytest_qlora.core.files import file_digest, json_digest
+from pytest_qlora.measure.gpus import installed_gpus
 
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "trl", "accelerate", "datasets", "tokenizers")
 _OPTIONAL = ("safetensors", "numpy", "jinja2", "triton", "kernels", "flash-attn", "liger-kernel", "pytest-qlora")
@@ -32,17 +32,6 @@ def worker_source_digest() -> str:
     package = Path(__file__).parents[1]
     files = sorted(file for layer in ("core", "data", "worker") for file in (package / layer).rglob("*.py"))
     return json_digest([file_digest(file) for file in files])
-
-
-@functools.cache
-def installed_gpus() -> list[str]:
-    """Each NVIDIA card's id, with the driver's version. Whether torch can use one is a worker's question."""
-    try:
-        pynvml.nvmlInit()
-        cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        return [f"{pynvml.nvmlDeviceGetUUID(card)} {pynvml.nvmlSystemGetDriverVersion()}" for card in cards]
-    except pynvml.NVMLError:
-        return []
 
 
 def worker_environment(*, expandable_segments: bool | None, hub_kernels: bool) -> dict[str, str]:

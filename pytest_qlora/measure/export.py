@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.exchange import read_entry, write_entry
-from pytest_qlora.core.files import file_digest, json_digest
+from pytest_qlora.core.files import change_signature, file_digest, json_digest
 from pytest_qlora.core.frozen import Frozen
 from pytest_qlora.core.jobs.job import ModelSpec, Pinned
 from pytest_qlora.core.jobs.merge import MergeJob
@@ -76,12 +76,8 @@ def _refuse_unloadable(folder: Path, name: str) -> None:
 
 
 def _digests(lab: Lab, folder: Path) -> dict[str, str]:
-    """Hashed again whenever a file's change time has moved, which, unlike a modification time, cannot be set back."""
     files = sorted(file for file in folder.iterdir() if file.is_file())
-    signature = [
-        (str(file), s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files for s in [file.stat()]
-    ]
-    entry = lab.workers.cache / "bases" / json_digest(["export", signature])
+    entry = lab.workers.cache / "bases" / json_digest(["export", change_signature(files)])
     known = None if lab.workers.fresh_since else read_entry(entry, _Digests)
     if known is None:
         with ThreadPoolExecutor(8) as pool:

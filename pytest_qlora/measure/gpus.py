@@ -1,16 +1,26 @@
 """Which GPUs a run may use. The entry point calls this, so it imports as little as it can."""
 
+import functools
 import os
+from typing import NamedTuple
 
 
-def installed_cards() -> list[str]:
-    """The name of each NVIDIA card."""
+class Gpu(NamedTuple):
+    name: str
+    uuid: str
+    driver: str
+
+
+@functools.cache
+def installed_gpus() -> list[Gpu]:
+    """Each NVIDIA card. Whether torch can use one is a worker's question."""
     import pynvml
 
     try:
         pynvml.nvmlInit()
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-        return [str(pynvml.nvmlDeviceGetName(handle)) for handle in handles]
+        cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        driver = str(pynvml.nvmlSystemGetDriverVersion())
+        return [Gpu(str(pynvml.nvmlDeviceGetName(card)), str(pynvml.nvmlDeviceGetUUID(card)), driver) for card in cards]
     except pynvml.NVMLError:
         return []
 
@@ -18,6 +28,6 @@ def installed_cards() -> list[str]:
 def visible_gpus() -> list[str]:
     """As CUDA_VISIBLE_DEVICES names them. For CUDA, the list ends at the first entry that is none, such as -1."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return [str(index) for index in range(len(installed_cards()))]
+        return [str(index) for index in range(len(installed_gpus()))]
     names = [name.strip() for name in listed.split(",")]
     return names[: next((at for at, name in enumerate(names) if not name or name.startswith("-")), None)]

@@ -11,7 +11,7 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.machine import Machine
 from pytest_qlora.core.evidence.package import BaseIdentity
 from pytest_qlora.core.exchange import read_entry, write_entry
-from pytest_qlora.core.files import file_digest, json_digest, text_digest, write_atomically
+from pytest_qlora.core.files import change_signature, file_digest, json_digest, text_digest, write_atomically
 from pytest_qlora.core.jobs.job import ModelSpec, Pinned, PinnedRows, TrainerSpec, UserFunction
 from pytest_qlora.core.places import OUTPUT_FOLDER
 from pytest_qlora.core.recipe import CohortTable, Dtype, Recipe
@@ -76,9 +76,7 @@ class Lab:
 
     @cached_property
     def base(self) -> BaseIdentity:
-        # Hashing 15 GB on every run would be felt. Unlike a modification time, a change time cannot be set back.
-        stats = [(str(file), file.stat()) for file in weight_files(self.base_folder)]
-        signature = [(name, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
+        signature = change_signature(weight_files(self.base_folder))  # Hashing 15 GB on every run would be felt.
         model = self.recipe.base.model
         name, revision = self.hub_reference or (Path(model).name if Path(model).is_absolute() else model, None)
         entry = self.workers.cache / "bases" / json_digest([signature, name, revision])
@@ -91,26 +89,35 @@ class Lab:
 
     @cached_property
     def model(self) -> ModelSpec:
-        base, folder = self.recipe.base, self.base_folder
+        return self.model_on(self.machine.kind, self.dtype, self.base_folder, self.base.weights_fingerprint)
+
+    @cached_property
+    def trainer(self) -> TrainerSpec:
+        return self.trainer_on(self.machine.kind, self.dtype)
+
+    def model_on(self, device: defaults.DeviceKind, dtype: Dtype, folder: Path, weights: str | None) -> ModelSpec:
+        """`weights` is their fingerprint; None for a plan, which reads none."""
+        base = self.recipe.base
         names = [*CONFIG_FILES, *TOKENIZER_FILES, *(file.name for file in folder.glob("*.py"))]
         small = {name: file_digest(folder / name) for name in names if (folder / name).is_file()}
         return ModelSpec(
-            folder=Pinned(path=folder, digest=json_digest([self.base.weights_fingerprint, small])),
-            device=self.machine.kind,
-            dtype=self.dtype,
-            quantization=defaults.quantization_settings(self.recipe, self.dtype),
+            folder=Pinned(path=folder, digest=json_digest([weights, small])),
+            device=device,
+            dtype=dtype,
+            quantization=defaults.quantization_settings(self.recipe, dtype),
             attn_implementation=base.attn_implementation,
             trust_remote_code=base.trust_remote_code,
             use_kernels=base.use_kernels,
         )
 
-    @cached_property
-    def trainer(self) -> TrainerSpec:
+    def trainer_on(self, device: defaults.DeviceKind, dtype: Dtype) -> TrainerSpec:
         recipe = self.recipe
         if recipe.lora is None:
             raise BadInput(f"{recipe.file.name} has no [lora] table, which this measurement needs")
-        training = defaults.training_settings(recipe, self.machine.kind, self.dtype)
+        training = defaults.training_settings(recipe, device, dtype)
         template = training.get("chat_template_path")
+        if template and not recipe.path(template).is_file():
+            raise BadInput(f"training.chat_template_path: no such file: {template}")
         return TrainerSpec(
             build=self.function(recipe.trainer.build) if recipe.trainer else default_trainer(),
             lora=defaults.lora_settings(recipe),

@@ -11,15 +11,14 @@ from pytest_qlora.core.cards import CARDS, CONTEXT_BYTES, Architecture, Card, fi
 from pytest_qlora.core.errors import BadInput, BadRecipe, NotApplicable, QloraError
 from pytest_qlora.core.evidence.memory import PhasePeak
 from pytest_qlora.core.evidence.plan import Advice, Grid, PredictedPeak, Prediction, Preflight, ShapeBudget, highest
-from pytest_qlora.core.files import file_digest, json_digest
 from pytest_qlora.core.jobs.describe import LibraryTablesJob
-from pytest_qlora.core.jobs.job import Job, ModelSpec, Pinned, PinnedRows, TrainerSpec
+from pytest_qlora.core.jobs.job import Job, PinnedRows
 from pytest_qlora.core.jobs.plan import AdviceJob, GridJob, PredictJob, Run
 from pytest_qlora.core.recipe import LIBRARY_TABLES, Recipe
 from pytest_qlora.core.units import GiB
-from pytest_qlora.data.base_files import CONFIG_FILES, TOKENIZER_FILES, find_base, has_tokenizer
+from pytest_qlora.data.base_files import find_base, has_tokenizer
 from pytest_qlora.faults import Fault, NominalCapacity
-from pytest_qlora.measure.environment import installed_gpus
+from pytest_qlora.measure.gpus import installed_gpus
 from pytest_qlora.measure.lab import Lab, default_trainer
 from pytest_qlora.measure.workers import Workers
 
@@ -50,29 +49,10 @@ class Planner:
         if recipe.lora is None:
             raise BadInput(f"{recipe.file.name} has no [lora] table, which a plan needs")
         folder = find_base(base.model, base.revision, recipe.root, weights=False, code=base.trust_remote_code)
-        names = [*CONFIG_FILES, *TOKENIZER_FILES, *(file.name for file in folder.glob("*.py"))]
-        digests = {name: file_digest(folder / name) for name in names if (folder / name).is_file()}
         dtype = defaults.model_dtype(recipe, "cuda", bf16=True)
-        training = defaults.training_settings(recipe, "cuda", dtype)
-        template = training.get("chat_template_path")
-        if template and not recipe.path(template).is_file():
-            raise BadInput(f"training.chat_template_path: no such file: {template}")
         return Run(
-            model=ModelSpec(
-                folder=Pinned(path=folder, digest=json_digest(digests)),
-                device="cuda",
-                dtype=dtype,
-                quantization=defaults.quantization_settings(recipe, dtype),
-                attn_implementation=base.attn_implementation,
-                trust_remote_code=base.trust_remote_code,
-                use_kernels=base.use_kernels,
-            ),
-            trainer=TrainerSpec(
-                build=self.lab.function(recipe.trainer.build) if recipe.trainer else default_trainer(),
-                lora=defaults.lora_settings(recipe),
-                training=training,
-                chat_template=recipe.path(template).read_text("utf-8") if template else None,
-            ),
+            model=self.lab.model_on("cuda", dtype, folder, None),
+            trainer=self.lab.trainer_on("cuda", dtype),
             architecture=self.target.architecture,
             expandable_segments="expandable_segments:True" in self._allocator_options,
         )

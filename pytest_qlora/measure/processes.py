@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from pytest_qlora.core.exchange import LOG
-from pytest_qlora.measure.environment import installed_gpus
+from pytest_qlora.measure.gpus import installed_gpus
 
 # -P keeps the working directory off the path, where a folder called `datasets` would shadow the library.
 _PYTHON = (sys.executable, "-P", "-m")

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from pytest_qlora.core.text import signed
 from pytest_qlora.core.units import format_size
 from pytest_qlora.gate.comparison import Comparison
-from pytest_qlora.report.views import signed
 
 
 def comparison_lines(comparison: Comparison) -> Iterator[str]:

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from pytest_qlora.core.text import count, printable
+from pytest_qlora.core.text import count, printable, signed
 from pytest_qlora.core.units import format_size
 from pytest_qlora.gate.comparison import Comparison, flattened
 from pytest_qlora.gate.receipt import Predicate, Receipt
@@ -37,7 +37,7 @@ def page(receipt: Receipt, promoted: Comparison | None = None) -> str:
         run=run,
         headline=views.headline(run),
         measured_on=views.measured_on(run),
-        signed=views.signed,
+        signed=signed,
         cases=views.cases(run),
         cohorts=cohorts,
         forest=charts.forest_scale(cohorts),
@@ -56,9 +56,9 @@ def page(receipt: Receipt, promoted: Comparison | None = None) -> str:
 
 def _rows(run: Predicate) -> list[list[Any]]:
     """In the order that rows.js unpacks them."""
-    keys = {j.cohort: j.evidence for r in run.results if not r.control for j in r.judgements if j.cohort is not None}
+    scored = run.cohort_evidence()
     # A slice's rows are its cohort's too.
-    names = [name for name in keys if name in run.cohorts or name.rpartition("[")[0] not in keys]
+    names = [name for name in scored if name in run.cohorts or name.rpartition("[")[0] not in scored]
     return [
         [
             name,
@@ -69,7 +69,7 @@ def _rows(run: Predicate) -> list[list[Any]]:
             *([pair[side]["score"], pair[side]["text"], pair[side]["truncated"]] for side in ("base", "adapter")),
         ]
         for name in names
-        for pair in run.evidence[keys[name]].data["pairs"]
+        for pair in scored[name].data["pairs"]
     ]
 
 

@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 
-from pytest_qlora.core.text import count, printable
+from pytest_qlora.core.text import count, printable, signed
 from pytest_qlora.gate.comparison import Comparison
 from pytest_qlora.gate.receipt import Receipt
-from pytest_qlora.report.views import cases, cohort_rows, headline, measured_on, signed
+from pytest_qlora.report.views import cases, cohort_rows, headline, measured_on
 
 _LONGEST = 500
 _MOST_ROWS = 60

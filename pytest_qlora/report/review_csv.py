@@ -1,6 +1,5 @@
 """A review sheet as CSV, and the verdicts in one that comes back."""
 
-import codecs
 import csv
 import io
 import unicodedata
@@ -8,7 +7,9 @@ from pathlib import Path
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.preference import Mark, Marks, Sheet
+from pytest_qlora.core.files import decode_text
 from pytest_qlora.core.text import count, excerpt
+from pytest_qlora.report.tabular import inert
 
 _A_IS = {"better": "better", "tie": "tie", "worse": "worse", "a": "better", "b": "worse"}
 _PROBLEMS_SHOWN = 10
@@ -28,18 +29,12 @@ def visible(text: str) -> str:
     )
 
 
-def _inert(text: str) -> str:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe stands before it."""
-    shown = visible(text)
-    return f"'{shown}" if unicodedata.normalize("NFKC", shown).lstrip().startswith(tuple("=+-@")) else shown
-
-
 def sheet_csv(sheet: Sheet) -> str:
     out = io.StringIO()
     writer, to_fill = csv.writer(out, quoting=csv.QUOTE_ALL), ["a_is", *rating_columns(sheet), "note"]
     writer.writerow(["sheet", "item", "prompt", "reference", "answer_a", "answer_b", *to_fill])
     for number, item in enumerate(sheet.items, start=1):
-        texts = map(_inert, (item.prompt, item.reference or "", *item.shown))
+        texts = (inert(visible(text)) for text in (item.prompt, item.reference or "", *item.shown))
         writer.writerow([sheet.id, number, *texts, *[""] * len(to_fill)])
     return "\ufeff" + out.getvalue()  # Excel reads UTF-8 only after this mark.
 
@@ -95,7 +90,7 @@ def _rows(file: Path, needed: list[str]) -> list[dict[str, str]]:
     if raw.startswith(b"PK\x03\x04"):
         raise BadInput(f"{file.name} is a workbook; save it as CSV")
     try:
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = decode_text(raw)
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))

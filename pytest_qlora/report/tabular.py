@@ -2,6 +2,7 @@
 
 import csv
 import io
+import unicodedata
 
 from pytest_qlora.core.text import printable
 from pytest_qlora.data.adapter_files import WEIGHTS
@@ -20,11 +21,13 @@ def cohorts_csv(receipt: Receipt) -> str:
     return text.getvalue()
 
 
+def inert(text: str) -> str:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe stands before it."""
+    return f"'{text}" if unicodedata.normalize("NFKC", text).lstrip().startswith(tuple("=+-@")) else text
+
+
 def _cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    if not isinstance(value, str):
-        return value
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    return inert(printable(value)) if isinstance(value, str) else value
 
 
 def suite_properties(receipt: Receipt) -> dict[str, str]:

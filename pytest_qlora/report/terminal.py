@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from pytest_qlora.core.text import count
+from pytest_qlora.core.text import count, signed
 from pytest_qlora.gate.comparison import Comparison
 from pytest_qlora.gate.receipt import Predicate
 from pytest_qlora.gate.results import Result
-from pytest_qlora.report.views import measured_on, signed
+from pytest_qlora.report.views import measured_on
 
 _TABLES = ("leaves_reserve", "justifies_rank")
 """Checks whose details are worth showing even when they hold."""

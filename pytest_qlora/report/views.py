@@ -110,7 +110,3 @@ def measured_on(run: Predicate) -> str:
     devices = dict.fromkeys(environment.device.name for environment in (run.environment, *run.other_environments))
     target = run.environment.target.name
     return f"Measured on {' and '.join(devices)}" + f", for {target}" * (target not in devices)
-
-
-def signed(delta: float, low: float, high: float) -> str:
-    return f"{delta:+.3f} ({low:+.3f} to {high:+.3f})"

@@ -16,27 +16,38 @@ _LOG_STEP = 0.05
 
 
 def bounded_mean_interval(
-    values: Sequence[float], lowest: float, highest: float, confidence: float = 0.95, *, copies: float = 1
+    values: Sequence[float],
+    lowest: float,
+    highest: float,
+    confidence: float = 0.95,
+    *,
+    weights: Sequence[float] | None = None,
+    copies: float = 1,
 ) -> tuple[float, float]:
-    """`copies` counts each value that many times, to ask what a larger sample would show."""
+    """Each value is one independent observation, whatever its weight: a cluster's size, or a stratum's share.
+
+    `copies` counts each value that many times, to ask what a larger sample would show.
+    """
     span, tail = highest - lowest, (1 - confidence) / 2
     unit = np.clip((np.asarray(values, dtype=float) - lowest) / span, 0, 1)
-    return lowest + span * _lower(unit, copies, tail), highest - span * _lower(1 - unit, copies, tail)
+    sizes = np.ones_like(unit) if weights is None else np.asarray(weights, dtype=float)
+    return lowest + span * _lower(unit, sizes, copies, tail), highest - span * _lower(1 - unit, sizes, copies, tail)
 
 
-def _lower(unit: NDArray[np.float64], copies: float, tail: float) -> float:
+def _lower(unit: NDArray[np.float64], sizes: NDArray[np.float64], copies: float, tail: float) -> float:
     if len(unit) > _BINS:  # Rounding down keeps the bound safe, and its cost independent of the sample's size.
         unit = np.floor(unit * _BINS) / _BINS
-    points, counts = np.unique(unit, return_counts=True)
-    if points[-1] <= 1e-9:
+    if unit.max() <= 1e-9:
         return 0.0
-    points, weights = np.append(points, 0.0), np.append(counts * copies, 1.0)
-    mean = float(points @ weights / weights.sum())
+    found, counts = np.unique(np.column_stack([unit, sizes]), axis=0, return_counts=True)
+    # The disaster that the sample has not met is as large as the cluster that a random row belongs to.
+    points, weights = np.append(found[:, 0], 0.0), np.append(found[:, 1], sizes @ sizes / sizes.sum())
+    shapes = np.append(counts * copies, 1.0)
 
     def excess(bound: float) -> float:
-        return _chance_below_zero(points - bound, weights) - tail
+        return _chance_below_zero((points - bound) * weights, shapes) - tail
 
-    start = mean * 1e-9
+    start = float(unit.mean()) * 1e-9
     return 0.0 if excess(start) >= 0 else float(brentq(excess, start, float(points.max()), xtol=1e-8))
 
 

@@ -10,7 +10,6 @@ from scipy.special import stdtrit
 
 from pytest_qlora.stats.bounded import bounded_mean_interval
 from pytest_qlora.stats.melded import paired_binary_interval
-from pytest_qlora.stats.weighted import weighted_mean_interval
 
 MOST_ROWS = 100_000
 
@@ -59,7 +58,7 @@ class Paired:
             means, sizes = Paired(before, after, self.score_range), [len(rows) for rows in self.clusters]
             if len(set(sizes)) == 1:
                 return means.interval(confidence, copies=copies)
-            return weighted_mean_interval(means.deltas, sizes, -span, span, confidence, copies=copies)
+            return bounded_mean_interval(means.deltas, -span, span, confidence, weights=sizes, copies=copies)
         if not self.is_pass_fail:
             return bounded_mean_interval(deltas, -span, span, confidence, copies=copies)
         wins, losses = sum(delta > 0 for delta in deltas), sum(delta < 0 for delta in deltas)

@@ -1,7 +1,6 @@
 """Greedy generation and likelihoods, the same for base and adapter."""
 
 import inspect
-import json
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from transformers import GenerationConfig, LogitsProcessor
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.cohorts import Generation
 from pytest_qlora.core.jobs.job import ModelSpec
+from pytest_qlora.data.model_folder import declared_stop_tokens, end_tokens
 from pytest_qlora.worker.attach import attach_adapter, leaves_the_base_alone
 from pytest_qlora.worker.fast.linear import restore
 from pytest_qlora.worker.fast.runner import Runner
@@ -43,7 +43,6 @@ class Engine:
     def __init__(self, spec: ModelSpec, adapter: Path | None, *, fast: bool = False) -> None:
         """`fast` takes the fast path where the model allows. The adapter can then no longer be scaled or merged."""
         self._spec, self._base = spec, load_base(spec).eval()
-        self._own_stop_tokens = self._base.generation_config.eos_token_id
         self._trims_logits = "logits_to_keep" in inspect.signature(self._base.forward).parameters
         self._as_loaded = _structure(self._base)
         self._attach(adapter)
@@ -52,7 +51,9 @@ class Engine:
 
     def _attach(self, adapter: Path | None) -> None:
         self.tokenizer = load_tokenizer(self._spec, adapter)
-        self.stop_tokens = _stop_tokens(self._own_stop_tokens, self.tokenizer, adapter)
+        shipped = end_tokens(adapter / "generation_config.json") if adapter else []
+        declared = {*declared_stop_tokens(self._spec.folder.path), *shipped, self.tokenizer.eos_token_id}
+        self.stop_tokens: list[int] = sorted(declared - {None})
         # Whatever a call leaves unset is filled in from here, so the base's sampling and penalties have to go.
         self._base.generation_config = GenerationConfig(
             do_sample=False, eos_token_id=self.stop_tokens or None, pad_token_id=self.tokenizer.pad_token_id
@@ -166,10 +167,3 @@ def _structure(model: Any) -> list[object]:
     """Differs once a module or a tensor has been added, replaced or written to."""
     modules = [(name, id(module)) for name, module in model.named_modules()]
     return [*modules, *((name, p.data_ptr(), p._version) for name, p in model.named_parameters())]
-
-
-def _stop_tokens(of_the_base: int | list[int] | None, tokenizer: Any, adapter: Path | None) -> list[int]:
-    declared = [of_the_base, tokenizer.eos_token_id]
-    if adapter and (adapter / "generation_config.json").is_file():
-        declared.append(json.loads((adapter / "generation_config.json").read_bytes()).get("eos_token_id"))
-    return sorted({token for ids in declared if ids is not None for token in ([ids] if isinstance(ids, int) else ids)})

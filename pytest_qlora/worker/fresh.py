@@ -2,7 +2,7 @@
 
 import copy
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,6 @@ from pytest_qlora.worker.load import load_base
 from pytest_qlora.worker.trainer import BRIEF, build_trainer, encode_rows, training_tokenizer
 
 _pristine: dict[str, Any] = {}
-
-
-def wants_answers_only(training: Mapping[str, Any]) -> bool:
-    return bool(training.get("completion_only_loss", True) or training.get("assistant_only_loss", False))
 
 
 def fresh_base(spec: ModelSpec) -> Any:

@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from pytest_qlora.core.defaults import answers_only
 from pytest_qlora.core.errors import BadInput, CannotMeasure
 from pytest_qlora.core.evidence.data import LabelMasks, Tally
 from pytest_qlora.core.jobs.training import MasksJob
@@ -23,7 +24,7 @@ from pytest_qlora.data.encoding import IGNORED, BatchEncoder, encode_prompt
 from pytest_qlora.data.matching import Expected, Matcher, packed
 from pytest_qlora.data.supervision import TemplateJudge, note_the_clock, quoted, reloaded_stop_tokens
 from pytest_qlora.worker import progress
-from pytest_qlora.worker.fresh import fresh_trainer, has_rows, wants_answers_only
+from pytest_qlora.worker.fresh import fresh_trainer, has_rows
 from pytest_qlora.worker.load import load_tokenizer
 from pytest_qlora.worker.trainer import training_tokenizer
 
@@ -109,7 +110,7 @@ def _expected(
                 tally.add("text_supervised", row.line)
             if row.answered:
                 _note_the_prompt(row, tokenized.ids, tokenizer, serving, tally)
-            whole = row.is_text or not wants_answers_only(training)
+            whole = row.is_text or not answers_only(training)
             yield Expected(row.line, packed(tokenized.ids), tokenized.answers, whole)
 
 

@@ -8,6 +8,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import Trainer, set_seed
 
+from pytest_qlora.core.defaults import answers_only
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.jobs.job import ModelSpec, PinnedRows, TrainerSpec
 from pytest_qlora.core.rows import Row
@@ -39,8 +40,7 @@ def training_tokenizer(model: ModelSpec, spec: TrainerSpec) -> Any:
 
 
 def encode_rows(rows: Sequence[Row], tokenizer: Any, spec: TrainerSpec) -> list[Encoded]:
-    answers_only = spec.training.get("completion_only_loss", True) or spec.training.get("assistant_only_loss", False)
-    return [encode_row(row, tokenizer, answers_only=answers_only) for row in rows]
+    return [encode_row(row, tokenizer, answers_only=answers_only(spec.training)) for row in rows]
 
 
 def tokenizer_and_lengths(model: ModelSpec, spec: TrainerSpec, rows: PinnedRows | None) -> tuple[Any, list[int]]:

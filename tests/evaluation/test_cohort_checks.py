@@ -14,7 +14,6 @@ from pytest_qlora.measure.cohorts import Sample, groups_of
 from pytest_qlora.stats.bounded import bounded_mean_interval
 from pytest_qlora.stats.calibration import calibration_error
 from pytest_qlora.stats.paired import Paired
-from pytest_qlora.stats.weighted import weighted_mean_interval
 
 
 def cohort(*parts, slice_by=None):
@@ -77,7 +76,9 @@ def test_groups_come_from_a_column_and_from_repeated_prompts():
 
 def test_equal_weights_change_nothing():
     values = [0, 0.5, 1, 1, 1, 0.25]
-    assert weighted_mean_interval(values, [3] * 6, 0, 1) == pytest.approx(bounded_mean_interval(values, 0, 1), abs=1e-6)
+    assert bounded_mean_interval(values, 0, 1, weights=[3] * 6) == pytest.approx(
+        bounded_mean_interval(values, 0, 1), abs=1e-6
+    )
 
 
 @pytest.mark.slow

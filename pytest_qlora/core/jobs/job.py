@@ -1,5 +1,6 @@
 """The base of all jobs, and the parts that many share."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
@@ -46,9 +47,12 @@ class Pinned(Frozen):
 
 
 class PinnedRows(Pinned):
-    def read(self) -> list[Row]:
+    def stream(self) -> Iterator[Row]:
         with self.path.open(encoding="utf-8", newline="\n") as file:
-            return [Row.model_validate_json(line) for line in file]
+            yield from map(Row.model_validate_json, file)
+
+    def read(self) -> list[Row]:
+        return list(self.stream())
 
 
 class UserFunction(Frozen):

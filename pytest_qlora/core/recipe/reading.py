@@ -1,6 +1,5 @@
 """Reading a recipe, and wording what is wrong with its shape."""
 
-import codecs
 import copy
 import tomllib
 from collections.abc import Mapping
@@ -10,16 +9,16 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from pytest_qlora.core.errors import BadInput, BadRecipe
+from pytest_qlora.core.files import decode_text
 from pytest_qlora.core.recipe.tables import Recipe
 from pytest_qlora.core.text import nearest
 
 
 def read_tables(file: Path) -> dict[str, Any]:
-    """The file's tables, unchecked. Takes what Windows editors save: a byte-order mark, or UTF-16."""
+    """The file's tables, unchecked."""
     try:
         raw = file.read_bytes()
-        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+        return tomllib.loads(decode_text(raw))
     except OSError as error:
         raise BadInput(f"cannot read {file}: {error.strerror}") from None
     except UnicodeDecodeError as error:
