@@ -138,6 +138,13 @@ def test_a_gain_within_seed_noise_justifies_nothing():
     assert not checks.justifies_rank(frontier(16, [(8, 10.8, 781, 780, 779), erratic]), on="task", noise=0.01)
 
 
+def test_a_gain_in_one_group_of_rows_justifies_nothing():
+    lucky = [f"group {row // 100}" for row in range(1000)]
+    grouped = frontier(16, [(8, 10.8, 700), (16, 15.6, 800)])
+    assert checks.justifies_rank(grouped, on="task", noise=0.01)
+    assert not checks.justifies_rank(grouped.model_copy(update={"groups": {"task": lucky}}), on="task", noise=0.01)
+
+
 def test_a_poor_middle_rank_does_not_justify_a_high_one():
     arms = [(8, 10.8, 850), (16, 15.6, 700), (64, 19.9, 850)]
     assert codes(checks.justifies_rank(frontier(64, arms), on="task", noise=0.01)) == ["rank.unjustified"]

@@ -82,7 +82,7 @@ def _gain(frontier: Frontier, arm: Arm, lower: Arm, name: str, named: int) -> tu
     """The mean gain and its lower bound. Any of several named cohorts may justify a rank, so they share the error."""
     confidence = 1 - 0.05 / named
     before, after = ([fmean(row) for row in zip(*side.scores[name], strict=True)] for side in (lower, arm))
-    scores = Paired(before, after, frontier.score_ranges.get(name, (0.0, 1.0)))
+    scores = Paired(before, after, frontier.score_ranges.get(name, (0.0, 1.0)), frontier.groups.get(name, ()))
     low = scores.interval(confidence)[0]
     by_seed = [fmean(high) - fmean(base) for base, high in zip(lower.scores[name], arm.scores[name], strict=True)]
     return scores.mean, min(low, lower_bound_over_seeds(by_seed, confidence)) if len(by_seed) > 1 else low

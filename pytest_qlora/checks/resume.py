@@ -42,7 +42,10 @@ def resumes_faithfully(resumed: Resumption, *, within: float) -> Verdict:
     elif [step.learning_rate for step in whole] != [step.learning_rate for step in again]:
         violate("schedule", "the learning rate schedule is not restored; it has to be saved with the optimizer")
     if not resumed.same_start:
-        violate("unseeded_init", "one seed gave two different initial adapters; seed before get_peft_model, not after")
+        violate(
+            "unseeded_init",
+            "one seed gave two different initial adapters; the trainer must not seed anew from the clock",
+        )
     if not resumed.drift <= allowed:
         cause = "" if verdict.violations else "; some state is in no checkpoint, or some randomness is not seeded"
         violate("diverged", verdict.summary + cause)

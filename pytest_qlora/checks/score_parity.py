@@ -14,6 +14,7 @@ def compare_scores(
     cohort: str,
     judged: Sequence[float],
     shipped: Sequence[float],
+    groups: Sequence[str | None],
     score_range: tuple[float, float],
     limit: float,
 ) -> None:
@@ -26,7 +27,7 @@ def compare_scores(
         message = f"the logits or the score are not finite on {count(broken, 'row')} of {cohort}"
         verdict.violations.append(Violation(code="evidence.not_finite", message=message))
         return
-    scores = Paired(judged, shipped, score_range)
+    scores = Paired(judged, shipped, score_range, groups)
     low, high = scores.interval()
     line = f"{signed(scores.mean, low, high)} against the judged candidate on {cohort}"
     line += f", over {count(len(judged), 'row')}"

@@ -47,10 +47,9 @@ def serves_the_tune(served: Served, *, scores_within: float) -> Verdict:
         verdict.violations.append(Violation(code="serving.does_not_stop", message=message))
 
     for name, score_range in served.score_ranges.items():
-        scores = [(e.judged.score, e.score) for e in answered if e.cohort == name and e.score is not None]
-        compare_scores(
-            verdict, "serving", name, [a for a, _ in scores], [b for _, b in scores], score_range, scores_within
-        )
+        scored = [(e.judged.score, e.score, e.group) for e in answered if e.cohort == name and e.score is not None]
+        judged, shipped, groups = zip(*scored, strict=True) if scored else ((), (), ())
+        compare_scores(verdict, "serving", name, judged, shipped, groups, score_range, scores_within)
     if unscored := sorted({exchange.cohort for exchange in served.exchanges} - served.score_ranges.keys()):
         verdict.unverified.append(f"the served model's scores on {some_of(unscored)}: a server gives no likelihoods")
     if verdict.violations or verdict.doubt:

@@ -144,9 +144,8 @@ def _exchange(lab: Lab, item: _Asked, reply: Reply) -> Exchange:
     cohort, value = item.sample.table, None
     if reply.answered and cohort.scorer not in BY_LOGITS:
         generation = Generation(text=reply.text, tokens=[], truncated=reply.truncated)
-        value = score(lab, cohort, [item.row], Completions(generations={0: generation}, batches=[], stop_tokens=[]))[
-            0
-        ].score
+        completions = Completions(generations={0: generation}, batches=[], stop_tokens=[])
+        value = score(lab, cohort, [item.row], completions)[0].score
     return Exchange(
         cohort=item.sample.name,
         line=item.row.line,
@@ -155,4 +154,5 @@ def _exchange(lab: Lab, item: _Asked, reply: Reply) -> Exchange:
         had_room=not item.judged.truncated and len(item.judged.tokens) < cohort.max_new_tokens,
         reply=reply,
         score=value,
+        group=item.pair.group,
     )

@@ -201,8 +201,11 @@ def test_the_command_delivers_only_a_merge_that_holds_and_never_overwrites(lab_f
     assert run("--judge", tmp_path / "model", "--adapter", tmp_path / "other").exit_code == 1
 
 
-def evidence(drift=0.0, kept=1.0, effect=1.0, losses=0, **changes):
-    pairs = [Pair(line=n, prompt="", base=Answer(score=0), adapter=Answer(score=n >= losses)) for n in range(100)]
+def evidence(drift=0.0, kept=1.0, effect=1.0, losses=0, groups=100, **changes):
+    pairs = [
+        Pair(line=n, prompt="", base=Answer(score=0), adapter=Answer(score=n >= losses), group=str(n % groups))
+        for n in range(100)
+    ]
     scores = MergedScores(
         name="task", scorer="exact", pairs=pairs, max_new_tokens=1, batch_size=1, leakage_checked=True, judged=[1] * 100
     )
@@ -228,6 +231,7 @@ def evidence(drift=0.0, kept=1.0, effect=1.0, losses=0, **changes):
         ({"drift": math.nan, "finite": False}, "evidence.not_finite"),
         ({"cohorts": {}}, "evidence.empty"),
         ({"losses": 15}, "merge.inconclusive"),
+        ({"groups": 5}, "merge.inconclusive"),
         ({"losses": 40}, "merge.scores"),
     ],
 )

@@ -286,3 +286,11 @@ def test_limits_on_time(limit, code):
     limits = {"first_token_seconds": 1, "seconds_per_token": 0.5, "tokens_per_second": 5}
     assert codes(checks.serves_in_time(evidence, **limits | limit)) == code
     assert not checks.serves_in_time(served(), **limits)
+
+
+def test_rows_that_share_a_group_count_once():
+    alone = served((100, Reply(text="low")))
+    grouped = [exchange.model_copy(update={"group": str(at % 5)}) for at, exchange in enumerate(alone.exchanges)]
+    assert checks.serves_the_tune(alone, scores_within=0.15)
+    verdict = checks.serves_the_tune(alone.model_copy(update={"exchanges": grouped}), scores_within=0.15)
+    assert verdict.headline.startswith("serving.inconclusive")

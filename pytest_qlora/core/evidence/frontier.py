@@ -25,3 +25,5 @@ class Frontier(Frozen):
     validation_cohorts: list[str]
     """Those scored on validation rows. The others were scored on rows that gate promotion, and only inform."""
     score_ranges: dict[str, tuple[float, float]] = {}
+    groups: dict[str, list[str | None]] = {}
+    """By cohort and row. Rows that share one are not independent."""

@@ -46,6 +46,7 @@ class Exchange(Frozen):
     reply: Reply
     score: float | None
     """None for a row of a likelihood cohort, and where no answer came."""
+    group: str | None = None
 
 
 class Served(Frozen):
