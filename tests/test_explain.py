@@ -60,6 +60,11 @@ def test_the_cost_of_nf4(project, nested, bits):
     assert [held.name for held in base.holdings if held.role == "embedding"] == ["model.embed_tokens.weight"]
 
 
+def test_the_workspace_is_the_largest_layer_dequantized(project):
+    dequantized = 64 * 128 * 4
+    assert dequantized <= judge_base(project)[0].workspace_bytes < 2 * dequantized
+
+
 def test_the_librarys_own_tables_are_explained_too(project):
     project.recipe["quantization"]["bnb_4bit_use_double_quant"] = True
     assert judge_base(project)[1]

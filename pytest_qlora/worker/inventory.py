@@ -6,6 +6,7 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -136,16 +137,26 @@ def _repacked(quantized: list[Any]) -> int:
 
 @torch.no_grad()
 def _workspace(quantized: list[Any], model: Any, trainer: TrainerSpec | None) -> int | None:
-    """The host has no counter that sees inside an operator."""
-    if not quantized or model.device.type != "cuda":
+    if not quantized:
         return None
     layer = max(quantized, key=lambda module: module.in_features * module.out_features)
     tokens = worst_shape(trainer, model.config).tokens if trainer else 1024
     inputs = torch.ones(1, tokens, layer.in_features, dtype=model.dtype, device=model.device)
     layer(inputs)  # The first call also makes cuBLAS's workspace, which is not this layer's.
+    if model.device.type != "cuda":
+        return _host_workspace(layer, inputs)
     torch.cuda.reset_peak_memory_stats()
     at_rest, output = torch.cuda.memory_allocated(), layer(inputs)
     return int(torch.cuda.max_memory_allocated() - at_rest - output.nbytes)
+
+
+def _host_workspace(layer: Any, inputs: Any) -> int:
+    """The host has no peak counter, but the profiler hears of every allocation, inside an operator too."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        output = layer(inputs)
+    events = (event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
+    held = accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return max(0, int(max(held, default=0) - output.nbytes))
 
 
 def _upcast(model: Any, spec: ModelSpec, trainer: TrainerSpec) -> int:

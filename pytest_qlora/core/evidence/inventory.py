@@ -32,7 +32,7 @@ class Inventory(Frozen):
     repacked_modules: int = 0
     """4-bit modules whose weights an evaluation has rewritten into a CPU kernel's layout."""
     workspace_bytes: int | None = None
-    """What the largest quantized layer needs beyond its input and output, at the worst shape. CUDA only."""
+    """What the largest quantized layer needs beyond its input and output, at the worst shape."""
     upcast_bytes: int | None = None
     """What the trainer added by widening frozen parameters; None if the recipe has no [lora]."""
 
