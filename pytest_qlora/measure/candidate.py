@@ -8,7 +8,7 @@ from pytest_qlora.core.defaults import lora_settings
 from pytest_qlora.core.evidence.package import MANIFEST
 from pytest_qlora.core.evidence.training import TrainingLog
 from pytest_qlora.core.files import json_digest
-from pytest_qlora.core.jobs.adapters import PlantJob, TrainJob
+from pytest_qlora.core.jobs.adapters import Padding, PlantJob, TrainJob
 from pytest_qlora.core.jobs.describe import TargetsJob
 from pytest_qlora.core.jobs.job import TrainerSpec
 from pytest_qlora.core.rows import Row
@@ -38,8 +38,8 @@ def candidate_files(lab: Lab, fault: Fault | None) -> Adapter:
     return planted(lab, adapter, _OF_THE_FILES[type(fault)]) if type(fault) in _OF_THE_FILES else adapter
 
 
-def planted(lab: Lab, adapter: Adapter, change: str, **arguments: int) -> Adapter:
-    job = PlantJob(label=f"planting a fault ({change})", adapter=adapter.pinned, change=change, arguments=arguments)
+def planted(lab: Lab, adapter: Adapter, change: str, padding: Padding | None = None) -> Adapter:
+    job = PlantJob(label=f"planting a fault ({change})", adapter=adapter.pinned, change=change, padding=padding)
     lab.workers.measure(job)
     return read_adapter(lab.workers.folder(job))
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pytest_qlora.core.errors import BadInput, CannotMeasure
 from pytest_qlora.core.evidence.frontier import Arm, Frontier
 from pytest_qlora.core.evidence.memory import MemoryTrace
+from pytest_qlora.core.jobs.adapters import Padding
 from pytest_qlora.core.jobs.job import TrainerSpec
 from pytest_qlora.core.rows import Row
 from pytest_qlora.data.adapter_files import Adapter
 from pytest_qlora.faults import Fault, PaddedRank
 from pytest_qlora.measure.candidate import planted, train_briefly
-from pytest_qlora.measure.cohorts import Sample, gate_sample, sample_of, trained_questions, tuned_completions
+from pytest_qlora.measure.cohorts import Sample, gate_sample, groups_of, sample_of, trained_questions, tuned_completions
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.memory import memory_job, target_capacity
 from pytest_qlora.measure.scorers import score
@@ -110,7 +111,7 @@ def rank_frontier(lab: Lab, fault: Fault | None = None) -> Frontier:
     chosen = lab.trainer.lora["r"]
     if isinstance(fault, PaddedRank) and (lower := [rank for rank in trained if rank < arms[-1].rank]):
         chosen = arms[-1].rank
-        padded = [planted(lab, adapter, "pad", rank=chosen) for adapter in trained[lower[-1]]]
+        padded = [planted(lab, adapter, "pad", Padding(model=lab.model, rank=chosen)) for adapter in trained[lower[-1]]]
         scores = arm_scores(lab, [sample for sample in samples if sample.name in validated], padded, "the control")
         arms[-1] = Arm(rank=chosen, peak_bytes=arms[-1].peak_bytes, scores=scores)
     return Frontier(
@@ -119,5 +120,6 @@ def rank_frontier(lab: Lab, fault: Fault | None = None) -> Frontier:
         seeds=_seeds(lab),
         arms=arms,
         validation_cohorts=validated,
+        groups={sample.name: groups_of(sample) for sample in samples},
         score_ranges={name: (table.score_range[0], table.score_range[1]) for name, table in recipe.cohorts.items()},
     )

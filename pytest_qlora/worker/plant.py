@@ -1,17 +1,23 @@
 """Faults planted in a copy of an adapter's files."""
 
+import copy
 import json
 import math
 import shutil
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 import torch
+from peft import LoraConfig
+from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 
 from pytest_qlora.core.files import building
-from pytest_qlora.core.jobs.adapters import Planted, PlantJob
+from pytest_qlora.core.jobs.adapters import Padding, Planted, PlantJob
+from pytest_qlora.core.jobs.job import ModelSpec
 from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, lora_pairs, lora_rank, lora_scaling, read_adapter
+from pytest_qlora.worker.load import hollow_adapted_model
 
 Tensors = dict[str, Any]
 Config = dict[str, Any]
@@ -23,7 +29,10 @@ _SCRAMBLE_GAIN = 4.0
 def plant(job: PlantJob) -> Planted:
     adapter = read_adapter(job.adapter.path)
     config, tensors = dict(adapter.config), load_file(adapter.path / WEIGHTS)
-    _CHANGES[job.change](tensors, config, **job.arguments)
+    if job.padding:
+        _pad(tensors, config, job.padding)
+    else:
+        _CHANGES[job.change](tensors, config)
     with building(job.output) as folder:
         for name in adapter.files.keys() - {CONFIG, WEIGHTS}:
             shutil.copyfile(adapter.path / name, folder / name)
@@ -56,17 +65,25 @@ def _scramble(tensors: Tensors, config: Config) -> None:
         tensors[b] = torch.randn(tensors[b].shape, generator=generator) * gain / math.sqrt(rank)
 
 
-def _pad(tensors: Tensors, config: Config, rank: int) -> None:
+def _pad(tensors: Tensors, config: Config, padding: Padding) -> None:
     """The same update at a higher rank."""
-    before = dict(config)
-    config["r"] = rank
+    before = _layers(padding.model, config)
+    config["r"] = padding.rank
+    after = _layers(padding.model, config)
     for module, a, b in lora_pairs(tensors):
-        old, new = (lora_rank(settings, module) for settings in (before, config))
+        (old, old_scaling), (new, new_scaling) = before[module], after[module]
         experts = tensors[a].shape[0] // old  # Fused experts stack their ranks: A by expert first, B by rank first.
         padded_a = torch.nn.functional.pad(tensors[a].reshape(experts, old, -1), (0, 0, 0, new - old))
-        rescaled_b = tensors[b].float() * lora_scaling(before, module) / lora_scaling(config, module)
         tensors[a] = padded_a.reshape(experts * new, -1)
-        tensors[b] = torch.nn.functional.pad(rescaled_b, (0, experts * (new - old)))
+        tensors[b] = torch.nn.functional.pad(tensors[b].float() * old_scaling / new_scaling, (0, experts * (new - old)))
+
+
+def _layers(base: ModelSpec, config: Config) -> dict[str, tuple[int, float]]:
+    """Each module's rank and scaling. A pattern can name a fused expert's parameter, which its keys leave out."""
+    settings = {field.name: config[field.name] for field in fields(LoraConfig) if field.name in config}
+    model = hollow_adapted_model(base, copy.deepcopy(settings) | {"init_lora_weights": True})
+    layers = ((name, module) for name, module in model.named_modules() if isinstance(module, LoraLayer))
+    return {name: (layer.r["default"], layer.scaling["default"]) for name, layer in layers}
 
 
 def _rename(tensors: Tensors, config: Config) -> None:
@@ -84,11 +101,10 @@ def _misstate(tensors: Tensors, config: Config) -> None:
     config["rank_pattern"] = {name: 2 * rank for name, rank in (config.get("rank_pattern") or {}).items()}
 
 
-_CHANGES: dict[str, Callable[..., None]] = {
+_CHANGES: dict[str, Callable[[Tensors, Config], None]] = {
     "zero": _zero,
     "plain": _keep_plain_lora,
     "scramble": _scramble,
-    "pad": _pad,
     "rename": _rename,
     "poison": _poison,
     "misstate": _misstate,

@@ -1,4 +1,4 @@
-"""Tiny random models of real architectures."""
+"""Tiny models of real architectures."""
 
 from tests.support import tiny
 
@@ -23,12 +23,22 @@ _EXTRA = {
 }
 
 
-def save_random_model(architecture, folder, **changes):
+def _random_model(architecture, **changes):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     config = AutoConfig.for_model(architecture, **_SIZE | _EXTRA.get(architecture, _LLAMA_LIKE) | changes)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return AutoModelForCausalLM.from_config(config)
+
+
+def save_random_model(architecture, folder, **changes):
+    _random_model(architecture, **changes).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_taught_model(architecture, folder):
+    """It knows what the tiny Llama knows."""
+    tiny.teach(_random_model(architecture, initializer_range=0.02, tie_word_embeddings=False), folder)
     return folder

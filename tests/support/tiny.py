@@ -41,7 +41,6 @@ def build(folder):
 
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    words = tokenizer()
     config = LlamaConfig(
         vocab_size=64,
         hidden_size=64,
@@ -53,7 +52,13 @@ def build(folder):
         eos_token_id=1,
         bos_token_id=None,
     )
-    model = LlamaForCausalLM(config)
+    teach(LlamaForCausalLM(config), folder)
+
+
+def teach(model, folder):
+    import torch
+
+    words = tokenizer()
     known = rows("copy", 0, 576) + rows("last", 0, 576)
     # So that the head knows the task's two answers: LoRA cannot teach it a token that it has never given.
     known += [{"prompt": f"copy {word} {other}", "completion": word} for word in ("low", "high") for other in WORDS]

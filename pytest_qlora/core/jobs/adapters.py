@@ -23,6 +23,11 @@ class Planted(Frozen):
     tensors: int
 
 
+class Padding(Frozen):
+    model: ModelSpec
+    rank: int
+
+
 class PlantJob(FolderJob[Planted]):
     """A copy of an adapter, changed by a function of `worker/plant.py`."""
 
@@ -33,4 +38,4 @@ class PlantJob(FolderJob[Planted]):
 
     adapter: Pinned
     change: str
-    arguments: dict[str, int] = {}
+    padding: Padding | None = None
