@@ -62,7 +62,7 @@ WALKS = [
         situations.spreadsheets,
         Run(
             f"qlora data train.csv --base HuggingFaceTB/SmolLM2-135M-Instruct --against test.csv {COLUMNS}",
-            "VIOLATION data.leakage: 5 of 30 rows",
+            "VIOLATED: data.leakage: 5 of 30 rows",
             status=1,
         ),
         Run(f"qlora split tickets.csv --out data {COLUMNS} --mask", "validation.jsonl"),
