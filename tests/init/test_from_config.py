@@ -113,3 +113,13 @@ def test_a_config_that_cannot_be_used_writes_nothing(init, text, cause):
     ran = init(text)
     assert (ran.code, os.listdir()) == (2, ["config.yaml"])
     assert cause in ran.text
+
+
+@pytest.mark.parametrize("given", [("--train", "rows.jsonl"), ()], ids=["as a flag", "in the config"])
+def test_a_starter_row_that_was_trained_on_is_left_out(init, given):
+    write(Path("rows.jsonl"), json.dumps({"instruction": "what is the capital of  Japan?", "output": "Tokyo"}))
+    config = "model_name_or_path: acme/chat-1b\nuse_peft: true\n" + "dataset_name: rows.jsonl\n" * (not given)
+    assert "Left out 1 starter row" in init(config, *given).text
+    kept = Path("gate/fixtures/cohorts/knowledge.jsonl").read_text().splitlines()
+    assert len(kept) == 99
+    assert not any("capital of Japan" in line for line in kept)

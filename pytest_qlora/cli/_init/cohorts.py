@@ -1,14 +1,16 @@
 """The task's cohort, and the starter cohorts that protect the rest."""
 
+import os
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pytest_qlora.cli._init.draft import Draft
 from pytest_qlora.cli._init.files import seen_from
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.recipe.sources import RowSource
+from pytest_qlora.core.recipe.sources import DataTable, RowSource
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import count, nearest
 from pytest_qlora.core.usercode import locate
@@ -47,17 +49,27 @@ def set_task(draft: Draft, file: str | None, scorer: str | None, source: RowSour
     draft.notes.append(f'The task has {count(len(rows), "row")}, scored by "{table["scorer"]}".')
 
 
-def set_training_rows(draft: Draft, file: str, source: RowSource) -> None:
-    draft.tables["data"] = _rows_table(draft, "train", file, source)[1]
+def set_training_rows(draft: Draft, file: str, source: RowSource) -> list[Row]:
+    rows, draft.tables["data"] = _rows_table(draft, "train", file, source)
+    return rows
 
 
-def set_starters(draft: Draft, chosen: Sequence[str]) -> dict[str, Any]:
+def rows_of_the_config(draft: Draft) -> list[Row]:
+    """Those of a local file. What is wrong with it is for the gate to say, and a Hub data set is not fetched here."""
+    with suppress(BadInput, ValueError):
+        table = DataTable.model_validate(draft.tables.get("data", {}))
+        if (file := Path(os.path.normpath(draft.folder / table.train))).is_file():
+            return read_rows(str(file), Path.cwd(), table)
+    return []
+
+
+def set_starters(draft: Draft, chosen: Sequence[str], trained: Sequence[Row]) -> dict[str, Any]:
     """Copies them all. Returns the tables of those that were not chosen, to be offered in the recipe."""
     known = {starter.name: starter for starter in starters()}
     for name in set(chosen) - {*known, "all"}:
         hint = nearest(name, known) or f"; use {', '.join(known)} or all"
         raise BadInput(f'--starter: there is no starter cohort "{name}"{hint}')
-    draft.files |= {f"{_FOLDER}/{starter.file.name}": starter.file.read_bytes() for starter in known.values()}
+    _copy_unseen([starter.file for starter in known.values()], trained, draft)
     tables, cohorts = {name: starter.table(_FOLDER) for name, starter in known.items()}, draft.tables["cohorts"]
     if chosen:
         cohorts |= {name: table for name, table in tables.items() if name in chosen or "all" in chosen}
@@ -70,6 +82,18 @@ def set_starters(draft: Draft, chosen: Sequence[str]) -> dict[str, Any]:
             "qlora.toml offers the others."
         )
     return {name: table for name, table in tables.items() if name not in cohorts}
+
+
+def _copy_unseen(files: Sequence[Path], trained: Sequence[Row], draft: Draft) -> None:
+    """Any general training set asks for the capital of France. A row of ours must not count as the user's leak."""
+    questions, left_out = {question for row in trained for question in row.questions()}, 0
+    for file in files:
+        seen = {row.line for row in read_rows(file.name, file.parent, RowSource()) if row.is_among(questions)}
+        lines = enumerate(file.read_bytes().splitlines(keepends=True), start=1)
+        draft.files[f"{_FOLDER}/{file.name}"] = b"".join(line for number, line in lines if number not in seen)
+        left_out += len(seen)
+    if left_out:
+        draft.notes.append(f"Left out {count(left_out, 'starter row')} that the training rows ask too.")
 
 
 def _rows_table(draft: Draft, key: str, file: str, source: RowSource) -> tuple[list[Row], dict[str, Any]]:

@@ -34,10 +34,12 @@ def draft_project(folder: Path, request: Request) -> Draft:
     finished = adapter.set_adapter(draft, request.adapter) if request.adapter else None
     named = carry_over(draft, request.config) if request.config else None
     cohorts.set_task(draft, request.task, request.scorer, request.source)
-    offered = cohorts.set_starters(draft, request.starters)
     if request.train:
-        cohorts.set_training_rows(draft, request.train, request.source)
-    elif not finished and "data" not in draft.tables:
+        trained = cohorts.set_training_rows(draft, request.train, request.source)
+    else:
+        trained = cohorts.rows_of_the_config(draft)
+    offered = cohorts.set_starters(draft, request.starters, trained)
+    if not finished and "data" not in draft.tables:
         draft.to_do.append('Add the training rows, as [data] with train = "FILE". (`--train FILE` does that.)')
     elif "data" not in draft.tables:
         draft.notes.append("Without `--train FILE`, nothing checks that the task's rows were not trained on.")
