@@ -75,6 +75,7 @@ def main():
     for name, default in (("rows", 256), ("prompt", 128), ("new", 64)):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--batches", default="64,128,256")
+    parser.add_argument("--jobs", nargs="+", choices=["uniform", "mixed"], default=["uniform", "mixed"])
     parser.add_argument("--lm-eval", action="store_true")
     args = parser.parse_args()
     batches = [int(size) for size in args.batches.split(",")]
@@ -117,8 +118,9 @@ def main():
 
     print(torch.cuda.get_device_name() if CUDA else "CPU", dtype)
     warm_up()
-    plain = {job: {batch: timed(both, job, batch) for batch in batches} for job in jobs}
-    for job, (prompts, stops) in jobs.items() if args.lm_eval else ():
+    plain = {job: {batch: timed(both, job, batch) for batch in batches} for job in args.jobs}
+    for job in args.jobs if args.lm_eval else ():
+        prompts, stops = jobs[job]
         sample = sorted(prompts, key=len)[args.rows // SAMPLED // 2 :: args.rows // SAMPLED]
         for batch, asked in ((1, sample), (min(batches, key=lambda size: plain[job][size][0]), prompts)):
             seconds = sum(lm_eval_seconds(engine, asked, stops, args.new, batch) for engine in arms)
