@@ -3,6 +3,7 @@
 import fcntl
 import os
 import signal
+import threading
 
 import psutil
 import pytest
@@ -11,6 +12,7 @@ from pytest_qlora.core.errors import MeasurementFailed
 from pytest_qlora.core.jobs.completions import CompleteJob
 from pytest_qlora.core.jobs.job import ModelSpec, Pinned
 from pytest_qlora.measure import workers
+from pytest_qlora.measure.locks import locked
 from pytest_qlora.measure.processes import Forked
 from tests.support.shapes import save_random_model
 
@@ -105,6 +107,22 @@ def test_a_kept_worker_holds_the_device_until_other_work_needs_it(lab, started):
     assert psutil.pid_exists(started[0]._pid)
     with lab.workers.device():
         assert not psutil.pid_exists(started[0]._pid)
+
+
+def test_a_kept_worker_makes_way_for_a_process_that_is_waited_for(lab, started):
+    lab.workers.measure(scoring(lab, 5))
+    job, holding = scoring(lab, 6), threading.Event()
+
+    def another_process():
+        with locked(lab.workers.cache / "locks" / lab.workers.key(job)):
+            holding.set()
+            with locked(lab.workers.device_lock):
+                pass
+
+    threading.Thread(target=another_process, daemon=True).start()
+    holding.wait()
+    assert lab.workers.measure(job).generations
+    assert len(started) == 2
 
 
 def test_a_kept_worker_that_died_or_failed_is_replaced(lab, started, tmp_path):

@@ -98,12 +98,11 @@ class SharingWorkers(Workers):
 
     def _measure_under_locks(self, jobs: dict[str, Job[Any]]) -> None:
         relay = self._relay
-        # While it holds the device, a process must not wait for a host whose turn may depend on that device.
-        if relay is None or self._held_device is not None or any(isinstance(j, MachineJob) for j in jobs.values()):
+        if relay is None or not self._may_wait or any(isinstance(j, MachineJob) for j in jobs.values()):
             return super()._measure_under_locks(jobs)
         named = {self._name(job): job for job in jobs.values()}
         label = f"waiting for another host: {next(iter(jobs.values())).label}"
-        ready = relay.claim(list(named), lambda: self.progress.show(label))
+        ready = relay.claim(list(named), lambda: self._waiting(label))
         try:
             for name in ready:
                 job = named.pop(name)

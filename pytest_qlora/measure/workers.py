@@ -138,6 +138,15 @@ class Workers:
     def _entry(self, job: Job[Any]) -> Path:
         return self.cache / "evidence" / f"{self.key(job)}.json"
 
+    @property
+    def _may_wait(self) -> bool:
+        """Not while the device is held for good: whoever is waited for may be waiting for the device."""
+        return self._held_device is None or bool(_kept)
+
+    def _waiting(self, label: str) -> None:
+        release_engine()
+        self.progress.show(label)
+
     def _measure_under_locks(self, jobs: dict[str, Job[Any]]) -> None:
         for key in jobs.keys() & self._failures.keys():  # Several contracts may wait on one failed training.
             raise self._failures[key]
@@ -146,10 +155,9 @@ class Workers:
             release_engine()
         with ExitStack() as stack:
             label = f"waiting for another process: {next(iter(jobs.values())).label}"
-            # A process that already holds the device must not wait for a key whose holder waits for the device.
-            keys = [] if self._held_device is not None else sorted(jobs)
+            keys = sorted(jobs) if self._may_wait else []
             paths = [self.cache / "locks" / key for key in keys]
-            locks = [stack.enter_context(locked(path, lambda: self.progress.show(label))) for path in paths]
+            locks = [stack.enter_context(locked(path, lambda: self._waiting(label))) for path in paths]
             if not (pending := [job for job in jobs.values() if self.cached(job) is None]):
                 return
             if any(job.uses_device for job in pending) and not _kept:
