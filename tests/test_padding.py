@@ -11,7 +11,11 @@ from tests.test_shared_engine import ANSWERS, PROMPTS, adapter_on
 
 @pytest.mark.parametrize(
     ("architecture", "lora"),
-    [("llama", {"use_rslora": True, "rank_pattern": {"q_proj": 2}}), ("llama", {"use_dora": True}), ("qwen3_moe", {})],
+    [
+        ("qwen3_moe", {}),
+        pytest.param("llama", {"use_rslora": True, "rank_pattern": {"q_proj": 2}}, marks=pytest.mark.slow),
+        pytest.param("llama", {"use_dora": True}, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_padding_changes_no_answer(tmp_path, architecture, lora):

@@ -28,9 +28,10 @@ def build_app() -> typer.Typer:
     return app
 
 
-def main() -> None:
+def main(*, alone: bool = False) -> None:
+    """`alone` says that the process does nothing else, so that a command may keep libraries out of it."""
     try:
-        build_app()(prog_name="qlora")
+        build_app()(prog_name="qlora", obj=alone)
     except QloraError as error:
         print(printable(str(error)), file=sys.stderr)
         if "--json" in sys.argv[1:]:

@@ -1,3 +1,11 @@
+"""The `qlora` program."""
+
 from pytest_qlora.cli import main
 
-main()
+
+def run() -> None:
+    main(alone=True)
+
+
+if __name__ == "__main__":
+    run()

@@ -21,6 +21,7 @@ def _share(text: str) -> Any:
 
 
 def data(
+    context: typer.Context,
     file: File,
     base: Annotated[str, typer.Option(metavar="MODEL", help="A Hub id or folder. No weights are read.")],
     max_length: Annotated[int | None, typer.Option(min=1, help="Where training cuts rows, in tokens.")] = None,
@@ -52,7 +53,7 @@ def data(
     for reader in readers:  # A mistyped name should not wait for a download.
         next(iter(reader))
     folder = find_base(base, revision, Path(), weights=False)
-    tokenizer = _tokenizer(base, folder)
+    tokenizer = _tokenizer(base, folder, alone=bool(context.obj))
     evidence = audit(
         file,
         readers[0],
@@ -77,12 +78,12 @@ def data(
     finish(verdict, as_json=as_json, **dict(evidence))
 
 
-def _tokenizer(base: str, folder: Path) -> Any:
+def _tokenizer(base: str, folder: Path, *, alone: bool) -> Any:
     from pytest_qlora.data.base_files import has_tokenizer
 
     if not has_tokenizer(folder):
         raise BadInput(f'the base "{base}" has no tokenizer files')
-    if "transformers" not in sys.modules:
+    if alone:
         # transformers imports torch if it can, which takes many times as long as the audit of a small file.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

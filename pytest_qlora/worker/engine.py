@@ -24,6 +24,7 @@ Tokens = Sequence[int]
 
 _HOST_SHARE = 0.2
 """For one batch. Of the whole memory, not of what is free just now, so that a rerun batches alike."""
+_CAUTIOUS_ROWS = 16
 
 
 class _WatchFinite(LogitsProcessor):
@@ -98,10 +99,13 @@ class Engine:
         if self.model.device.type != "cpu":
             return math.inf
         config = self.model.config.get_text_config()
-        heads = getattr(config, "num_attention_heads", 1)
-        cached = config.num_hidden_layers * config.hidden_size * (getattr(config, "num_key_value_heads", 0) or heads)
-        plain = 0 if self._runner_for(longest) else config.vocab_size + 16 * config.hidden_size
-        row_bytes = longest * (2 * cached // heads + plain) * self.model.dtype.itemsize
+        try:
+            heads = getattr(config, "num_attention_heads", 1)
+            width = config.hidden_size * (getattr(config, "num_key_value_heads", 0) or heads) // heads
+            plain = 0 if self._runner_for(longest) else config.vocab_size + 16 * config.hidden_size
+            row_bytes = longest * (2 * config.num_hidden_layers * width + plain) * self.model.dtype.itemsize
+        except (AttributeError, TypeError):  # Its layers differ in size.
+            return _CAUTIOUS_ROWS
         return max(1, int(_HOST_SHARE * psutil.virtual_memory().total / row_bytes))
 
     def _left_padded(self, rows: Sequence[Tokens]) -> dict[str, Any]:
