@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-all lint check
+.PHONY: demo test test-thorough test-all lint check
 
 demo: $(INSTALLED)
 	$(BIN)/pytest contracts/ --qlora-gate
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 -m "not slow and not thorough"
+
+test-thorough: $(INSTALLED)
+	$(BIN)/pytest -n 2 -m "thorough and not slow"
 
 test-all: $(INSTALLED)
 	$(BIN)/pytest -n 2

@@ -96,6 +96,7 @@ def test_an_adapter_that_contradicts_the_recipe_is_rejected(project, key, value)
     assert f"candidate.contradicts_recipe: lora.{key}" in outcome.reasons
 
 
+@pytest.mark.thorough
 def test_too_small_a_target_is_rejected_with_the_overage(project):
     project.use("memory-ledger")
     project.recipe["target"] = {"capacity": "2 GiB"}
@@ -136,6 +137,7 @@ def test_a_file_that_is_no_receipt_is_not_overwritten(project):
     assert "prompt" in (project.root / "train.jsonl").read_text()
 
 
+@pytest.mark.thorough
 def test_probe_and_brief_run_serve_contracts_of_ones_own(project):
     project.write(
         "probes.py",

@@ -19,6 +19,7 @@ VARIANTS = {
 @pytest.mark.parametrize(
     "variant", [name if name == "classic trainer" else pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS]
 )
+@pytest.mark.thorough
 def test_every_contract_holds_and_every_control_is_caught(project, variant):
     for table, changes in VARIANTS[variant].items():
         merged = project.recipe.pop(table) | (changes or {})

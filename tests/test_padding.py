@@ -18,6 +18,7 @@ from tests.test_shared_engine import ANSWERS, PROMPTS, adapter_on
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_padding_changes_no_answer(tmp_path, architecture, lora):
     from pytest_qlora.worker.engine import Engine
     from pytest_qlora.worker.plant import plant

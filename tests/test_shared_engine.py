@@ -47,6 +47,7 @@ def adapter_on(spec, folder, **lora):
     ],
     ids=str,
 )
+@pytest.mark.thorough
 def test_nothing_of_an_adapter_stays_behind(tmp_path, quantization, lora, shares):
     from pytest_qlora.worker.engine import Engine
     from pytest_qlora.worker.shared_engine import engine_for

@@ -37,6 +37,7 @@ def unshown(outcome):
     return {(r["contract"], r["control"]): r["status"] for r in results if r["status"] not in ("held", "caught")}
 
 
+@pytest.mark.thorough
 def test_the_contracts_hold_and_their_controls_are_caught(project):
     project.use(*CONTRACTS)
     outcome = project.run()

@@ -71,6 +71,7 @@ def test_diff_pairs_the_two_adapters_row_by_row(finished, qlora):
     assert "diff.breach" in qlora("diff", "--loss-at-most", "0.15", "--json").codes
 
 
+@pytest.mark.thorough
 def test_a_run_reports_to_ci_and_against_the_promoted_adapter(project, finished, qlora, monkeypatch):
     assert qlora("promote", finished("other") / RECEIPT, "--releases", project.root / "shipped").code == 0
     monkeypatch.chdir(project.root)

@@ -203,6 +203,7 @@ OWN = """
     """
 
 
+@pytest.mark.thorough
 def test_a_users_check_is_attested_and_leaks_no_path_or_secret(project, qlora):
     project.add_contract("own", OWN)
     project.recipe["training"]["run_name"] = "https://me:hf_secret@example.invalid/run?key=hf_secret"
@@ -214,6 +215,7 @@ def test_a_users_check_is_attested_and_leaks_no_path_or_secret(project, qlora):
     assert not [leak for leak in ("hf_secret", str(project.root.parent), f"-of-{getpass.getuser()}") if leak in text]
 
 
+@pytest.mark.thorough
 def test_examples_can_be_left_out(project, qlora):
     project.use("task-gain", "regression", "clean-load")
     project.add_contract("own", OWN)
