@@ -100,18 +100,17 @@ def rank_frontier(lab: Lab, fault: Fault | None = None) -> Frontier:
     recipe = lab.recipe
     training, samples, validated = split_rows(lab)
     arms: list[Arm] = []
-    trained: dict[int, list[Adapter]] = {}
     # Every rank is trained before any is scored, so that all are scored on one load of the base.
     runs = {rank: train_arm(lab, at_rank(lab.trainer, rank), training, f"rank {rank}") for rank in ranks_of(lab)}
     for rank, (trace, adapters) in runs.items():
         scores = arm_scores(lab, samples, adapters, f"rank {rank}")
         arms.append(Arm(rank=rank, peak_bytes=trace.needed_bytes, fits=bool(adapters), scores=scores))
-        trained |= {rank: adapters} if adapters else {}
 
     chosen = lab.trainer.lora["r"]
-    if isinstance(fault, PaddedRank) and (lower := [rank for rank in trained if rank < arms[-1].rank]):
+    if isinstance(fault, PaddedRank) and (lower := [arm.rank for arm in arms[:-1] if arm.fits]):
         chosen = arms[-1].rank
-        padded = [planted(lab, adapter, "pad", Padding(model=lab.model, rank=chosen)) for adapter in trained[lower[-1]]]
+        _, adapters = runs[lower[-1]]
+        padded = [planted(lab, adapter, "pad", Padding(model=lab.model, rank=chosen)) for adapter in adapters]
         scores = arm_scores(lab, [sample for sample in samples if sample.name in validated], padded, "the control")
         arms[-1] = Arm(rank=chosen, peak_bytes=arms[-1].peak_bytes, scores=scores)
     return Frontier(
