@@ -44,7 +44,7 @@ class Prefill:
 
 
 def _empty(like: Any, rows: int, slots: int) -> Any:
-    """Rows by heads by slots, laid out as the device's attention kernel reads fastest."""
+    """Rows by heads by slots, with a token's heads side by side on CUDA, and a head's slots on a CPU."""
     _, heads, _, size = like.shape
     if like.is_cuda:
         return like.new_zeros(rows, slots, heads, size).transpose(1, 2)

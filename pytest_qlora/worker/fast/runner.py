@@ -19,7 +19,7 @@ _IMPLEMENTATION = "qlora"
 _WORTH_A_GRAPH = 6
 """Capturing costs about two ordinary steps."""
 _CPU_PASS_TOKENS = 768
-"""Enough for full-speed products, and few enough for the activations to stay in the processor's cache."""
+"""Enough for full-speed products, and few enough that each pass reuses the last one's memory."""
 # Not cuDNN's, which compiles a plan for every new shape.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
