@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-thorough test-all lint check
+.PHONY: demo test test-thorough test-gpu test-all lint check
 
 demo: $(INSTALLED)
 	$(BIN)/pytest contracts/ --qlora-gate
@@ -12,6 +12,9 @@ test: $(INSTALLED)
 
 test-thorough: $(INSTALLED)
 	$(BIN)/pytest -n 2 -m "thorough and not slow"
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest tests/test_on_a_gpu.py tests/test_fast_path.py tests/test_shared_engine.py
 
 test-all: $(INSTALLED)
 	$(BIN)/pytest -n 2

@@ -5,6 +5,9 @@
 Loading is left out on both sides. Our time includes dequantizing and capturing graphs; each side is warmed up once.
 In the mixed job, prompts have 1/8 to twice the given length, and a random 1/24 of the vocabulary stops an answer.
 
+cuDNN's attention compiles a plan for every new length, so it is off. `--cudnn` also times `generate` with it on, at the
+best batch, after an untimed run of the whole job has compiled them all. The ratio is then to the faster of the two.
+
 `--lm-eval` also times lm-eval's Hugging Face back end (`pip install lm-eval`) on the same models and prompts: at its
 default batch of 1, scaled up from a few prompts, and at the batch that was best for the `generate` that it calls.
 """
@@ -76,6 +79,7 @@ def main():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--batches", default="64,128,256")
     parser.add_argument("--jobs", nargs="+", choices=["uniform", "mixed"], default=["uniform", "mixed"])
+    parser.add_argument("--cudnn", action="store_true")
     parser.add_argument("--lm-eval", action="store_true")
     args = parser.parse_args()
     batches = [int(size) for size in args.batches.split(",")]
@@ -88,7 +92,7 @@ def main():
         quantization=nf4 | {"bnb_4bit_compute_dtype": dtype},
     )
     torch.manual_seed(0)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # It compiles a plan per shape, which one warm-up does not cover.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     tuned = get_peft_model(load_base(spec), LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
     for name, parameter in tuned.named_parameters():
         if "lora_B" in name:
@@ -118,11 +122,18 @@ def main():
 
     print(torch.cuda.get_device_name() if CUDA else "CPU", dtype)
     warm_up()
-    plain = {job: {batch: timed(both, job, batch) for batch in batches} for job in args.jobs}
+    plain = {job: {f"batch {batch}": timed(both, job, batch) for batch in batches} for job in args.jobs}
+    best_batch = {job: min(batches, key=lambda size: runs[f"batch {size}"][0]) for job, runs in plain.items()}
+    for job in args.jobs if args.cudnn else ():
+        torch.backends.cuda.enable_cudnn_sdp(True)
+        cold, _ = timed(run, arms[0], *jobs[job], args.new, best_batch[job])
+        print(f"{job}: the base's first run with cuDNN took {cold:.2f} s", flush=True)
+        plain[job][f"batch {best_batch[job]} with cuDNN warm"] = timed(both, job, best_batch[job])
+        torch.backends.cuda.enable_cudnn_sdp(False)
     for job in args.jobs if args.lm_eval else ():
         prompts, stops = jobs[job]
         sample = sorted(prompts, key=len)[args.rows // SAMPLED // 2 :: args.rows // SAMPLED]
-        for batch, asked in ((1, sample), (min(batches, key=lambda size: plain[job][size][0]), prompts)):
+        for batch, asked in ((1, sample), (best_batch[job], prompts)):
             seconds = sum(lm_eval_seconds(engine, asked, stops, args.new, batch) for engine in arms)
             print(f"{job}: lm-eval {seconds * len(prompts) / len(asked):.2f} s at batch {batch}", flush=True)
     preparing, _ = timed(lambda: [engine.speed_up() for engine in arms])
@@ -131,11 +142,11 @@ def main():
         seconds, tokens = timed(both, job, max(batches))
         seconds += preparing
         best, expected = min(runs.values())
-        print(f"{job}: generate " + ", ".join(f"{runs[batch][0]:.2f} s at batch {batch}" for batch in batches))
+        print(f"{job}: generate " + ", ".join(f"{taken:.2f} s at {way}" for way, (taken, _) in runs.items()))
         path = arms[1].path_for(2 * args.prompt + args.new)
         print(f"{job}: ours ({path}) {seconds:.2f} s, {best / seconds:.2f} times as fast")
         others = {"ours": tokens} | {
-            f"generate at {b}": found for b, (_, found) in runs.items() if found is not expected
+            f"generate at {way}": found for way, (_, found) in runs.items() if found is not expected
         }
         for name, found in others.items():
             same = sum(a == b for a, b in zip(found, expected, strict=True))

@@ -67,6 +67,20 @@ def test_a_host_gets_batches_that_fit_it(tmp_path):
     assert 1 == fast.rows_that_fit(10**12) < plain.rows_that_fit(10_000) < fast.rows_that_fit(10_000)
 
 
+def test_forced_answers_are_batched_to_fit_a_host_too(tmp_path, monkeypatch):
+    from pytest_qlora.worker.forced import _log_probabilities
+
+    _, engine = engines(tmp_path, "llama")
+    if engine.model.device.type != "cpu":
+        pytest.skip("a GPU says when it is full")
+    three_rows = 3.5 * 2 * 2 * 32 * 4 * 20
+    monkeypatch.setattr("pytest_qlora.worker.engine._HOST_SHARE", three_rows / psutil.virtual_memory().total)
+    sizes, forward = [], engine.answer_logits
+    engine.answer_logits = lambda prompts, answers: sizes.append(len(prompts)) or forward(prompts, answers)
+    assert len(list(_log_probabilities(engine, [([5] * 19, [6])] * 7, batch_size=128))) == 7
+    assert sizes == [3, 3, 1]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("quantization", [None, NF4])
 def test_weights_that_stay_as_they_are(tmp_path, monkeypatch, quantization):

@@ -49,11 +49,14 @@ def adapter_on(spec, folder, **lora):
 )
 @pytest.mark.thorough
 def test_nothing_of_an_adapter_stays_behind(tmp_path, quantization, lora, shares):
+    import torch
+
     from pytest_qlora.worker.engine import Engine
     from pytest_qlora.worker.shared_engine import engine_for
 
     base = Pinned(path=save_random_model("llama", tmp_path / "base", mlp_bias=True), digest=str(tmp_path))
-    spec = ModelSpec(folder=base, device="cpu", dtype="float32", quantization=quantization)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    spec = ModelSpec(folder=base, device=device, dtype="float32", quantization=quantization)
     first, second = adapter_on(spec, tmp_path / "first", **lora), adapter_on(spec, tmp_path / "second", r=2)
     engines, found = [], set()
     for adapter in (None, first, None, second, first, second):

@@ -2,8 +2,8 @@
 
 from pytest_qlora.checks.paging import FEWEST_STEPS
 from pytest_qlora.core.errors import NotApplicable
-from pytest_qlora.core.evidence.inventory import Inventory
-from pytest_qlora.core.evidence.paging import Paging
+from pytest_qlora.core.evidence.inventory import Holding, Inventory
+from pytest_qlora.core.evidence.paging import Paging, Timing, Timings
 from pytest_qlora.core.evidence.shapes import Shapes
 from pytest_qlora.core.jobs.explain import InventoryJob, PagingJob, ShapesJob
 from pytest_qlora.data.model_folder import is_stored_quantized
@@ -17,14 +17,17 @@ def inventory(lab: Lab, fault: Fault | None = None) -> Inventory:
         raise NotApplicable("the base is stored quantized, so its own config decides how, and not the recipe")
     model = lab.model
     job = InventoryJob(label="walking the base", model=model, trainer=None if lab.recipe.lora is None else lab.trainer)
-    if isinstance(fault, HalfAByteEach):
-        job = job.model_copy(update={"half_a_byte_each": True})
-    elif isinstance(fault, UndeclaredQuantization):
+    if isinstance(fault, UndeclaredQuantization):
         declared = model.quantization or {}
         other = "fp4" if declared.get("bnb_4bit_quant_type") == "nf4" else "nf4"
         changed = declared | {"load_in_4bit": True, "load_in_8bit": False, "bnb_4bit_quant_type": other}
         job = job.model_copy(update={"loaded_as": model.model_copy(update={"quantization": changed})})
-    return lab.workers.measure(job)
+    walked = lab.workers.measure(job)
+    if not isinstance(fault, HalfAByteEach):
+        return walked
+    parameters = sum(held.elements for held in walked.holdings if held.kind in ("packed weights", "unquantized"))
+    estimate = Holding(kind="estimate", name="parameters / 2", elements=parameters, size_bytes=parameters // 2)
+    return walked.model_copy(update={"holdings": [estimate]})
 
 
 def activation_shapes(lab: Lab, fault: Fault | None = None) -> Shapes:
@@ -46,18 +49,7 @@ def paging(lab: Lab, fault: Fault | None = None) -> Paging:
     target_capacity(lab)  # A missing GPU is never "not applicable".
     if lab.machine.kind != "cuda":
         raise NotApplicable("the target is a CPU, where nothing is paged")
-    timings = lab.workers.measure(
-        PagingJob(
-            label="timing the paged optimizer",
-            model=lab.model,
-            trainer=lab.trainer,
-            rows=lab.pinned_training_rows if lab.recipe.data else None,
-            twin=twin.training["optim"],
-            steps=3 if isinstance(fault, Untimed) else FEWEST_STEPS,
-            timed=not isinstance(fault, Untimed),
-            stall=isinstance(fault, StalledOptimizer),
-        )
-    )
+    timings = _timings(lab, twin.training["optim"], fault)
     with_paging, without = training_ledger(lab, lab.trainer), training_ledger(lab, twin)
     return Paging(
         **dict(timings),
@@ -65,3 +57,19 @@ def paging(lab: Lab, fault: Fault | None = None) -> Paging:
         twin_device_bytes=without.needed_bytes,
         twin_fits=without.out_of_memory is None and without.needed_bytes <= without.capacity_bytes,
     )
+
+
+def _timings(lab: Lab, twin: str, fault: Fault | None) -> Timings:
+    if isinstance(fault, Untimed):  # That leaves the ledgers, which only show that neither ran out of memory.
+        paged = lab.trainer.training["optim"]
+        return Timings(paged=Timing(optimizer=paged, step_seconds=[]), twin=Timing(optimizer=twin, step_seconds=[]))
+    job = PagingJob(
+        label="timing the paged optimizer",
+        model=lab.model,
+        trainer=lab.trainer,
+        rows=lab.pinned_training_rows if lab.recipe.data else None,
+        twin=twin,
+        steps=FEWEST_STEPS,
+        stall=isinstance(fault, StalledOptimizer),
+    )
+    return lab.workers.measure(job)

@@ -27,7 +27,8 @@ _WATCHED = 1024
 def _log_probabilities(engine: Engine, scripts: Sequence[Script], batch_size: int) -> Iterator[tuple[int, Any]]:
     """Each script's index, and the distribution before each token of its answer."""
     order = sorted(range(len(scripts)), key=lambda at: (-len(scripts[at][1]), -len(scripts[at][0]), at))
-    start = 0
+    longest = max((len(prompt) + len(answer) for prompt, answer in scripts), default=1)
+    start, batch_size = 0, int(min(batch_size, engine.rows_that_fit(longest)))
     while start < len(order):
         progress.report(start, len(order))
         keep = len(scripts[order[start]][1])

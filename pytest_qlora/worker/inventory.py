@@ -31,9 +31,6 @@ def take_inventory(job: InventoryJob) -> Inventory:
     holdings = _holdings(model, quantized)
     if rounding > rounding_before:
         holdings.append(Holding(kind="rounding", size_bytes=rounding - rounding_before))
-    if job.half_a_byte_each:
-        parameters = sum(held.elements for held in holdings if held.kind in ("packed weights", "unquantized"))
-        holdings = [Holding(kind="estimate", name="parameters / 2", elements=parameters, size_bytes=parameters // 2)]
 
     workspace = _workspace(quantized, model, job.trainer)
     head_is_quantized = any(module is model.get_output_embeddings() for module in quantized)

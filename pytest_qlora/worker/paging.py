@@ -22,6 +22,9 @@ from pytest_qlora.worker.stepping import Pass, inside_training
 from pytest_qlora.worker.trainer import BRIEF, build_trainer, tokenizer_and_lengths
 from pytest_qlora.worker.window import synthetic_rows, typical_lengths, worst_shape
 
+_STEPS_A_PASS = 5
+"""A pass costs both optimizers the same, so it is not repeated for every step. A fifth of the steps still follow one,
+which is enough for the 95th percentile to show what it evicts. Odd, so that each optimizer follows it in turn."""
 _STALL_EVERY = 8
 
 
@@ -61,11 +64,11 @@ class _Contender:
         self.seconds.append(passes_seconds + time.perf_counter() - start)
         self.retries += torch.cuda.memory_stats()["num_alloc_retries"] - retries
 
-    def timing(self, timed: bool) -> Timing:
+    def timing(self) -> Timing:
         state = {id(t): t for held in self.optimizer.state.values() for t in held.values() if torch.is_tensor(t)}
         return Timing(
             optimizer=self.name,
-            step_seconds=self.seconds if timed else [],
+            step_seconds=self.seconds,
             allocator_retries=self.retries,
             synchronizations=self.synchronizations,
             stalled_seconds=self.stalled,
@@ -92,7 +95,7 @@ def time_optimizers(job: PagingJob) -> Timings:
 
 
 def _interleave(job: PagingJob, trainer: Any, lengths: Sequence[int], one_pass: Pass) -> Timings:
-    """Both optimizers step on the gradients of one timed pass, taking turns to go first."""
+    """Both optimizers step on the gradients of the last timed pass, taking turns to go first."""
     one_pass(lengths)
     args = copy.copy(trainer.args)
     args.optim = OptimizerNames(job.twin)
@@ -101,7 +104,7 @@ def _interleave(job: PagingJob, trainer: Any, lengths: Sequence[int], one_pass: 
     paged = _Contender(trainer.args.optim.value, getattr(trainer.optimizer, "optimizer", trainer.optimizer))
     for step in range(job.steps):
         progress.report(step, job.steps)
-        if not job.stall or step % _STALL_EVERY == 0:  # A stall is in the optimizer, so its control needs few passes.
+        if step % _STEPS_A_PASS == 0:
             trainer.model.zero_grad()
             start = time.perf_counter()
             one_pass(lengths)
@@ -109,4 +112,4 @@ def _interleave(job: PagingJob, trainer: Any, lengths: Sequence[int], one_pass: 
             seconds = (time.perf_counter() - start) * trainer.args.gradient_accumulation_steps
         for contender in (paged, twin) if step % 2 else (twin, paged):
             contender.step(seconds, stall=job.stall and contender is paged and step % _STALL_EVERY == 0)
-    return Timings(paged=paged.timing(job.timed), twin=twin.timing(job.timed))
+    return Timings(paged=paged.timing(), twin=twin.timing())

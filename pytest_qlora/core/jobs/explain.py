@@ -15,7 +15,6 @@ class InventoryJob(Job[Inventory]):
     trainer: TrainerSpec | None
     loaded_as: ModelSpec | None = None
     """Set to load something other than what `model` declares."""
-    half_a_byte_each: bool = False
 
 
 class ShapesJob(Job[Shapes]):
@@ -38,7 +37,6 @@ class PagingJob(Job[Timings]):
     rows: PinnedRows | None
     twin: str
     steps: int
-    timed: bool = True
     stall: bool = False
 
 

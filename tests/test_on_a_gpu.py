@@ -1,0 +1,36 @@
+"""What only a card can show. CI has none: run `make test-gpu` on one before changing a CUDA path."""
+
+import pytest
+
+from pytest_qlora.measure.cohorts import Cohorts
+from pytest_qlora.measure.gpus import visible_gpus
+from tests.evaluation.test_logit_scorers import TABLES
+
+GPUS = visible_gpus()
+pytestmark = pytest.mark.skipif(not GPUS, reason="needs an NVIDIA GPU")
+
+
+def test_paging_is_timed_and_its_controls_are_caught(project, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", GPUS[0])
+    project.use("paging")
+    project.recipe["training"] |= {"optim": "paged_adamw_8bit", "gradient_accumulation_steps": 4}
+    outcome = project.run()
+    assert outcome.statuses("paging") == ["held"], outcome.text
+    assert outcome.statuses("paging", "Untimed") == outcome.statuses("paging", "StalledOptimizer") == ["caught"]
+    timed = [[len(found[side]["step_seconds"]) for side in ("paged", "twin")] for found in outcome.evidence("Paging")]
+    assert sorted(timed) == [[0, 0], [100, 100], [100, 100]]
+
+
+def test_logit_scorers_give_the_cpus_scores_in_fp32(project, monkeypatch):
+    adapter = {"path": str(project.candidate().path)}
+    project.recipe = {"base": project.recipe["base"] | {"dtype": "float32"}, "adapter": adapter, "cohorts": TABLES}
+
+    def scores(device):
+        lab = project.lab()
+        assert lab.machine.kind == device
+        cohorts = Cohorts(lab)
+        return [side.score for name in TABLES for pair in cohorts[name].pairs for side in (pair.base, pair.adapter)]
+
+    expected = scores("cpu")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", GPUS[0])
+    assert scores("cuda") == pytest.approx(expected, abs=1e-4)
