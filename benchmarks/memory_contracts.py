@@ -4,6 +4,7 @@
 
 The recipe is NF4 with nested scales and rank 16 on all linear layers, at 1 x 2048 tokens with accumulation 2.
 Rows and tokenizer are the example's. The weights are saved once, in WORK_FOLDER/base.
+Fused experts need `--set lora.lora_dropout=0`: PEFT has no dropout for them.
 """
 
 import argparse

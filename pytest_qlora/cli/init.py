@@ -58,13 +58,13 @@ def init(
     _refuse_idle(of_rows, unless=task or train, needs="--task or --train")
     _refuse_idle({"scorer": scorer}, unless=task, needs="--task")
     if adapter or config:
-        from pytest_qlora.cli._init.project import Request, draft_project
+        from pytest_qlora.cli._init.project import Options, draft_project
 
         source = row_source(column, system, encoding)
-        request = Request(
+        options = Options(
             adapter, config, base, quantization and quantization.value, task, scorer, train, starter or [], source
         )
-        draft = draft_project(folder, request)
+        draft = draft_project(folder, options)
     else:
         draft = Draft(folder, files={} if workflow and (folder / RECIPE).is_file() else example_files())
     if workflow:

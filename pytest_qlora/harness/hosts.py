@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_qlora.core.places import OUTPUT_FOLDER
-from pytest_qlora.harness.exchange import Exchange
+from pytest_qlora.harness.depot import Depot
 from pytest_qlora.harness.state import STATE
 from pytest_qlora.measure.gpus import installed_gpus, visible_gpus
 from pytest_qlora.measure.sharing import Relay, SharingWorkers
@@ -20,11 +20,11 @@ def _is_remote(spec: Any) -> bool:
 
 
 class Controller:
-    """Tells each worker its place on its host, and keeps the exchange if any of them is remote."""
+    """Tells each worker its place on its host, and keeps the depot if any of them is remote."""
 
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.state, self.started = config, config.stash[STATE], time.time()
-        self.exchange: Exchange | None = None
+        self.depot: Depot | None = None
         self.places: dict[int, int] = {}
         # xdist would connect to a dead host again, and end in a traceback. The decision is HOLD either way.
         remote = any("socket=" in spec or "ssh=" in spec for spec in config.getoption("tx", None) or [])
@@ -36,7 +36,7 @@ class Controller:
         hosts = [spec.ssh or (spec.socket or "").rpartition(":")[0] for spec in specs]
         self.places = {id(spec): hosts[:index].count(hosts[index]) for index, spec in enumerate(specs)}
         if any(map(_is_remote, specs)):
-            self.exchange = Exchange()
+            self.depot = Depot()
             if not (self.config.getoption("rsyncdir", None) or self.config.getini("rsyncdirs")):
                 self._pass_paths_as_options()
 
@@ -60,9 +60,9 @@ class Controller:
         node.workerinput["qlora_place"] = self.places.get(id(spec), 0)
         if not _is_remote(spec):  # One clock for one cache, so that under --qlora-fresh each measurement runs once.
             node.workerinput["qlora_started"] = self.started
-        if self.exchange:
-            node.workerinput["qlora_exchange"] = channel = node.gateway.newchannel()
-            self.exchange.serve(channel)
+        if self.depot:
+            node.workerinput["qlora_depot"] = channel = node.gateway.newchannel()
+            self.depot.serve(channel)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
@@ -71,9 +71,9 @@ class Controller:
             self.state.problems.append("a pytest worker crashed or was cut off")
 
     def pytest_sessionfinish(self) -> None:
-        if self.exchange:
+        if self.depot:
             try:
-                self.exchange.close(self.state.recipe_file.parent / OUTPUT_FOLDER)
+                self.depot.close(self.state.recipe_file.parent / OUTPUT_FOLDER)
             except OSError as error:
                 self.state.problems.append(f"the package could not be kept on the controller: {error.strerror}")
 
@@ -83,7 +83,7 @@ class Worker:
 
     def __init__(self, config: pytest.Config, given: dict[str, Any]) -> None:
         self.state, self.place = config.stash[STATE], given.get("qlora_place", 0)
-        self.channel = given.pop("qlora_exchange", None)
+        self.channel = given.pop("qlora_depot", None)
         self.relay = Relay(self._ask) if self.channel is not None else None
         self.first_gpu: str | None = None
         self.environment = pytest.MonkeyPatch()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from pytest_qlora.core.errors import BadInput, NotApplicable
-from pytest_qlora.core.evidence.preference import Judged, JudgedMatchup, Matchup, Pick, Reply
+from pytest_qlora.core.evidence.preference import Judged, JudgedMatchup, JudgeReply, Matchup, Pick
 from pytest_qlora.core.files import text_digest
 from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.recipe.evaluation import JudgeTable
@@ -71,7 +71,7 @@ def judged(lab: Lab, fault: Fault | None = None) -> Judged:
         texts = ["Verdict: A" for _ in questions]
     else:
         texts = _ask_locally(local, table, questions) if local else ask_server(lab.workers, table, questions)
-    replies = (Reply(text=text[-_KEPT:], pick=read_pick(text)) for text in texts)
+    replies = (JudgeReply(text=text[-_KEPT:], pick=read_pick(text)) for text in texts)
     return Judged(
         judge=local.base.model if local else table.model,
         judge_fingerprint=local.base.weights_fingerprint if local else None,

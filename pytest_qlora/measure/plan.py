@@ -13,7 +13,7 @@ from pytest_qlora.core.evidence.memory import PhasePeak
 from pytest_qlora.core.evidence.plan import Advice, Grid, PredictedPeak, Prediction, Preflight, ShapeBudget, highest
 from pytest_qlora.core.jobs.describe import LibraryTablesJob
 from pytest_qlora.core.jobs.job import Job, PinnedRows
-from pytest_qlora.core.jobs.plan import AdviceJob, GridJob, PredictJob, Run
+from pytest_qlora.core.jobs.plan import AdviceJob, GridJob, PlannedRun, PredictJob
 from pytest_qlora.core.recipe import LIBRARY_TABLES, Recipe
 from pytest_qlora.core.units import GiB
 from pytest_qlora.data.base_files import find_base, has_tokenizer
@@ -44,13 +44,13 @@ class Planner:
     lengths: Sequence[int] | None = None
 
     @cached_property
-    def as_written(self) -> Run:
+    def as_written(self) -> PlannedRun:
         recipe, base = self.lab.recipe, self.lab.recipe.base
         if recipe.lora is None:
             raise BadInput(f"{recipe.file.name} has no [lora] table, which a plan needs")
         folder = find_base(base.model, base.revision, recipe.root, weights=False, code=base.trust_remote_code)
         dtype = defaults.model_dtype(recipe, "cuda", bf16=True)
-        return Run(
+        return PlannedRun(
             model=self.lab.model_on("cuda", dtype, folder, None),
             trainer=self.lab.trainer_on("cuda", dtype),
             architecture=self.target.architecture,
@@ -64,7 +64,7 @@ class Planner:
         return [option for value in variables for option in value.replace(" ", "").split(",") if option]
 
     @property
-    def run(self) -> Run:
+    def run(self) -> PlannedRun:
         return self.as_written.on(self.target.architecture)
 
     @cached_property

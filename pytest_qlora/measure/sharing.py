@@ -27,7 +27,7 @@ _LARGEST = 2 * GiB
 
 
 class Relay:
-    """A host's end of the exchange that the controller keeps. A parcel is a tar of an `entry`, a `folder`, or both."""
+    """A host's end of the depot that the controller keeps. A parcel is a tar of an `entry`, a `folder`, or both."""
 
     def __init__(self, ask: Callable[..., Any]) -> None:
         self._ask = ask

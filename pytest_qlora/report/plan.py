@@ -8,7 +8,7 @@ from typing import Any, get_args
 from pytest_qlora.core import estimates
 from pytest_qlora.core.cards import CARDS, CONTEXT_BYTES, Card
 from pytest_qlora.core.evidence.memory import Phase
-from pytest_qlora.core.evidence.plan import Advice, Change, PredictedPeak, Prediction, Tenant, fit_of, highest
+from pytest_qlora.core.evidence.plan import Advice, Alternative, PredictedPeak, Prediction, Tenant, fit_of, highest
 from pytest_qlora.core.text import count
 from pytest_qlora.core.units import GiB, format_size
 
@@ -88,7 +88,7 @@ def answer_lines(plan: Plan) -> Iterator[str]:
 def alternative_lines(plan: Plan, advice: Advice) -> Iterator[str]:
     capacity = plan.target.usable_bytes
 
-    def lines(title: str, change: Change) -> Iterator[str]:
+    def lines(title: str, change: Alternative) -> Iterator[str]:
         yield f"  {fit_of(change.needed_bytes, capacity):<6}{'~' + format_size(change.needed_bytes):>11}  {title}"
         yield from (f"{'':<23}{key} = {json.dumps(value)}" for key, value in change.settings.items())
 
@@ -103,7 +103,7 @@ def alternative_lines(plan: Plan, advice: Advice) -> Iterator[str]:
     changes = advice.changes
     if expanded and expanded < 0.99 * plan.peak.used_bytes:
         settings = {"target.expandable_segments": True}
-        changes = [Change(what="expandable segments", settings=settings, needed_bytes=expanded), *changes]
+        changes = [Alternative(what="expandable segments", settings=settings, needed_bytes=expanded), *changes]
     for change in changes:
         yield from lines(change.what, change)
     if not advice.largest_batch and all(change.needed_bytes > capacity for change in changes):

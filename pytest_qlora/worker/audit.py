@@ -20,7 +20,7 @@ from pytest_qlora.data.adapter_folder import PICKLE
 from pytest_qlora.data.base_files import weight_files
 from pytest_qlora.data.fingerprint import stored_tensors
 from pytest_qlora.data.model_folder import read_settings
-from pytest_qlora.worker.audit_layout import Refused, layout
+from pytest_qlora.worker.audit_layout import Unbuildable, layout
 from pytest_qlora.worker.audit_tokens import tokens
 
 Tensors = dict[str, Any]
@@ -61,7 +61,7 @@ def audit(job: AdapterAuditJob) -> Contents:
         try:
             settings = {key: value for key, value in config.items() if key in known}
             found["layout"] = layout(kind, settings, tensors, base, job.trust_remote_code)
-        except Refused as error:
+        except Unbuildable as error:
             found["refused"] = str(error)
         if "layout" in found and not (found["not_finite"] or found["layout"].misshapen or base_changing_init(config)):
             found["already_in_base"] = _already_in_base(config, tensors, base)

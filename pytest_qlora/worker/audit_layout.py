@@ -34,7 +34,7 @@ _HEADS = ("score", "classifier", "pre_classifier", "qa_outputs")
 _INIT_SETTINGS = ("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "runtime_config")
 
 
-class Refused(Exception):
+class Unbuildable(Exception):
     """PEFT cannot build the adapter."""
 
 
@@ -51,12 +51,14 @@ def layout(kind: type, settings: dict[str, Any], tensors: Tensors, base: Path, t
     for base_model in _skeletons(config, settings, trust_remote_code):
         try:
             found.append(_compare(base_model, kind, settings, tensors))
-        except Refused as error:
+        except Unbuildable as error:
             refusals.append(error)
         if found and not (found[-1].missing or found[-1].unexpected):
             break
     if not found:
-        raise refusals[0] if refusals else Refused(f"the base has no model for the task {settings.get('task_type')}")
+        raise (
+            refusals[0] if refusals else Unbuildable(f"the base has no model for the task {settings.get('task_type')}")
+        )
     return min(found, key=lambda layout: len(layout.missing) + len(layout.unexpected))
 
 
@@ -98,7 +100,7 @@ def _compare(base: Any, kind: type, settings: dict[str, Any], tensors: Tensors) 
             model = get_peft_model(base, kind(**plain | {"base_model_name_or_path": None}))
             needed = get_peft_model_state_dict(model, save_embedding_layers=False)
     except Exception as error:
-        raise Refused(_one_line(error)) from error
+        raise Unbuildable(_one_line(error)) from error
     config = model.peft_config["default"]
     with suppress(Exception):  # If the old names cannot be converted, comparing them as they are says which.
         tensors = convert_peft_adapter_state_dict_for_transformers(

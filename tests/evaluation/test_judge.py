@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from pytest_qlora import checks
 from pytest_qlora.cli import build_app
 from pytest_qlora.core.errors import BadInput, CannotMeasure
-from pytest_qlora.core.evidence.preference import Judged, JudgedMatchup, Reply
+from pytest_qlora.core.evidence.preference import Judged, JudgedMatchup, JudgeReply
 from pytest_qlora.core.recipe import parse_recipe
 from pytest_qlora.core.recipe.evaluation import JudgeTable
 from pytest_qlora.measure.judge import judged, read_pick
@@ -53,7 +53,7 @@ def verdict_on(*parts, limit=0.6):
     """Each part is (pairs, the picks with the base first and with the adapter first)."""
     shared = {"source": "c", "line": 1, "prompt": "p", "reference": None, "base_text": "b", "adapter_text": "a"}
     matchups = [
-        JudgedMatchup(**shared, base_first=Reply(text="", pick=one), adapter_first=Reply(text="", pick=other))
+        JudgedMatchup(**shared, base_first=JudgeReply(text="", pick=one), adapter_first=JudgeReply(text="", pick=other))
         for pairs, (one, other) in parts
         for _ in range(pairs)
     ]

@@ -15,7 +15,7 @@ from pytest_qlora.core.recipe.sources import RowSource
 
 
 @dataclass(frozen=True)
-class Request:
+class Options:
     """The command's options."""
 
     adapter: Path | None
@@ -29,33 +29,33 @@ class Request:
     source: RowSource
 
 
-def draft_project(folder: Path, request: Request) -> Draft:
+def draft_project(folder: Path, options: Options) -> Draft:
     draft = Draft(folder, files=template_files("conftest.py") | IGNORED)
-    finished = adapter.set_adapter(draft, request.adapter) if request.adapter else None
-    named = carry_over(draft, request.config) if request.config else None
-    cohorts.set_task(draft, request.task, request.scorer, request.source)
-    if request.train:
-        trained = cohorts.set_training_rows(draft, request.train, request.source)
+    finished = adapter.set_adapter(draft, options.adapter) if options.adapter else None
+    named = carry_over(draft, options.config) if options.config else None
+    cohorts.set_task(draft, options.task, options.scorer, options.source)
+    if options.train:
+        trained = cohorts.set_training_rows(draft, options.train, options.source)
     else:
         trained = cohorts.rows_of_the_config(draft)
-    offered = cohorts.set_starters(draft, request.starters, trained)
+    offered = cohorts.set_starters(draft, options.starters, trained)
     if not finished and "data" not in draft.tables:
         draft.to_do.append('Add the training rows, as [data] with train = "FILE". (`--train FILE` does that.)')
     elif "data" not in draft.tables:
         draft.notes.append("Without `--train FILE`, nothing checks that the task's rows were not trained on.")
 
     # Last, so that the Hub is asked only once the rest is known to be sound.
-    if request.base:
-        name, _, revision = request.base.partition("@") if not Path(request.base).exists() else (request.base, "", "")
+    if options.base:
+        name, _, revision = options.base.partition("@") if not Path(options.base).exists() else (options.base, "", "")
         set_base(draft, name, revision or None, [Path.cwd()])
-    elif request.config and named:
-        _set_base_of_config(draft, *named, request.config)
+    elif options.config and named:
+        _set_base_of_config(draft, *named, options.config)
     elif finished:
         adapter.set_base_of(draft, finished)
     else:
-        raise BadInput(f"{request.config} names no base; give its Hub id or folder with --base")
-    if request.quantization:
-        draft.tables["quantization"] = quantization(request.quantization)
+        raise BadInput(f"{options.config} names no base; give its Hub id or folder with --base")
+    if options.quantization:
+        draft.tables["quantization"] = quantization(options.quantization)
     elif finished and "quantization" not in draft.tables:
         adapter.set_quantization_of(draft, finished)
 

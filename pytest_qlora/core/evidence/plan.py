@@ -69,7 +69,7 @@ class Prediction(Frozen):
         return highest(self.peaks_on(capacity))
 
 
-class Change(Frozen):
+class Alternative(Frozen):
     what: str
     settings: dict[str, Any]
     """By `table.key`."""
@@ -80,10 +80,10 @@ class Advice(Frozen):
     """Extrapolated from a few layers, and so less exact than a prediction."""
 
     needed_bytes: dict[Architecture, int]
-    changes: list[Change] = []
+    changes: list[Alternative] = []
     """Least harmful first."""
-    largest_batch: Change | None = None
-    longest_rows: Change | None = None
+    largest_batch: Alternative | None = None
+    longest_rows: Alternative | None = None
 
 
 class GridPoint(Frozen):

@@ -24,15 +24,15 @@ class Matchup(Frozen):
     adapter_text: str
 
 
-class Reply(Frozen):
+class JudgeReply(Frozen):
     text: str
     pick: Pick | None
     """None where no verdict could be read from the text."""
 
 
 class JudgedMatchup(Matchup):
-    base_first: Reply | None = None
-    adapter_first: Reply | None = None
+    base_first: JudgeReply | None = None
+    adapter_first: JudgeReply | None = None
     """Both are None where the answers are the same, which is a tie that no judge is asked about."""
 
 

@@ -9,7 +9,7 @@ from pytest_qlora.core.frozen import Frozen
 from pytest_qlora.core.jobs.job import Job, ModelSpec, PinnedRows, TrainerSpec, UserFunction
 
 
-class Run(Frozen):
+class PlannedRun(Frozen):
     """A training on a kind of card."""
 
     model: ModelSpec
@@ -17,7 +17,7 @@ class Run(Frozen):
     architecture: Architecture
     expandable_segments: bool
 
-    def on(self, architecture: Architecture) -> "Run":
+    def on(self, architecture: Architecture) -> "PlannedRun":
         """The same run on other cards, with float16 and SDPA where they have no bfloat16 or FlashAttention."""
         return self.changed(self.substitutes(architecture)).model_copy(update={"architecture": architecture})
 
@@ -33,7 +33,7 @@ class Run(Frozen):
             settings["base.attn_implementation"] = "sdpa"
         return settings
 
-    def changed(self, settings: Mapping[str, Any]) -> "Run":
+    def changed(self, settings: Mapping[str, Any]) -> "PlannedRun":
         """With other values in `[base]` and the library tables, each named as `table.key`."""
 
         def table(name: str) -> dict[str, Any]:
@@ -52,7 +52,7 @@ class PredictJob(Job[Prediction]):
     evidence = Prediction
     uses_device = False
 
-    run: Run
+    run: PlannedRun
     capacities: list[int]
     """The target's usable bytes, then those of any other cards."""
     rows: PinnedRows | None = None
@@ -65,7 +65,7 @@ class AdviceJob(Job[Advice]):
     evidence = Advice
     uses_device = False
 
-    run: Run
+    run: PlannedRun
     predicted: PredictedPeak
     capacity_bytes: int
     fused_trainer: UserFunction
@@ -77,5 +77,5 @@ class GridJob(Job[Grid]):
     evidence = Grid
     uses_device = False
 
-    run: Run
+    run: PlannedRun
     predicted: PredictedPeak

@@ -9,8 +9,8 @@ from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as USU
 
 from pytest_qlora.core.cards import Architecture
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.evidence.plan import TIGHT_BELOW, Advice, Change, Grid, GridPoint, fit_of
-from pytest_qlora.core.jobs.plan import AdviceJob, GridJob, Run
+from pytest_qlora.core.evidence.plan import TIGHT_BELOW, Advice, Alternative, Grid, GridPoint, fit_of
+from pytest_qlora.core.jobs.plan import AdviceJob, GridJob, PlannedRun
 from pytest_qlora.worker import progress
 from pytest_qlora.worker.predict.prediction import sampled_rows
 from pytest_qlora.worker.predict.sketch import Sketcher
@@ -94,35 +94,35 @@ class _Adviser:
         self.budget = (1 - TIGHT_BELOW - _MARGIN) * job.capacity_bytes
 
     def needed(self, settings: Settings) -> int:
-        run: Run = self.job.run.changed(settings)
+        run: PlannedRun = self.job.run.changed(settings)
         if "trainer.build" in settings:
             run = run.model_copy(update={"trainer": run.trainer.model_copy(update={"build": self.job.fused_trainer})})
         return self.sketcher.needed(run)
 
-    def change(self, what: str, settings: Settings) -> Change:
-        return Change(what=what, settings=settings, needed_bytes=self.needed(settings))
+    def change(self, what: str, settings: Settings) -> Alternative:
+        return Alternative(what=what, settings=settings, needed_bytes=self.needed(settings))
 
-    def largest_batch(self) -> Change:
+    def largest_batch(self) -> Alternative:
         own = self.shape.rows
         most = max(own, min(_MOST_ROWS, _MOST_TOKENS // self.shape.length))
         rows = largest_within(lambda n: self.needed(_batch(n)), self.budget, own, most) or own
         return self.change(f"{rows} rows" + " (no more were tried)" * (rows == most), _batch(rows))
 
-    def longest_rows(self) -> Change:
+    def longest_rows(self) -> Alternative:
         own, positions = self.shape.length, _positions(self.sketcher.config)
         most = min(positions, _MOST_TOKENS // self.shape.rows) // _LENGTH_STEP
         length = max(own, self._longest({}, max(1, own // _LENGTH_STEP), most) or own)
         limit = " (the model's limit)" if length >= positions else " (no more were tried)"
         return self.change(f"{length:,} tokens" + limit * (length >= most * _LENGTH_STEP), _length(length))
 
-    def changes(self) -> list[Change]:
+    def changes(self) -> list[Alternative]:
         """Each by itself; then, if none is enough, as many of them together as it takes."""
         now = self.job.predicted.used_bytes
         alone = [change for change in self._candidates({}) if change.needed_bytes < 0.995 * now]
         if len(alone) < 2 or any(change.needed_bytes <= self.budget for change in alone):
             return alone
         settings: Settings = {}
-        taken: list[Change] = []
+        taken: list[Alternative] = []
         for change in self._candidates(settings):
             if change.needed_bytes < 0.995 * (taken[-1].needed_bytes if taken else now):
                 settings |= change.settings
@@ -132,7 +132,7 @@ class _Adviser:
         together = self.change("together: " + "; ".join(change.what for change in taken), dict(settings))
         return [*alone, together] if len(taken) > 1 else alone
 
-    def _candidates(self, given: Settings) -> Iterator[Change]:
+    def _candidates(self, given: Settings) -> Iterator[Alternative]:
         """Each is tried on top of `given` as that is when its turn comes."""
         for what, settings in self._ideas(given):
             try:

@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_qlora.core.evidence.plan import PredictedPeak, Prediction, fit_of, highest
 from pytest_qlora.core.jobs.job import PinnedRows
-from pytest_qlora.core.jobs.plan import PredictJob, Run
+from pytest_qlora.core.jobs.plan import PlannedRun, PredictJob
 from pytest_qlora.core.text import count
 from pytest_qlora.data.encoding import IGNORED, Encoded
 from pytest_qlora.worker.load import load_config
@@ -52,7 +52,7 @@ def predict(job: PredictJob) -> Prediction:
     )
 
 
-def sampled_rows(run: Run, pinned: PinnedRows | None, most: int = _LENGTH_SAMPLE) -> list[Encoded]:
+def sampled_rows(run: PlannedRun, pinned: PinnedRows | None, most: int = _LENGTH_SAMPLE) -> list[Encoded]:
     """Evenly spaced rows. Only their lengths and what is supervised are kept, which takes far less room."""
     if pinned is None:
         return []
@@ -89,7 +89,7 @@ def _window(job: PredictJob, config: Any) -> tuple[Window, list[str]]:
     return lambda spec, model, tokenizer, observer: run_window(spec, model, tokenizer, schedule, observer), []
 
 
-def _squeezed(trace: Trace, run: Run, roomy: PredictedPeak, capacity: int) -> list[PredictedPeak] | None:
+def _squeezed(trace: Trace, run: PlannedRun, roomy: PredictedPeak, capacity: int) -> list[PredictedPeak] | None:
     cap = capacity - roomy.outside_bytes
     if not 0.98 * roomy.allocated_bytes <= cap < roomy.reserved_bytes:  # Otherwise the outcome is plain.
         return None

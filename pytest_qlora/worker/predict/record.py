@@ -12,12 +12,12 @@ import torch
 from pytest_qlora.core.evidence.memory import Phase, Shape, Step
 from pytest_qlora.core.evidence.plan import Tenant
 from pytest_qlora.core.jobs.job import TrainerSpec
-from pytest_qlora.core.jobs.plan import Run
+from pytest_qlora.core.jobs.plan import PlannedRun
 from pytest_qlora.worker.load import stand_in_tokenizer
 from pytest_qlora.worker.predict.checkpoint import checkpoint_layout, load_without_files, staged
 from pytest_qlora.worker.predict.cuda import pretending_cuda
 from pytest_qlora.worker.predict.refusals import refuse_untraceable, refusing_failures
-from pytest_qlora.worker.predict.trace import Mark, Trace
+from pytest_qlora.worker.predict.trace import PhaseStart, Trace
 from pytest_qlora.worker.predict.tracer import Tracer
 from pytest_qlora.worker.window import Observer
 
@@ -28,7 +28,7 @@ _TENANT_OF_NEWCOMERS: dict[Phase, Tenant] = {"attach": "weights", "optimizer": "
 _NOT_ON_A_CPU = ("tf32", "dataloader_prefetch_factor", "dataloader_persistent_workers")
 
 
-def record(run: Run, window: Window, layers: int | None = None) -> Trace:
+def record(run: PlannedRun, window: Window, layers: int | None = None) -> Trace:
     """`layers` cuts the model short."""
     refuse_untraceable(run)
     training = {key: value for key, value in run.trainer.training.items() if key not in _NOT_ON_A_CPU}
@@ -75,7 +75,7 @@ class _Marker:
 
     def enter(self, phase: Phase, step: Step | None = None, shape: Shape | None = None) -> None:
         tracer = self._tracer
-        tracer.trace.events.append(Mark(phase, step, shape))
+        tracer.trace.events.append(PhaseStart(phase, step, shape))
         tracer.tenant = _TENANT_OF_NEWCOMERS.get(phase, "activations")
         if phase == "forward" and not self._trainable:
             self._trainable = [parameter for parameter in self._model.parameters() if parameter.requires_grad]

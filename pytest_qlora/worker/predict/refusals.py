@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pytest_qlora.core.errors import BadInput, QloraError
-from pytest_qlora.core.jobs.plan import Run
+from pytest_qlora.core.jobs.plan import PlannedRun
 from pytest_qlora.core.usercode import locate
 
 _OWN_KERNELS = {
@@ -21,7 +21,7 @@ SETTINGS = ("use_liger_kernel", "torch_compile", "torch_compile_backend", "activ
 INSTEAD = "the memory-ledger contract measures it on a GPU"
 
 
-def refuse_untraceable(run: Run) -> None:
+def refuse_untraceable(run: PlannedRun) -> None:
     build = run.trainer.build
     nodes = list(ast.walk(ast.parse(locate(build.reference, build.root)[0].read_bytes())))
     imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
@@ -37,7 +37,7 @@ def refuse_untraceable(run: Run) -> None:
 
 
 @contextmanager
-def refusing_failures(run: Run) -> Iterator[None]:
+def refusing_failures(run: PlannedRun) -> Iterator[None]:
     try:
         yield
     except QloraError:

@@ -7,21 +7,21 @@ from pytest_qlora.core.cards import CONTEXT_BYTES
 from pytest_qlora.core.evidence.plan import PredictedPeak, Tenant, highest
 from pytest_qlora.core.units import MiB
 from pytest_qlora.worker.predict.allocator import Allocator, Block, Exhausted, round_up
-from pytest_qlora.worker.predict.trace import Mark, Paged, Trace
+from pytest_qlora.worker.predict.trace import Paged, PhaseStart, Trace
 
 MANAGED_CHUNK = 128 * MiB
 """The driver backs managed memory in chunks: 49 MiB of paged state took 128 MiB, and 305 MiB took 384."""
 
 
 @dataclass
-class Replay:
+class Allocations:
     peaks: list[PredictedPeak]
     """One for each phase entered, in order."""
     refused_bytes: int | None = None
     """The request that ran out of memory, in the last of the phases."""
 
 
-def replay(trace: Trace, *, expandable: bool, cap: int | None = None, chunked: bool = True) -> Replay:
+def replay(trace: Trace, *, expandable: bool, cap: int | None = None, chunked: bool = True) -> Allocations:
     """`cap` is on the allocator alone, as `torch.cuda.set_per_process_memory_fraction` would set it.
 
     Without `chunked`, paged state is not rounded up, so that it stays in proportion to the depth.
@@ -31,7 +31,7 @@ def replay(trace: Trace, *, expandable: bool, cap: int | None = None, chunked: b
     blocks: dict[int, Block] = {}
     held: dict[Tenant, int] = dict.fromkeys(get_args(Tenant), 0)
     peaks: list[PredictedPeak] = []
-    mark, paged, most, reserved, at_most = Mark("load"), 0, 0, 0, dict(held)
+    mark, paged, most, reserved, at_most = PhaseStart("load"), 0, 0, 0, dict(held)
 
     def close_phase() -> None:
         managed = round_up(paged, MANAGED_CHUNK) if chunked else paged
@@ -59,13 +59,13 @@ def replay(trace: Trace, *, expandable: bool, cap: int | None = None, chunked: b
                 block = blocks[event] = allocator.allocate(sizes[event])
             except Exhausted:
                 close_phase()
-                return Replay(peaks, sizes[event])
+                return Allocations(peaks, sizes[event])
             held[tenants[event]] += block.size
             if allocator.allocated > most:
                 most, at_most = allocator.allocated, dict(held)
             if allocator.reserved > reserved:
                 reserved = allocator.reserved
-        elif isinstance(event, Mark):
+        elif isinstance(event, PhaseStart):
             close_phase()
             mark, most, reserved, at_most = event, allocator.allocated, allocator.reserved, dict(held)
         elif isinstance(event, Paged):
@@ -73,7 +73,7 @@ def replay(trace: Trace, *, expandable: bool, cap: int | None = None, chunked: b
         else:
             allocator.empty_cache()
     close_phase()
-    return Replay(peaks)
+    return Allocations(peaks)
 
 
 def by_phase(peaks: list[PredictedPeak]) -> list[PredictedPeak]:

@@ -19,7 +19,7 @@ class Output(NamedTuple):
     size: int
 
 
-class Result(NamedTuple):
+class Outputs(NamedTuple):
     """All that follows from an operation's argument shapes."""
 
     outputs: list[Output | None]
@@ -30,10 +30,10 @@ class Result(NamedTuple):
     scratch: list[int]
 
 
-_results: dict[Any, Result] = {}
+_results: dict[Any, Outputs] = {}
 
 
-def result_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], key: Any) -> Result:
+def result_of(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], key: Any) -> Outputs:
     """`key` is the `signature` of the arguments."""
     return _results.get((op, key)) or _results.setdefault((op, key), _infer(op, args, kwargs))
 
@@ -55,7 +55,7 @@ def origin_of(op: Any, tensor: Any) -> Origin:
     return Origin(op.overloadpacket.__name__, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
 
 
-def _infer(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
+def _infer(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Outputs:
     def on_meta(value: Any) -> Any:
         if isinstance(value, Tensor):
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
@@ -70,14 +70,14 @@ def _infer(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Result:
         raise BadInput(f"{op.name()} cannot be traced: its result's size depends on the weights") from error
     tensors = tree_leaves(result)
     if not any(isinstance(tensor, Tensor) for tensor in tensors):
-        return Result([], {}, None, computable=True, scratch=[])
+        return Outputs([], {}, None, computable=True, scratch=[])
     outputs = [
         None
         if tensor is None
         else Output(tensor.shape, tensor.stride(), tensor.dtype, tensor.untyped_storage().nbytes())
         for tensor in tensors
     ]
-    return Result(
+    return Outputs(
         outputs,
         origins={at: origin_of(op, tensors[at]) for at in kernels.allocation_order(op, len(tensors)) if outputs[at]},
         container=None if isinstance(result, Tensor) else list if isinstance(result, list) else tuple,

@@ -6,7 +6,7 @@ from typing import Any
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.plan import PredictedPeak, Tenant, highest
 from pytest_qlora.core.jobs.job import TrainerSpec
-from pytest_qlora.core.jobs.plan import Run
+from pytest_qlora.core.jobs.plan import PlannedRun
 from pytest_qlora.worker.load import load_config
 from pytest_qlora.worker.predict.checkpoint import Layout, checkpoint_layout, staged
 from pytest_qlora.worker.predict.record import record
@@ -17,7 +17,7 @@ Tenants = dict[Tenant, int]
 
 
 class Sketcher:
-    def __init__(self, run: Run, predicted: PredictedPeak) -> None:
+    def __init__(self, run: PlannedRun, predicted: PredictedPeak) -> None:
         """`predicted` is the run's own peak with every layer traced, which corrects the sketches of its variants."""
         with staged(run.model) as base:
             self.config, layout = load_config(base), checkpoint_layout(base)
@@ -32,7 +32,7 @@ class Sketcher:
         except BadInput:  # Some models cannot be cut short, such as those whose layers share a cache.
             self._depths = None
 
-    def tenants(self, run: Run) -> Tenants:
+    def tenants(self, run: PlannedRun) -> Tenants:
         if run == self._run:
             return self._predicted
         sketch, own = self._sketch(run), self._sketch(self._run)
@@ -41,16 +41,16 @@ class Sketcher:
         scale = min(1.0, sketch["activations"] / max(1, own["activations"]))
         return sketch | {"fragmentation": max(0, sketch["fragmentation"] + round(missed * scale))}
 
-    def needed(self, run: Run) -> int:
+    def needed(self, run: PlannedRun) -> int:
         return sum(self.tenants(run).values())
 
-    def _sketch(self, run: Run) -> Tenants:
+    def _sketch(self, run: PlannedRun) -> Tenants:
         key = run.model_dump_json()
         if key not in self._sketches:
             self._sketches[key] = self._extrapolated(run) if self._depths else highest(_peaks(run)).tenant_bytes
         return self._sketches[key]
 
-    def _extrapolated(self, run: Run) -> Tenants:
+    def _extrapolated(self, run: PlannedRun) -> Tenants:
         assert self._depths
         few, more = self._depths
         shallow, deeper = _peaks(run, few), _peaks(run, more)
@@ -81,7 +81,7 @@ def shallow_depths(layout: Layout, layers: int) -> tuple[int, int] | None:
     return min(patterns, key=sum, default=None)
 
 
-def _peaks(run: Run, layers: int | None = None) -> list[PredictedPeak]:
+def _peaks(run: PlannedRun, layers: int | None = None) -> list[PredictedPeak]:
     def window(spec: TrainerSpec, model: Any, tokenizer: Any, observer: Observer) -> None:
         run_window(spec, model, tokenizer, standard_schedule(spec, worst_shape(spec, model.config), [])[2:], observer)
 

@@ -7,7 +7,7 @@ from pytest_qlora.core.evidence.memory import Shape
 from pytest_qlora.core.evidence.plan import LargeTensor, Tenant
 from pytest_qlora.core.units import MiB
 from pytest_qlora.worker.predict.allocator import segment_for
-from pytest_qlora.worker.predict.trace import Mark, Origin, Trace
+from pytest_qlora.worker.predict.trace import Origin, PhaseStart, Trace
 
 _KEPT: dict[Tenant, str] = {"adapters": "a trained weight", "gradients": "a gradient", "optimizer": "optimizer state"}
 
@@ -16,9 +16,9 @@ def large_tensors(trace: Trace, config: Any) -> list[LargeTensor]:
     """One of each kind and size, largest first."""
     found: dict[tuple[str, int], LargeTensor] = {}
     seen = set()
-    mark = Mark("load")
+    mark = PhaseStart("load")
     for event in trace.events:
-        if isinstance(event, Mark):
+        if isinstance(event, PhaseStart):
             mark = event
         elif isinstance(event, int) and event >= 0 and (size := trace.sizes[event]) > MiB:
             origin, tenant = trace.origins[event], trace.tenants[event]

@@ -7,7 +7,7 @@ from pytest_qlora.core.evidence.memory import Phase, Shape, Step
 from pytest_qlora.core.evidence.plan import Tenant
 
 
-class Mark(NamedTuple):
+class PhaseStart(NamedTuple):
     """A phase starts."""
 
     phase: Phase
@@ -27,7 +27,7 @@ class Paged(NamedTuple):
     size: int
 
 
-Event = int | Mark | Paged | Literal["empty-cache"]
+Event = int | PhaseStart | Paged | Literal["empty-cache"]
 """An integer `n` is the birth of allocation `n`, and `~n` is its death."""
 
 

@@ -10,9 +10,9 @@ from pytest_qlora.core.files import text_digest
 from pytest_qlora.measure.sharing import CHUNK, unpack
 
 
-class Exchange:
+class Depot:
     def __init__(self) -> None:
-        self._spool = tempfile.TemporaryDirectory(prefix="qlora-exchange-")
+        self._spool = tempfile.TemporaryDirectory(prefix="qlora-depot-")
         self._lock = threading.Lock()
         self._claims: dict[str, object] = {}
         self._ready: set[str] = set()
