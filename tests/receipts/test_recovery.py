@@ -60,11 +60,11 @@ def test_runs_killed_at_random_moments_recover(project, cache, qlora):
         damaged[entry] = entry.read_bytes()
     chance = random.Random(0)
     for _ in range(2):
-        written = (cache / "evidence").stat().st_mtime_ns
         run = subprocess.Popen(GATE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        while run.poll() is None and (cache / "evidence").stat().st_mtime_ns == written:
-            time.sleep(0.001)
-        time.sleep(chance.uniform(0, 1.5))
+        for _ in range(chance.randint(2, 6)):  # Counted in writes, since a fast machine could finish within any wait.
+            written = (cache / "evidence").stat().st_mtime_ns
+            while run.poll() is None and (cache / "evidence").stat().st_mtime_ns == written:
+                time.sleep(0.001)
         _kill_with_its_children(run)
         assert not RECEIPT.exists()
     assert project.gate().receipt["predicate"]["evidence"] == healthy
