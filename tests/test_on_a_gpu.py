@@ -9,10 +9,17 @@ from tests.evaluation.test_logit_scorers import TABLES
 GPUS = visible_gpus()
 pytestmark = pytest.mark.skipif(not GPUS, reason="needs an NVIDIA GPU")
 
+SLOW_NOW_AND_THEN = """
+    import itertools, time
+    calls, embedding = itertools.count(1), setup.model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda *_: time.sleep(0.5 * (next(calls) % 7 == 0)))
+"""
 
-def test_paging_is_timed_and_its_controls_are_caught(project, monkeypatch):
+
+def test_pagings_controls_are_caught_even_among_slow_passes(project, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", GPUS[0])
     project.use("paging")
+    project.edit("training/sft.py", "    return SFT", f"{SLOW_NOW_AND_THEN}    return SFT")
     project.recipe["training"] |= {"optim": "paged_adamw_8bit", "gradient_accumulation_steps": 4}
     outcome = project.run()
     assert outcome.statuses("paging") == ["held"], outcome.text

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import psutil
@@ -54,21 +55,21 @@ class _Contender:
         finally:
             torch.cuda.synchronize = wait
 
-    def step(self, passes_seconds: float, stall: bool) -> None:
+    def step(self, stall_seconds: float) -> None:
         retries, start = torch.cuda.memory_stats()["num_alloc_retries"], time.perf_counter()
         with self._counting_stalls():
             self.optimizer.step()
-            if stall:
-                time.sleep(passes_seconds + time.perf_counter() - start)
+            if stall_seconds:
+                time.sleep(stall_seconds + time.perf_counter() - start)
         torch.cuda.synchronize()
-        self.seconds.append(passes_seconds + time.perf_counter() - start)
+        self.seconds.append(time.perf_counter() - start)
         self.retries += torch.cuda.memory_stats()["num_alloc_retries"] - retries
 
-    def timing(self) -> Timing:
+    def timing(self, passes_seconds: float) -> Timing:
         state = {id(t): t for held in self.optimizer.state.values() for t in held.values() if torch.is_tensor(t)}
         return Timing(
             optimizer=self.name,
-            step_seconds=self.seconds,
+            step_seconds=[passes_seconds + own for own in self.seconds],
             allocator_retries=self.retries,
             synchronizations=self.synchronizations,
             stalled_seconds=self.stalled,
@@ -95,13 +96,17 @@ def time_optimizers(job: PagingJob) -> Timings:
 
 
 def _interleave(job: PagingJob, trainer: Any, lengths: Sequence[int], one_pass: Pass) -> Timings:
-    """Both optimizers step on the gradients of the last timed pass, taking turns to go first."""
+    """Both optimizers step on the gradients of the last pass, taking turns to go first.
+
+    Every step is charged the median pass: a few slow passes would fill the tails of both, and hide a stall in one.
+    """
     one_pass(lengths)
     args = copy.copy(trainer.args)
     args.optim = OptimizerNames(job.twin)
     kind, options = trainer.get_optimizer_cls_and_kwargs(args, trainer.model)
     twin = _Contender(job.twin, kind([p for p in trainer.model.parameters() if p.requires_grad], **options))
     paged = _Contender(trainer.args.optim.value, getattr(trainer.optimizer, "optimizer", trainer.optimizer))
+    passes: list[float] = []
     for step in range(job.steps):
         progress.report(step, job.steps)
         if step % _STEPS_A_PASS == 0:
@@ -109,7 +114,8 @@ def _interleave(job: PagingJob, trainer: Any, lengths: Sequence[int], one_pass: 
             start = time.perf_counter()
             one_pass(lengths)
             torch.cuda.synchronize()
-            seconds = (time.perf_counter() - start) * trainer.args.gradient_accumulation_steps
+            passes.append((time.perf_counter() - start) * trainer.args.gradient_accumulation_steps)
         for contender in (paged, twin) if step % 2 else (twin, paged):
-            contender.step(seconds, stall=job.stall and contender is paged and step % _STALL_EVERY == 0)
-    return Timings(paged=paged.timing(), twin=twin.timing())
+            stalls = job.stall and contender is paged and step % _STALL_EVERY == 0
+            contender.step(median(passes) if stalls else 0)
+    return Timings(paged=paged.timing(median(passes)), twin=twin.timing(median(passes)))
