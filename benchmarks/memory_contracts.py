@@ -25,7 +25,7 @@ from pytest_qlora.core.recipe import read_tables
 from pytest_qlora.data.base_files import TOKENIZER_FILES, find_base
 
 ROOT = Path(__file__).absolute().parents[1]
-CONTRACTS = "environment,memory-ledger,quantized-base,activation-shapes,paging"
+CONTRACTS = "environment,preflight,memory-ledger,quantized-base,activation-shapes,paging"
 
 
 def save_random_weights(config, folder):
