@@ -32,8 +32,8 @@ SAMPLED = 4
 
 
 def timed(work, *arguments):
-    """Seconds on the clock on a GPU; CPU seconds otherwise, so run it with OMP_NUM_THREADS=1 there."""
-    clock = time.perf_counter if CUDA else time.process_time
+    """Seconds on the clock. With OMP_NUM_THREADS=1 on a CPU they are the process's own, so other work may run."""
+    clock = time.perf_counter if CUDA or torch.get_num_threads() > 1 else time.process_time
     start = clock()
     result = work(*arguments)
     if CUDA:
