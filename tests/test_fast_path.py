@@ -58,6 +58,25 @@ def test_a_batch_that_takes_several_passes(tmp_path, monkeypatch):
     assert_alike(*engines(tmp_path, "qwen2"))
 
 
+@pytest.mark.parametrize(("used", "group", "scale"), [(3, 3, None), (11, 1, 0.5), (16, 7, None)])
+def test_attention_by_bags_is_attention_and_keeps_a_nan_in_its_row(used, group, scale):
+    import torch
+
+    from pytest_qlora.worker.fast.bags import attend_by_bags
+
+    torch.manual_seed(0)
+    queries, keys, values = torch.randn(3, 2, group, 8), torch.randn(3, 2, 8, 16).mT, torch.randn(3, 2, 16, 8)
+    mask = torch.zeros(3, 1, 1, used)
+    mask[0, ..., 2:] = -torch.inf
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        queries, keys[:, :, :used], values[:, :, :used], attn_mask=mask, scale=scale
+    )
+    keys[1, :, 0] = torch.nan
+    found = attend_by_bags(queries, keys, values, mask, scale)
+    assert found[1].isnan().all()
+    torch.testing.assert_close(found[::2], expected[::2])
+
+
 def test_a_host_gets_batches_that_fit_it(tmp_path):
     plain, fast = engines(tmp_path, "llama")
     if fast.model.device.type != "cpu":

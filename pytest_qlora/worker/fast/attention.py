@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from pytest_qlora.worker.fast.bags import attend_by_bags, takes_bags
+
 
 class Prefill:
     """The tokens of some rows come as one sequence. The prefix that all rows share comes once, with the first."""
@@ -61,6 +63,9 @@ class Decode:
         self._slots = torch.arange(keys.shape[2], device=positions.device)
         self._mask = keys.new_zeros(len(positions), 1, 1, keys.shape[2])
         self._used: int = keys.shape[2]
+        if takes_bags(keys):
+            for layer, (keys, values) in layers.items():  # In place, to need no second cache.
+                layers[layer] = (keys.mT.contiguous().mT, values)
 
     def begin_step(self) -> None:
         self._mask.zero_().masked_fill_(self._slots > self.positions[:, None, None, None], -torch.inf)
@@ -74,8 +79,12 @@ class Decode:
         # The heads that share a key head pose as that many queries, which spares copying the cache for each.
         count, heads, _, size = query.shape
         grouped = query.reshape(count, key.shape[1], -1, size)
-        keys, values, mask = keys[:, :, : self._used], values[:, :, : self._used], self._mask[..., : self._used]
-        mixed = scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)
+        mask = self._mask[..., : self._used]
+        if takes_bags(keys):
+            mixed = attend_by_bags(grouped, keys, values, mask, scale)
+        else:
+            keys, values = keys[:, :, : self._used], values[:, :, : self._used]
+            mixed = scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)
         return mixed.reshape(count, 1, heads, -1)
 
     def only(self, kept: Any) -> "Decode":
