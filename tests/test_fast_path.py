@@ -58,6 +58,11 @@ def test_a_batch_that_takes_several_passes(tmp_path, monkeypatch):
     assert_alike(*engines(tmp_path, "qwen2"))
 
 
+def test_the_attention_of_a_gpu_and_of_16_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr("pytest_qlora.worker.fast.attention.takes_bags", lambda _: False)
+    assert_alike(*engines(tmp_path, "llama"))
+
+
 @pytest.mark.parametrize(("used", "group", "scale"), [(3, 3, None), (11, 1, 0.5), (16, 7, None)])
 def test_attention_by_bags_is_attention_and_keeps_a_nan_in_its_row(used, group, scale):
     import torch
