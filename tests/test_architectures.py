@@ -5,6 +5,7 @@ import tomllib
 
 import pytest
 
+from tests.support import tiny
 from tests.support.project import REPOSITORY
 from tests.support.shapes import save_taught_model
 
@@ -18,6 +19,9 @@ WITHOUT_THEIR_TABLE = {"preflight", "paging", "judge", "human-review"}
 def test_every_contract_holds_and_every_control_is_caught(project, architecture):
     project.recipe["base"]["model"] = str(save_taught_model(architecture, project.root / "base"))
     project.recipe["training"]["max_steps"] = 150
+    # A base may know these skills only in part, and the usual 64 rows then cannot decide the limit.
+    project.write_rows("safety.jsonl", tiny.rows("copy", 200, 376))
+    project.write_rows("language.jsonl", tiny.rows("last", 200, 376))
     shutil.copytree(REPOSITORY / "contracts", project.root / "contracts", dirs_exist_ok=True)
     project.recipe["gate"]["require"] = ROSTER
     if architecture == "qwen3_moe":  # bitsandbytes leaves its fused experts as they are, and the gate says so.
