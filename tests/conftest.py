@@ -75,3 +75,19 @@ def no_workers(monkeypatch):
             yield
 
     return forbidden
+
+
+@pytest.fixture
+def gut(monkeypatch):
+    """`gut(JobType, change)` makes that measurement report `change(evidence)`. The cache keeps the real evidence."""
+
+    def replace(kind, change):
+        measure_all = Workers.measure_all
+
+        def gutted(self, jobs):
+            measured = zip(jobs, measure_all(self, jobs), strict=True)
+            return [change(evidence) if isinstance(job, kind) else evidence for job, evidence in measured]
+
+        monkeypatch.setattr(Workers, "measure_all", gutted)
+
+    return replace

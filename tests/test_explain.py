@@ -5,11 +5,12 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from pytest_qlora import GiB, checks
+from pytest_qlora import GiB, checks, faults
 from pytest_qlora.cli import build_app
 from pytest_qlora.cli.sweep import parse_values
 from pytest_qlora.core.defaults import total_steps
 from pytest_qlora.core.evidence.paging import Paging, Timing
+from pytest_qlora.core.jobs.explain import InventoryJob
 from pytest_qlora.data.lock_file import read_lock
 from pytest_qlora.measure import explain
 from pytest_qlora.measure.doctor import examine
@@ -58,6 +59,36 @@ def test_the_cost_of_nf4(project, nested, bits):
     assert verdict
     assert base.bits_per_quantized_parameter == pytest.approx(bits, abs=5e-4)
     assert [held.name for held in base.holdings if held.role == "embedding"] == ["model.embed_tokens.weight"]
+
+
+def measured_as_walked(base):
+    return base.model_copy(update={"measured_bytes": sum(held.size_bytes for held in base.holdings)})
+
+
+def test_unregistered_weights_are_caught_only_by_measuring(project, gut):
+    project.use("quantized-base")
+    assert project.run().statuses("quantized-base", "UnregisteredWeights") == ["caught"]
+    gut(InventoryJob, measured_as_walked)
+    outcome = project.run()
+    assert outcome.statuses("quantized-base") == ["held"]
+    assert outcome.statuses("quantized-base", "UnregisteredWeights") == ["escaped"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "sizes", "quantization"),
+    [
+        ("llama", {"vocab_size": 32_000, "tie_word_embeddings": True}, {"load_in_4bit": True}),
+        pytest.param("qwen3_moe", {}, {"load_in_8bit": True}, marks=pytest.mark.slow),
+        pytest.param("gpt2", {}, None, marks=pytest.mark.slow),
+    ],
+)
+def test_unregistered_weights_are_in_proportion_to_the_base(project, architecture, sizes, quantization):
+    base = save_random_model(architecture, project.root / "base", **sizes)
+    project.recipe = {"base": {"model": str(base)}} | ({"quantization": quantization} if quantization else {})
+    lab = project.lab()
+    healthy, planted = explain.inventory(lab), explain.inventory(lab, faults.UnregisteredWeights())
+    assert planted.holdings == healthy.holdings
+    assert planted.measured_bytes / healthy.measured_bytes == pytest.approx(9 / 8, abs=0.01)
 
 
 def test_the_workspace_is_the_largest_layer_dequantized(project):

@@ -2,9 +2,11 @@
 
 import pytest
 
+from pytest_qlora.core.jobs.explain import InventoryJob
 from pytest_qlora.measure.cohorts import Cohorts
 from pytest_qlora.measure.gpus import visible_gpus
 from tests.evaluation.test_logit_scorers import TABLES
+from tests.test_explain import measured_as_walked
 
 GPUS = visible_gpus()
 pytestmark = pytest.mark.skipif(not GPUS, reason="needs an NVIDIA GPU")
@@ -26,6 +28,17 @@ def test_pagings_controls_are_caught_even_among_slow_passes(project, monkeypatch
     assert outcome.statuses("paging", "Untimed") == outcome.statuses("paging", "StalledOptimizer") == ["caught"]
     timed = [[len(found[side]["step_seconds"]) for side in ("paged", "twin")] for found in outcome.evidence("Paging")]
     assert sorted(timed) == [[0, 0], [100, 100], [100, 100]]
+
+
+def test_unregistered_weights_are_caught_only_by_the_allocators_count(project, monkeypatch, gut):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", GPUS[0])
+    project.use("quantized-base")
+    outcome = project.run()
+    assert {base["device"] for base in outcome.evidence("Inventory")} == {"cuda"}
+    assert outcome.statuses("quantized-base") == ["held"], outcome.text
+    assert outcome.statuses("quantized-base", "UnregisteredWeights") == ["caught"]
+    gut(InventoryJob, measured_as_walked)
+    assert project.run().statuses("quantized-base", "UnregisteredWeights") == ["escaped"]
 
 
 def test_logit_scorers_give_the_cpus_scores_in_fp32(project, monkeypatch):

@@ -22,6 +22,7 @@ from pytest_qlora.faults.memory import (
     StalledOptimizer,
     StopAfterLoad,
     UndeclaredQuantization,
+    UnregisteredWeights,
     Untimed,
 )
 from pytest_qlora.faults.quality import ChangedByte, OtherBase, ScrambledAdapter, TrainingRows, ZeroedAdapter
@@ -58,6 +59,7 @@ __all__ = [
     "TrainingRows",
     "UndeclaredQuantization",
     "UnmaskedPrompts",
+    "UnregisteredWeights",
     "UnscaledLoss",
     "Untimed",
     "ZeroedAdapter",

@@ -33,6 +33,11 @@ class HalfAByteEach(Fault):
 
 
 @dataclass(frozen=True)
+class UnregisteredWeights(Fault):
+    """The loaded base keeps copies of an eighth of its weights in a plain attribute, as a cache of them would."""
+
+
+@dataclass(frozen=True)
 class UndeclaredQuantization(Fault):
     """The base is loaded with another quantization than the recipe declares."""
 

@@ -7,7 +7,15 @@ from pytest_qlora.core.evidence.paging import Paging, Timing, Timings
 from pytest_qlora.core.evidence.shapes import Shapes
 from pytest_qlora.core.jobs.explain import InventoryJob, PagingJob, ShapesJob
 from pytest_qlora.data.model_folder import is_stored_quantized
-from pytest_qlora.faults import Fault, HalfAByteEach, PaddedOutRows, StalledOptimizer, UndeclaredQuantization, Untimed
+from pytest_qlora.faults import (
+    Fault,
+    HalfAByteEach,
+    PaddedOutRows,
+    StalledOptimizer,
+    UndeclaredQuantization,
+    UnregisteredWeights,
+    Untimed,
+)
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.memory import target_capacity, training_ledger, unpaged
 
@@ -22,6 +30,8 @@ def inventory(lab: Lab, fault: Fault | None = None) -> Inventory:
         other = "fp4" if declared.get("bnb_4bit_quant_type") == "nf4" else "nf4"
         changed = declared | {"load_in_4bit": True, "load_in_8bit": False, "bnb_4bit_quant_type": other}
         job = job.model_copy(update={"loaded_as": model.model_copy(update={"quantization": changed})})
+    elif isinstance(fault, UnregisteredWeights):
+        job = job.model_copy(update={"unregistered_weights": True})
     walked = lab.workers.measure(job)
     if not isinstance(fault, HalfAByteEach):
         return walked

@@ -2,10 +2,12 @@
 
 import gc
 import inspect
+import math
 import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -22,15 +24,22 @@ from pytest_qlora.worker.load import load_base, padding_tokenizer
 from pytest_qlora.worker.trainer import BRIEF, build_trainer
 from pytest_qlora.worker.window import synthetic_rows, worst_shape
 
+_COPIED_SHARE = 1 / 8
+"""Of the parameters' bytes. No fixed size would both show beside a large base and fit beside a small one."""
+
 
 def take_inventory(job: InventoryJob) -> Inventory:
     before, rounding_before = _held(job.model.device)
     model = load_base(job.loaded_as or job.model)
+    if job.unregistered_weights:
+        model.cached_weights = _copies_of_weights(model)
     held, rounding = _held(job.model.device)
     quantized = [module for module in model.modules() if isinstance(module, Linear4bit | Linear8bitLt)]
     holdings = _holdings(model, quantized)
     if rounding > rounding_before:
         holdings.append(Holding(kind="rounding", size_bytes=rounding - rounding_before))
+    if job.unregistered_weights:
+        del model.cached_weights  # The workspace and the trainer may need the room.
 
     workspace = _workspace(quantized, model, job.trainer)
     head_is_quantized = any(module is model.get_output_embeddings() for module in quantized)
@@ -47,6 +56,21 @@ def take_inventory(job: InventoryJob) -> Inventory:
         workspace_bytes=workspace,
         upcast_bytes=upcast,
     )
+
+
+def _copies_of_weights(model: Any) -> list[Any]:
+    """Copies on the base's device, smallest first, so that a card that fills up still holds as many as it can."""
+    weights = sorted((parameter.data for parameter in model.parameters()), key=lambda weight: weight.nbytes)
+    missing_bytes = _COPIED_SHARE * sum(weight.nbytes for weight in weights)
+    copies = []
+    with suppress(torch.OutOfMemoryError):
+        for weight in weights:
+            if missing_bytes <= 0:
+                break
+            # Only a part of the last, since one embedding or one layer's fused experts can outweigh the whole share.
+            copies.append(weight.flatten()[: math.ceil(missing_bytes / weight.element_size())].clone())
+            missing_bytes -= copies[-1].nbytes
+    return copies
 
 
 def _held(device: str) -> tuple[int, int]:

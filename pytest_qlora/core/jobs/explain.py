@@ -15,6 +15,8 @@ class InventoryJob(Job[Inventory]):
     trainer: TrainerSpec | None
     loaded_as: ModelSpec | None = None
     """Set to load something other than what `model` declares."""
+    unregistered_weights: bool = False
+    """Set to make the base hold tensors that are neither parameters nor buffers."""
 
 
 class ShapesJob(Job[Shapes]):
