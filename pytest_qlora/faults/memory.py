@@ -23,6 +23,11 @@ class NominalCapacity(Fault):
 
 
 @dataclass(frozen=True)
+class OversizedRank(Fault):
+    """The recipe is traced at a rank so high that the adapter's weights alone would fill the target card."""
+
+
+@dataclass(frozen=True)
 class PaddedRank(Fault):
     """The highest rank is chosen, and its adapter is the next lower rank's, padded with zeros."""
 

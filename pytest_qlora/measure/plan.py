@@ -17,7 +17,7 @@ from pytest_qlora.core.jobs.plan import AdviceJob, GridJob, PlannedRun, PredictJ
 from pytest_qlora.core.recipe import LIBRARY_TABLES, Recipe
 from pytest_qlora.core.units import GiB
 from pytest_qlora.data.base_files import find_base, has_tokenizer
-from pytest_qlora.faults import Fault, NominalCapacity
+from pytest_qlora.faults import Fault, NominalCapacity, OversizedRank
 from pytest_qlora.measure.gpus import installed_gpus
 from pytest_qlora.measure.lab import Lab, default_trainer
 from pytest_qlora.measure.workers import Workers
@@ -125,6 +125,16 @@ class Planner:
             raise BadRecipe(recipe.file.name, problems)
         return self.workers.measure_all([job, *over_data])
 
+    def at_oversized_rank(self) -> Prediction:
+        """With an adapter as large as the card. The data and accumulation are left out, since they only add to that."""
+        job = PredictJob(
+            label="tracing the recipe (control)",
+            run=self.run.changed({"training.gradient_accumulation_steps": 1}),
+            capacities=[self.target.usable_bytes],
+            adapter_bytes=self.target.nominal_bytes,
+        )
+        return self.workers.measure(job)
+
     def advice(self) -> Advice:
         job = AdviceJob(
             label="trying alternatives",
@@ -162,7 +172,8 @@ def default_target() -> Card:
 
 def preflight(lab: Lab, fault: Fault | None = None) -> Preflight:
     target = gate_target(lab)
-    shapes, *over_data = Planner(lab, target).predictions
+    planner = Planner(lab, target)
+    shapes, *over_data = [planner.at_oversized_rank()] if isinstance(fault, OversizedRank) else planner.predictions
     peaks = shapes.peaks_on(target.usable_bytes)
     budgets = [
         _budget("typical", [peak for peak in peaks if peak.step == "typical"]),

@@ -1,8 +1,13 @@
 import pytest
 
+from pytest_qlora import MiB, checks, faults
+from pytest_qlora.core.jobs.plan import PredictJob
 from pytest_qlora.core.recipe import parse_recipe
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.plan import predicted_ledger
+from pytest_qlora.measure.plan import predicted_ledger, preflight
+from tests.plan import reference
+from tests.plan.conftest import SMALL
+from tests.support.shapes import save_random_model
 
 
 def test_holds_for_a_named_card_with_no_gpu_here(project):
@@ -10,8 +15,54 @@ def test_holds_for_a_named_card_with_no_gpu_here(project):
     project.recipe["target"] = {"gpu": "T4"}
     outcome = project.run()
     assert outcome.statuses("preflight") == ["held"], outcome.text
-    assert outcome.statuses("preflight", "NominalCapacity") == ["caught"]
+    assert (
+        outcome.statuses("preflight", "NominalCapacity") == outcome.statuses("preflight", "OversizedRank") == ["caught"]
+    )
     assert {item["source"] for item in outcome.receipt["predicate"]["evidence"].values()} == {"predicted"}
+
+
+def test_an_oversized_rank_escapes_a_prediction_that_is_constant(project, gut):
+    def constant(prediction):
+        sizes = {"allocated_bytes": 2 * MiB, "reserved_bytes": 2 * MiB, "outside_bytes": 0}
+        tenants = {"tenant_bytes": {"weights": MiB, "activations": MiB, "optimizer": 0, "context": 0}}
+        peaks = [peak.model_copy(update=sizes | tenants) for peak in prediction.peaks]
+        return prediction.model_copy(update={"peaks": peaks, "squeezed": {}})
+
+    project.use("preflight")
+    project.recipe["target"] = {"gpu": "T4"}
+    gut(PredictJob, constant)
+    outcome = project.run()
+    assert outcome.statuses("preflight") == ["held"], outcome.text
+    assert outcome.statuses("preflight", "OversizedRank") == ["escaped"]
+
+
+OTHER_RECIPES = {
+    "one narrow target": ("llama", {"lora": {"target_modules": ["k_proj"], "layers_to_transform": [0]}}),
+    "long rows": ("llama", {"training": {"max_length": 4096}, "target": {"expandable_segments": True}}),
+    "DoRA with patterns": ("llama", {"lora": {"use_dora": True, "rank_pattern": {".*": 2}}}),
+    "PiSSA with a saved head": ("llama", {"lora": {"init_lora_weights": "pissa", "modules_to_save": ["lm_head"]}}),
+    "embeddings only": ("llama", {"lora": {"target_modules": ["embed_tokens"]}}),
+    "no optimizer state": ("gpt2", {"training": {"optim": "sgd"}}),
+    "classic trainer, paged": (
+        "gemma2",
+        {"trainer": {"build": "training/classic.py:build_trainer"}, "training": {"optim": "paged_adamw_8bit"}},
+    ),
+    "fused experts": ("qwen3_moe", {"lora": {"target_modules": [], "target_parameters": ["experts.down_proj"]}}),
+    "a wide base": (SMALL, {"training": {"packing": True}}),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHER_RECIPES)
+def test_an_oversized_rank_overfills_the_largest_card_with_no_reserve(project, name):
+    base, changes = OTHER_RECIPES[name]
+    folder = reference.write_base(project.root, base) if base is SMALL else save_random_model(base, project.root / "b")
+    project.recipe |= {"base": {"model": str(folder)}, "target": {"gpu": "H200"}}
+    for table, values in changes.items():
+        project.recipe[table] |= values
+    planted = preflight(Lab(parse_recipe(project.recipe, project.save())), faults.OversizedRank())
+    assert [found.code for found in checks.will_fit(planted, reserve=0).violations] == ["preflight.overage"]
+    assert min(budget.persistent_bytes for budget in planted.budgets) >= planted.nominal_bytes
 
 
 @pytest.mark.slow

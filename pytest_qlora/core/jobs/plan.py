@@ -58,6 +58,8 @@ class PredictJob(Job[Prediction]):
     rows: PinnedRows | None = None
     in_their_order: bool = False
     lengths: list[int] | None = None
+    adapter_bytes: int | None = None
+    """Set to replace the recipe's rank by one at which the adapter takes this much in 16 bits."""
 
 
 class AdviceJob(Job[Advice]):

@@ -10,7 +10,7 @@ SMALL_REQUEST = 1 * MiB
 SMALL_SEGMENT = 2 * MiB
 LARGE_SEGMENT = 20 * MiB
 OWN_SEGMENT_FROM = 10 * MiB
-_UNBOUNDED = 1 << 44
+_UNBOUNDED = 1 << 60
 
 
 class Exhausted(Exception):

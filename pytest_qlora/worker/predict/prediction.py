@@ -1,16 +1,18 @@
 """The prediction: every layer is traced."""
 
+import copy
 import functools
 import gc
 import math
+import re
 from typing import Any
 
 from pytest_qlora.core.evidence.plan import PredictedPeak, Prediction, fit_of, highest
-from pytest_qlora.core.jobs.job import PinnedRows
+from pytest_qlora.core.jobs.job import ModelSpec, PinnedRows
 from pytest_qlora.core.jobs.plan import PlannedRun, PredictJob
 from pytest_qlora.core.text import count
 from pytest_qlora.data.encoding import IGNORED, Encoded
-from pytest_qlora.worker.load import load_config
+from pytest_qlora.worker.load import hollow_adapted_model, load_config
 from pytest_qlora.worker.predict.checkpoint import checkpoint_layout, staged
 from pytest_qlora.worker.predict.record import Window, record
 from pytest_qlora.worker.predict.refusals import refusing_failures
@@ -23,6 +25,7 @@ from pytest_qlora.worker.window import run_window, standard_schedule, worst_shap
 
 _MOST_ROWS = 2000
 _LENGTH_SAMPLE = 1000
+_LORA_MATRIX = re.compile(r"\.lora_(embedding_)?[AB]\.default(\.weight)?$")
 
 
 def predict(job: PredictJob) -> Prediction:
@@ -30,6 +33,8 @@ def predict(job: PredictJob) -> Prediction:
     run = job.run
     with refusing_failures(run), staged(run.model) as base:
         config, layout = load_config(base), checkpoint_layout(base)
+        if job.adapter_bytes:
+            run = _with_adapter_of(job.adapter_bytes, run, base)
     window, notes = _window(job, config)
     trace = record(run, window)
     peaks = by_phase(replay(trace, expandable=run.expandable_segments).peaks)
@@ -71,6 +76,15 @@ def cache_bytes_per_token(config: Any) -> int | None:
         return int(layers * (latent + config.qk_rope_head_dim) * 2)
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     return int(layers * 2 * (getattr(config, "num_key_value_heads", None) or heads) * width * 2) or None
+
+
+def _with_adapter_of(size_bytes: int, run: PlannedRun, base: ModelSpec) -> PlannedRun:
+    """The run at the lowest rank whose matrices take `size_bytes` in 16 bits. They are counted without the tracer."""
+    # Initializations such as PiSSA's decompose the base's weights, and so allow no rank above their width.
+    run = run.changed({"lora.r": 1, "lora.rank_pattern": {}, "lora.init_lora_weights": True, "lora.loftq_config": {}})
+    parameters = hollow_adapted_model(base, copy.deepcopy(run.trainer.lora)).named_parameters()
+    bytes_per_rank = 2 * sum(tensor.numel() for name, tensor in parameters if _LORA_MATRIX.search(name))
+    return run.changed({"lora.r": math.ceil(size_bytes / bytes_per_rank)})
 
 
 def _window(job: PredictJob, config: Any) -> tuple[Window, list[str]]:
