@@ -89,6 +89,12 @@ def judge_prefers(judge: Judged, *, win_rate_at_least: float) -> Verdict:
         why = " (only position decided)" if asked else " (base and adapter gave the same answers)"
         message = verdict.summary + why * (by_position == len(asked))
         verdict.violations.append(Violation(code="judge.win_rate", message=message))
+        # Ties, verdicts by position and unreadable replies cannot bring the high end under half; only losses can.
+        # Evidence with no baseline is from a receipt that predates this code, and its verdict must keep its codes.
+        if high < 0.5 and judge.baseline:
+            lost = f"{verdict.figures['losses']:,} of {count(len(matchups), 'pair')}"
+            message = f"the adapter lost {lost}: {judge.judge} prefers the {judge.baseline}'s answers"
+            verdict.violations.append(Violation(code="judge.worse", message=message))
     elif low < win_rate_at_least:
         hopeful = bounded_mean_interval([most for _, most in spans], 0, 1)[0]
         if unreadable and (hopeful >= win_rate_at_least or unreadable > replies / 2):

@@ -10,7 +10,7 @@ from pytest_qlora.faults.data import (
     UnmaskedPrompts,
     UnscaledLoss,
 )
-from pytest_qlora.faults.evaluation import BaseAgainstItself, JudgePicksFirst, OtherAdaptersSheet
+from pytest_qlora.faults.evaluation import BaseAgainstItself, DivergedTune, JudgePicksFirst, OtherAdaptersSheet
 from pytest_qlora.faults.fault import Fault
 from pytest_qlora.faults.memory import (
     Ballast,
@@ -35,6 +35,7 @@ __all__ = [
     "BaseAgainstItself",
     "ChangedByte",
     "DeadModule",
+    "DivergedTune",
     "Fault",
     "HalfAByteEach",
     "JudgePicksFirst",

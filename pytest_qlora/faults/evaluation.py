@@ -16,5 +16,13 @@ class JudgePicksFirst(Fault):
 
 
 @dataclass(frozen=True)
+class DivergedTune(Fault):
+    """A copy of the candidate with large random weights is judged against the candidate, as if training had diverged.
+
+    The candidate takes the base's place because a base that fails the task too would only tie with such a copy.
+    """
+
+
+@dataclass(frozen=True)
 class OtherAdaptersSheet(Fault):
     """The review sheet is made for a zeroed copy of the candidate."""

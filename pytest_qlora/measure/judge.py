@@ -12,7 +12,7 @@ from pytest_qlora.core.recipe.evaluation import JudgeTable
 from pytest_qlora.core.recipe.tables import BaseTable, Recipe
 from pytest_qlora.core.rows import Row
 from pytest_qlora.data.base_files import is_commit, is_hub_id
-from pytest_qlora.faults import BaseAgainstItself, Fault, JudgePicksFirst
+from pytest_qlora.faults import BaseAgainstItself, DivergedTune, Fault, JudgePicksFirst, ScrambledAdapter
 from pytest_qlora.measure.candidate import candidate
 from pytest_qlora.measure.cohorts import Sample, base_completions
 from pytest_qlora.measure.judge_server import ask_server
@@ -60,6 +60,10 @@ def judged(lab: Lab, fault: Fault | None = None) -> Judged:
     samples, local = samples_of(lab, table, "judge"), None if table.url else _local_lab(lab, table)
     adapter = candidate(lab, fault)
     pool = [m for m, _ in matchups(lab, table, samples, None if isinstance(fault, BaseAgainstItself) else adapter)]
+    if isinstance(fault, DivergedTune):
+        healthy = {m.prompt: m.adapter_text for m in pool}
+        diverged = matchups(lab, table, samples, candidate(lab, ScrambledAdapter()))
+        pool = [m.model_copy(update={"base_text": healthy[m.prompt]}) for m, _ in diverged]
     chosen = [pool[at] for at in sorted(random.Random(0).sample(range(len(pool)), min(table.rows, len(pool))))]
     questions = [
         question(table.criteria, m, first, second)
@@ -75,6 +79,7 @@ def judged(lab: Lab, fault: Fault | None = None) -> Judged:
     return Judged(
         judge=local.base.model if local else table.model,
         judge_fingerprint=local.base.weights_fingerprint if local else None,
+        baseline="candidate" if isinstance(fault, DivergedTune) else "base",
         matchups=[
             JudgedMatchup(**dict(m))
             if m.base_text == m.adapter_text

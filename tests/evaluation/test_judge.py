@@ -8,7 +8,7 @@ import pytest
 from pydantic import ValidationError
 from typer.testing import CliRunner
 
-from pytest_qlora import checks
+from pytest_qlora import checks, faults
 from pytest_qlora.cli import build_app
 from pytest_qlora.core.errors import BadInput, CannotMeasure
 from pytest_qlora.core.evidence.preference import Judged, JudgedMatchup, JudgeReply
@@ -49,7 +49,7 @@ def test_only_one_clear_verdict_is_read(text, pick):
     assert read_pick(text) == pick
 
 
-def verdict_on(*parts, limit=0.6):
+def verdict_on(*parts, limit=0.6, baseline="base"):
     """Each part is (pairs, the picks with the base first and with the adapter first)."""
     shared = {"source": "c", "line": 1, "prompt": "p", "reference": None, "base_text": "b", "adapter_text": "a"}
     matchups = [
@@ -57,7 +57,7 @@ def verdict_on(*parts, limit=0.6):
         for pairs, (one, other) in parts
         for _ in range(pairs)
     ]
-    return checks.judge_prefers(Judged(judge="j", matchups=matchups), win_rate_at_least=limit)
+    return checks.judge_prefers(Judged(judge="j", matchups=matchups, baseline=baseline), win_rate_at_least=limit)
 
 
 def test_ties_count_half_and_the_whole_interval_decides():
@@ -80,6 +80,27 @@ def test_position_alone_never_wins(pairs):
 def test_unreadable_verdicts_neither_promote_nor_reject(parts):
     verdict = verdict_on(*parts)
     assert (verdict.status, verdict.doubt.code) == ("inconclusive", "judge.unreadable")
+
+
+@pytest.mark.parametrize(
+    ("parts", "worse"),
+    [
+        ([(6, LOSS)], True),
+        ([(5, LOSS)], False),
+        ([(20, LOSS), (80, TIE)], True),
+        ([(100, TIE)], False),
+        ([(100, FIRST)], False),
+        ([(50, LOSS), (50, WIN)], False),
+        ([(50, LOSS), (50, UNREAD)], False),
+    ],
+)
+def test_only_losses_show_that_the_adapter_is_worse(parts, worse):
+    codes = [found.code for found in verdict_on(*parts, limit=0.7).violations]
+    assert codes == ["judge.win_rate"] + ["judge.worse"] * worse
+
+
+def test_stored_evidence_without_a_baseline_keeps_its_codes():
+    assert [found.code for found in verdict_on((100, LOSS), baseline=None).violations] == ["judge.win_rate"]
 
 
 def test_no_pairs_or_a_percentage_never_hold():
@@ -148,9 +169,27 @@ def test_a_fair_judge_promotes_and_is_asked_once(project, server):
     outcome = project.gate()
     assert outcome.decision == "PROMOTE", outcome.text
     assert outcome.statuses("judge", "BaseAgainstItself") == outcome.statuses("judge", "JudgePicksFirst") == ["caught"]
-    assert len(server.requests) == 2 * 64
-    assert (project.gate().decision, len(server.requests)) == ("PROMOTE", 2 * 64)
+    assert outcome.statuses("judge", "DivergedTune") == ["caught"]
+    assert len(server.requests) == 2 * 2 * 64  # Both orders, for the candidate and for DivergedTune.
+    assert (project.gate().decision, len(server.requests)) == ("PROMOTE", 2 * 2 * 64)
     assert CliRunner().invoke(build_app(), ["verify", "qlora-out/receipt.json"]).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("replies", "of_the_candidate"),
+    [(["B", "A"], "held"), (["A"], "violated"), (["tie"], "violated"), ([""], "inconclusive")],
+    ids=["always the adapter", "always the first", "always a tie", "no verdict"],
+)
+def test_a_diverged_tune_escapes_where_the_judge_is_not_asked(project, server, monkeypatch, replies, of_the_candidate):
+    def unasked(workers, table, questions):  # Each pair comes with the base first, and then with the adapter first.
+        return list(itertools.islice(itertools.cycle(replies), len(questions)))
+
+    monkeypatch.setattr("pytest_qlora.measure.judge.ask_server", unasked)
+    project.use("judge")
+    project.recipe["judge"] = {"url": server.url, "model": "fair"}
+    outcome = project.run()
+    assert outcome.statuses("judge") == [of_the_candidate], outcome.text
+    assert outcome.statuses("judge", "DivergedTune") == ["escaped"]
 
 
 @pytest.mark.slow
@@ -177,6 +216,9 @@ def test_a_local_judge_reads_held_out_independent_rows_of_its_own_file(project, 
     found = judged(lab)
     assert (len(found.matchups), found.judge_fingerprint) == (3, lab.base.weights_fingerprint)
     assert checks.judge_prefers(found, win_rate_at_least=0.6).doubt.code == "judge.unreadable"  # It knows no "A".
+    planted = judged(lab, faults.DivergedTune())
+    assert [m.base_text for m in planted.matchups] == [m.adapter_text for m in found.matchups]
+    assert all(m.base_first and m.adapter_first for m in planted.matchups)
 
 
 def test_missing_prompts_are_found_without_a_model(tmp_path):

@@ -41,6 +41,8 @@ class Judged(Frozen):
     judge_fingerprint: str | None = None
     """Of its weights, where it ran on this machine."""
     matchups: list[JudgedMatchup]
+    baseline: Literal["base", "candidate"] | None = None
+    """Who gave each `base_text`. None in receipts from before 0.2.0."""
 
 
 class SheetItem(Matchup):
