@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_qlora.core.jobs.explain import InventoryJob
+from pytest_qlora.core.jobs.explain import InventoryJob, PagingJob
 from pytest_qlora.measure.cohorts import Cohorts
 from pytest_qlora.measure.gpus import visible_gpus
 from tests.evaluation.test_logit_scorers import TABLES
@@ -28,6 +28,20 @@ def test_pagings_controls_are_caught_even_among_slow_passes(project, monkeypatch
     assert outcome.statuses("paging", "Untimed") == outcome.statuses("paging", "StalledOptimizer") == ["caught"]
     timed = [[len(found[side]["step_seconds"]) for side in ("paged", "twin")] for found in outcome.evidence("Paging")]
     assert sorted(timed) == [[0, 0], [100, 100], [100, 100]]
+
+
+def test_a_stalled_optimizer_escapes_a_timing_that_is_constant(project, monkeypatch, gut):
+    def constant(timings):
+        sides = {name: side.model_copy(update={"step_seconds": [1.0] * 100}) for name, side in timings}
+        return timings.model_copy(update=sides)
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", GPUS[0])
+    project.use("paging")
+    project.recipe["training"]["optim"] = "paged_adamw_8bit"
+    gut(PagingJob, constant)
+    outcome = project.run()
+    assert outcome.statuses("paging") == ["held"], outcome.text
+    assert outcome.statuses("paging", "StalledOptimizer") == ["escaped"]
 
 
 def test_unregistered_weights_are_caught_only_by_the_allocators_count(project, monkeypatch, gut):
