@@ -10,18 +10,20 @@ from pytest_qlora.faults.data import (
     UnmaskedPrompts,
     UnscaledLoss,
 )
-from pytest_qlora.faults.evaluation import BaseAgainstItself, JudgePicksFirst, OtherAdaptersSheet
+from pytest_qlora.faults.evaluation import BaseAgainstItself, DivergedTune, JudgePicksFirst, OtherAdaptersSheet
 from pytest_qlora.faults.fault import Fault
 from pytest_qlora.faults.memory import (
     Ballast,
     HalfAByteEach,
     NominalCapacity,
     OtherLock,
+    OversizedRank,
     PaddedOutRows,
     PaddedRank,
     StalledOptimizer,
     StopAfterLoad,
     UndeclaredQuantization,
+    UnregisteredWeights,
     Untimed,
 )
 from pytest_qlora.faults.quality import ChangedByte, OtherBase, ScrambledAdapter, TrainingRows, ZeroedAdapter
@@ -33,6 +35,7 @@ __all__ = [
     "BaseAgainstItself",
     "ChangedByte",
     "DeadModule",
+    "DivergedTune",
     "Fault",
     "HalfAByteEach",
     "JudgePicksFirst",
@@ -47,6 +50,7 @@ __all__ = [
     "OtherBase",
     "OtherLock",
     "OverlongRows",
+    "OversizedRank",
     "PaddedOutRows",
     "PaddedRank",
     "RenamedCheckpoint",
@@ -58,6 +62,7 @@ __all__ = [
     "TrainingRows",
     "UndeclaredQuantization",
     "UnmaskedPrompts",
+    "UnregisteredWeights",
     "UnscaledLoss",
     "Untimed",
     "ZeroedAdapter",

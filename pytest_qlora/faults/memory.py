@@ -23,6 +23,11 @@ class NominalCapacity(Fault):
 
 
 @dataclass(frozen=True)
+class OversizedRank(Fault):
+    """The recipe is traced at a rank so high that the adapter's weights alone would fill the target card."""
+
+
+@dataclass(frozen=True)
 class PaddedRank(Fault):
     """The highest rank is chosen, and its adapter is the next lower rank's, padded with zeros."""
 
@@ -30,6 +35,11 @@ class PaddedRank(Fault):
 @dataclass(frozen=True)
 class HalfAByteEach(Fault):
     """The base is accounted for by the rule of thumb, parameters divided by two, and not walked."""
+
+
+@dataclass(frozen=True)
+class UnregisteredWeights(Fault):
+    """The loaded base keeps copies of an eighth of its weights in a plain attribute, as a cache of them would."""
 
 
 @dataclass(frozen=True)
