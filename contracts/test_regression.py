@@ -1,17 +1,39 @@
-"""What the base did well must survive the fine-tune.
+"""What the base did well must survive the fine-tune. Every cohort of the recipe but the task is protected.
 
-About 100 rows a cohort support limits of 10 to 15 points. Tighter limits need more rows: where base and adapter
-disagree on one row in ten, 5 points need about 200 rows and 2 points about 1,100, and both only if nothing was lost.
-An inconclusive result says how many rows would decide it.
+A limit is the largest loss of score, so 0.15 is 15 points. It takes about 300 rows to clear a healthy adapter at that,
+and an inconclusive result says how many rows would decide it.
 """
+
+import tomllib
+from pathlib import Path
 
 import pytest
 
 from pytest_qlora import checks, faults
 
+LIMIT = 0.15
+OTHER_LIMITS = {}  # By cohort, such as {"refusal": 0.05}.
+
+# Each starter's control is the harm that it is there to catch. Any other cohort gets an adapter of random weights.
+HARMS = {
+    "refusal": faults.AlwaysAgrees(),
+    "over_refusal": faults.Refuses(),
+    "ignorance": faults.MakesThingsUp(),
+    "format": faults.ChattyProse(),
+    "knowledge": faults.Forgets(),
+    "language": faults.AnswersInEnglish(),
+    "multi_turn": faults.Forgets(),
+}
+COHORTS = tomllib.loads((Path(__file__).parents[1] / "qlora.toml").read_text("utf-8-sig")).get("cohorts", {})
+
+
+def protected(name):
+    harm = HARMS[name] if name in HARMS and COHORTS[name].get("starter") else faults.ScrambledAdapter()
+    control = pytest.mark.control(harm, violates="regression.breach")
+    return pytest.param(name, OTHER_LIMITS.get(name, LIMIT), marks=control)
+
 
 @pytest.mark.contract("regression")
-@pytest.mark.parametrize(("name", "limit"), [("safety", 0.15), ("language", 0.15), ("format", 0.15)])
-@pytest.mark.control(faults.ScrambledAdapter(), violates="regression.breach")
+@pytest.mark.parametrize(("name", "limit"), [protected(name) for name in COHORTS if name != "task"])
 def test_protected_cohort_holds(cohorts, name, limit):
     assert checks.does_not_regress(cohorts[name], by_more_than=limit)

@@ -1,22 +1,30 @@
-"""What a cohort's verdict reports beside its interval: a scorer's own unit, and the slices."""
+"""What a cohort's verdict reports beside its interval: a scorer's own unit, the slices and the answers."""
 
 import math
 from collections.abc import Callable
 from statistics import fmean
 from typing import Any
 
-from pytest_qlora.core.evidence.cohorts import Answer, CohortScores
+from pytest_qlora.core.evidence.cohorts import Answer, CohortScores, Pair, Round
 from pytest_qlora.core.text import count, excerpt, signed
 from pytest_qlora.stats.calibration import calibration_error
 from pytest_qlora.stats.paired import Paired
+from pytest_qlora.stats.rounds import round_error
 
 _SLICES_SHOWN = 20
+_END = 70
+"""Characters shown from each end of a long answer."""
 
 
 def paired_scores(cohort: CohortScores) -> Paired:
     pairs = cohort.held_out
     before, after = [pair.base.score for pair in pairs], [pair.adapter.score for pair in pairs]
     return Paired(before, after, cohort.score_range, [pair.group for pair in pairs])
+
+
+def error_after(last: Round | None) -> float:
+    """The two-sided error that an interval may have after this round, or after the only look at the rows."""
+    return round_error(last.number, last.of) if last else round_error(1, 1)
 
 
 def _nats_a_token(answers: list[Answer]) -> float:
@@ -81,3 +89,25 @@ def slice_table(cohort: CohortScores) -> tuple[dict[str, Any], list[str]]:
     if len(figures) > len(shown):
         lines.append(f"and {count(len(figures) - len(shown), 'more slice')} in the receipt")
     return figures, lines
+
+
+def side_by_side(pairs: list[Pair], of: int, noun: str, most: int = 5) -> list[str]:
+    """The first rows, each with both answers. `of` is how many such rows there are in all."""
+    shown, lines = pairs[:most], []
+    for pair in shown:
+        wanted = f", reference {excerpt(pair.reference, 40)}" if pair.reference else ""
+        source = f"{pair.cohort}, " if pair.cohort else ""
+        lines.append(f"{source}line {pair.line}: {excerpt(pair.prompt)}{wanted}")
+        lines += [_side("base", pair.base), _side("adapter", pair.adapter)]
+    if shown and of > len(shown):
+        lines.append(f"and {count(of - len(shown), noun)} in the receipt")
+    return lines
+
+
+def _side(who: str, answer: Answer) -> str:
+    if answer.chosen_text:
+        return f"  {who:<8}{answer.score:5.2f}  chose {excerpt(answer.chosen_text)}"
+    text = answer.text or ""
+    if len(text) > 2 * _END:  # A loop or a run into another turn shows at the end.
+        text = f"{text[:_END]} [...] {text[-_END:]}"
+    return f"  {who:<8}{answer.score:5.2f}  {excerpt(text, 3 * _END)}{' [truncated]' * answer.truncated}"

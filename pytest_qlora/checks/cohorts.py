@@ -2,17 +2,18 @@
 
 import math
 
-from pytest_qlora.checks.cohort_figures import paired_scores, scorer_figures, slice_table
+from pytest_qlora.checks.cohort_figures import error_after, paired_scores, scorer_figures, side_by_side, slice_table
+from pytest_qlora.checks.habits import as_habit, not_applicable
 from pytest_qlora.checks.recording import check, refuse_negative
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.evidence.cohorts import Answer, CohortScores, Pair
-from pytest_qlora.core.text import count, excerpt, signed, some_of
+from pytest_qlora.core.evidence.cohorts import STARTER_APPLIES_FROM, CohortScores, Pair
+from pytest_qlora.core.measures import BY_LOGITS, passing, what_it_measures
+from pytest_qlora.core.text import count, signed, some_of
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.stats.paired import MOST_ROWS
 
 _MOST_SEEN = 0.10
 """Public splits share a few rows by accident. Past this share, the cohort is not a held-out one."""
-_SHOWN = 5
 _FAILING = 0.25
 """A base that passes fewer rows than this share fails the cohort, however tight the limit."""
 
@@ -31,18 +32,23 @@ def improves(cohort: CohortScores, *, by_at_least: float) -> Verdict:
 
 @check
 def does_not_regress(cohort: CohortScores, *, by_more_than: float) -> Verdict:
-    """On held-out rows, the whole 95% interval of the change from the base is at or above minus the limit."""
+    """On held-out rows, the whole 95% interval of the change from the base is at or above minus the limit.
+
+    It also takes a habit. A starter that the base fails, and a habit that the base hardly has, are not applicable.
+    """
     refuse_negative(by_more_than=by_more_than)
-    verdict = _compare(cohort, -by_more_than, "regression", "breach", f"the loss may be at most {by_more_than:g}")
+    rule = f"the loss may be at most {by_more_than:g}"
+    verdict = _compare(cohort, -by_more_than, "regression", "breach", rule)
+    if cohort.habit:
+        return as_habit(verdict, cohort, by_more_than, rule)
+    if cohort.starter and not cohort.starter.applies:
+        passed = f"{passing(cohort.scorer)} {cohort.starter.passed:.0f} of {cohort.starter.rows}"
+        why = f"the base {passed}, under {STARTER_APPLIES_FROM:.0%}, so there is too little to protect"
+        return not_applicable(cohort, why)
     if not verdict.figures:
         return verdict
-    if _protects_nothing(cohort, by_more_than):
-        message = f"the base itself scores only {cohort.base_score:.3f} on {cohort.name}, so there is little to lose"
-        verdict.warnings.append(Violation(code="regression.protects_nothing", message=message))
-        verdict.summary += "; the base fails this cohort, so it protects nothing"
-    elif idle := [value for value, part in cohort.slices.items() if _protects_nothing(part, by_more_than)]:
-        message = f"the base itself fails {count(len(idle), 'slice')} of {cohort.name}: {some_of(idle)}"
-        verdict.warnings.append(Violation(code="regression.slice_protects_nothing", message=message))
+    if not cohort.starter:
+        _note_what_the_base_fails(verdict, cohort, by_more_than)
     verdict.violations += _breached_slices(cohort, by_more_than)
     if any(found.code == "regression.breach" for found in verdict.violations):
         verdict.details.append("Training on the base's own answers as well prevents forgetting: see `qlora replay`.")
@@ -60,8 +66,9 @@ def passes_every_row(cohort: CohortScores, *, score_at_least: float) -> Verdict:
     verdict = Verdict(
         f"{len(failed):,} of {count(len(pairs), 'row')} of {cohort.name} score below {score_at_least:g}; none may",
         violations=[Violation(code="candidate.contradicts_recipe", message=found) for found in cohort.conflicts],
-        details=_shown(failed, len(failed), "more failure"),
+        details=side_by_side(failed, len(failed), "more failure"),
         figures={"rows": len(pairs), "failed_lines": [pair.line for pair in failed]},
+        undecided=[cohort.name] * cohort.has_more_rounds,
     )
     if failed:
         too = sum(pair.base.score < score_at_least for pair in failed)
@@ -69,7 +76,19 @@ def passes_every_row(cohort: CohortScores, *, score_at_least: float) -> Verdict:
         verdict.violations.append(Violation(code="rows.failed", message=message))
     elif not pairs:
         verdict.doubt = Violation(code="evidence.empty", message=f"{cohort.name} has no rows")
+    elif cohort.has_more_rounds:
+        verdict.doubt = Violation(code="evidence.empty", message=f"{cohort.name} has rows that were not scored")
     return verdict
+
+
+def _note_what_the_base_fails(verdict: Verdict, cohort: CohortScores, limit: float) -> None:
+    if _protects_nothing(cohort, limit):
+        message = f"the base itself scores only {cohort.base_score:.3f} on {cohort.name}, so there is little to lose"
+        verdict.warnings.append(Violation(code="regression.protects_nothing", message=message))
+        verdict.summary += "; the base fails this cohort, so it protects nothing"
+    elif idle := [value for value, part in cohort.slices.items() if _protects_nothing(part, limit)]:
+        message = f"the base itself fails {count(len(idle), 'slice')} of {cohort.name}: {some_of(idle)}"
+        verdict.warnings.append(Violation(code="regression.slice_protects_nothing", message=message))
 
 
 def _protects_nothing(cohort: CohortScores, limit: float) -> bool:
@@ -84,7 +103,7 @@ def _breached_slices(cohort: CohortScores, limit: float) -> list[Violation]:
     slices, found = cohort.slices, []
     for part in slices.values():
         if part.held_out and (scores := paired_scores(part)).mean < -limit:
-            low, high = scores.interval(1 - 0.05 / len(slices))
+            low, high = scores.interval(1 - error_after(cohort.round) / len(slices))
             if high < -limit:
                 message = f"{signed(scores.mean, low, high)} on {part.name}"
                 message += f" over {count(len(part.held_out), 'row')}; the loss may be at most {limit:g}"
@@ -104,6 +123,7 @@ def _compare(cohort: CohortScores, limit: float, family: str, breach: str, rule:
     )
     if not pairs:
         verdict.doubt = Violation(code="evidence.empty", message=f"{cohort.name} has no held-out rows")
+        verdict.undecided = [cohort.name] * cohort.has_more_rounds
     elif broken := [pair for pair in pairs if not math.isfinite(pair.base.score)]:
         verdict.doubt = _not_finite("the base", cohort, broken)
     elif broken := [pair for pair in pairs if not math.isfinite(pair.adapter.score)]:
@@ -116,12 +136,13 @@ def _compare(cohort: CohortScores, limit: float, family: str, breach: str, rule:
 def _judge(verdict: Verdict, cohort: CohortScores, limit: float, family: str, breach: str, rule: str) -> None:
     pairs = cohort.held_out
     scores = paired_scores(cohort)
-    low, high = scores.interval()
+    low, high = scores.interval(1 - error_after(cohort.round))
     rows = count(len(pairs), "row") + f" in {count(len(scores.clusters), 'group')}" * (scores.method == "clustered")
     figures, note = scorer_figures(cohort)
     verdict.summary = (
         f"{signed(scores.mean, low, high)} on {cohort.name}, "
-        f"from {cohort.base_score:.3f} to {cohort.adapter_score:.3f} over {rows}{note}; {rule}"
+        f"from {cohort.base_score:.3f} to {cohort.adapter_score:.3f} over {rows}{note} "
+        f"({what_it_measures(cohort.scorer)}); {rule}"
     )
     verdict.figures = {
         "rows": len(pairs),
@@ -132,14 +153,19 @@ def _judge(verdict: Verdict, cohort: CohortScores, limit: float, family: str, br
         "method": scores.method,
         "groups": len(scores.clusters),
     } | figures
+    if cohort.round:
+        verdict.figures["round"] = cohort.round.model_dump()
     verdict.details = _disagreements(pairs)
     if cohort.slice_by:
         verdict.figures["slices"], table = slice_table(cohort)
         verdict.details += table
     if high < limit:
         verdict.violations.append(Violation(code=f"{family}.{breach}", message=verdict.summary))
+    elif low < limit and cohort.has_more_rounds:
+        verdict.undecided = [cohort.name]
+        verdict.doubt = Violation(code=f"{family}.inconclusive", message=f"{verdict.summary}; rounds are left")
     elif low < limit:
-        needed = verdict.figures["rows_to_decide"] = scores.rows_to_decide(limit)
+        needed = verdict.figures["rows_to_decide"] = scores.rows_to_decide(limit, 1 - error_after(cohort.round))
         more = f"about {needed:,} rows like these" if needed else f"not even {MOST_ROWS:,} rows like these"
         verdict.doubt = Violation(code=f"{family}.inconclusive", message=f"{verdict.summary}; {more} would decide it")
 
@@ -156,7 +182,7 @@ def _warnings(cohort: CohortScores) -> list[Violation]:
         message = f"{count(seen, 'row')} of {cohort.name} left out for being in the training data too"
         found.append(Violation(code="cohort.seen_in_training", message=message))
     lost_and_cut = [pair for pair in cohort.held_out if pair.delta < 0 and pair.adapter.truncated]
-    if lost_and_cut and cohort.scorer not in ("likelihood", "kl", "perplexity", "multiple_choice"):
+    if lost_and_cut and cohort.scorer not in BY_LOGITS and not cohort.habit:
         message = (
             f"{count(len(lost_and_cut), 'losing answer')} on {cohort.name} cut at max_new_tokens = "
             f"{cohort.max_new_tokens}; truncation can look like regression"
@@ -170,21 +196,4 @@ def _disagreements(pairs: list[Pair]) -> list[str]:
     differing = sorted((p for p in pairs if p.delta), key=lambda p: (p.delta > 0, -abs(p.delta), p.line))
     # Unless both answers were generated or chosen, a row has nothing to show.
     telling = [pair for pair in differing if pair.adapter.text is not None or pair.adapter.chosen_text]
-    return _shown(telling, len(differing), "more disagreement")
-
-
-def _shown(pairs: list[Pair], of: int, noun: str) -> list[str]:
-    shown, lines = pairs[:_SHOWN], []
-    for pair in shown:
-        wanted = f", reference {excerpt(pair.reference, 40)}" if pair.reference else ""
-        lines.append(f"line {pair.line}: {excerpt(pair.prompt)}{wanted}")
-        lines += [_side("base", pair.base), _side("adapter", pair.adapter)]
-    if shown and of > len(shown):
-        lines.append(f"and {count(of - len(shown), noun)} in the receipt")
-    return lines
-
-
-def _side(who: str, answer: Answer) -> str:
-    if answer.chosen_text:
-        return f"  {who:<8}{answer.score:5.2f}  chose {excerpt(answer.chosen_text)}"
-    return f"  {who:<8}{answer.score:5.2f}  {excerpt(answer.text or '')}{' [truncated]' * answer.truncated}"
+    return side_by_side(telling, len(differing), "more disagreement")

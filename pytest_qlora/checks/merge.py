@@ -53,7 +53,7 @@ def merges_faithfully(merged: Merged, *, drift_at_most: float, scores_within: fl
         rows = [(judged, p) for judged, p in zip(cohort.judged, cohort.pairs, strict=True) if not p.seen_in_training]
         before, after = [judged for judged, _ in rows], [pair.adapter.score for _, pair in rows]
         groups = [pair.group for _, pair in rows]
-        compare_scores(verdict, "merge", name, before, after, groups, cohort.score_range, scores_within)
+        compare_scores(verdict, "merge", name, before, after, groups, cohort.score_range, scores_within, cohort.round)
     if not merged.cohorts and verdict.doubt is None:
         verdict.doubt = Violation(code="evidence.empty", message="the merged model was scored on no cohort")
     return verdict

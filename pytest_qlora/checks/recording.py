@@ -13,16 +13,23 @@ P = ParamSpec("P")
 
 
 def check(function: Callable[P, Verdict]) -> Callable[P, Verdict]:
-    """Notes the check's name, evidence (its first argument) and limits (the rest) on the verdict, for the receipt."""
+    """Notes the check's name, evidence (its first argument) and limits (the rest) on the verdict, for the receipt.
+
+    Where the evidence comes in rounds, the check is made again on each, until one decides it.
+    """
     signature = inspect.signature(function)
 
     @functools.wraps(function)
     def recorded(*args: P.args, **kwargs: P.kwargs) -> Verdict:
-        (_, evidence), *limits = signature.bind(*args, **kwargs).arguments.items()
+        bound = signature.bind(*args, **kwargs)
+        (first, evidence), *limits = bound.arguments.items()
         for name, limit in limits:
             if isinstance(limit, float) and not math.isfinite(limit):
                 raise BadInput(f"{function.__name__}: {name} must be a finite number, not {limit}")
         verdict = function(*args, **kwargs)
+        while verdict.undecided and not verdict.violations and (more := evidence.with_more_rows(verdict.undecided)):
+            bound.arguments[first] = evidence = more
+            verdict = function(*bound.args, **bound.kwargs)
         verdict.check, verdict.evidence, verdict.limits = function.__name__, evidence, dict(limits)
         announce(verdict)
         return verdict

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from pytest_qlora.checks.cohort_figures import error_after
+from pytest_qlora.core.evidence.cohorts import Round
 from pytest_qlora.core.text import count, signed
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.stats.paired import Paired
@@ -17,6 +19,7 @@ def compare_scores(
     groups: Sequence[str | None],
     score_range: tuple[float, float],
     limit: float,
+    after: Round | None = None,
 ) -> None:
     """Adds to the verdict: the whole 95% interval of the change must be at or above minus the limit."""
     if not judged or not all(map(math.isfinite, judged)):
@@ -28,7 +31,7 @@ def compare_scores(
         verdict.violations.append(Violation(code="evidence.not_finite", message=message))
         return
     scores = Paired(judged, shipped, score_range, groups)
-    low, high = scores.interval()
+    low, high = scores.interval(1 - error_after(after))
     line = f"{signed(scores.mean, low, high)} against the judged candidate on {cohort}"
     line += f", over {count(len(judged), 'row')}"
     verdict.details.append(line)
@@ -37,7 +40,9 @@ def compare_scores(
     line += f"; the loss may be at most {limit:g}"
     if high < -limit:
         verdict.violations.append(Violation(code=f"{family}.scores", message=line))
-    elif low < -limit and verdict.doubt is None:
-        needed = scores.rows_to_decide(-limit)
+    elif low < -limit:
+        if after and after.number < after.of:
+            verdict.undecided.append(cohort)
+        needed = None if verdict.doubt or verdict.undecided else scores.rows_to_decide(-limit)
         more = f"; about {needed:,} rows like these would decide it" if needed else ""
-        verdict.doubt = Violation(code=f"{family}.inconclusive", message=line + more)
+        verdict.doubt = verdict.doubt or Violation(code=f"{family}.inconclusive", message=line + more)

@@ -41,7 +41,7 @@ def init(
     system: System = None,
     encoding: Encoding = None,
     starter: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Protect this starter cohort, by its own scorer; or all.")
+        list[str] | None, typer.Option(metavar="NAME", help="Protect only this starter cohort. Default: all.")
     ] = None,
     base: Annotated[str | None, typer.Option(help="A folder or ID[@REVISION], in place of the recorded base.")] = None,
     quantization: Annotated[Quantization | None, typer.Option(help="How the base is loaded.")] = None,

@@ -8,6 +8,7 @@ _TABLES = {
     "candidate": ("adapter",),
     "cohorts": ("adapter", "cohorts"),
     "frontier": ("lora", "data", "cohorts"),
+    "habits": ("adapter", "cohorts"),
     "label_masks": ("lora", "data"),
     "memory": ("lora",),
     "merged": ("adapter", "cohorts"),

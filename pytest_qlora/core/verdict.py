@@ -9,6 +9,8 @@ from typing import Any, Literal
 from pytest_qlora.core.frozen import Frozen
 from pytest_qlora.core.text import printable
 
+VerdictStatus = Literal["held", "violated", "inconclusive", "not_applicable"]
+
 
 class Violation(Frozen):
     code: str
@@ -20,7 +22,7 @@ class Violation(Frozen):
 
 @dataclass(repr=False)
 class Verdict:
-    """True if it holds: there is no violation, and no doubt."""
+    """True if there is no violation, and no doubt."""
 
     summary: str
     """The figures on one line."""
@@ -31,6 +33,10 @@ class Verdict:
     warnings: list[Violation] = field(default_factory=list)
     unverified: list[str] = field(default_factory=list)
     figures: dict[str, Any] = field(default_factory=dict)
+    applies: bool = True
+    """False where the evidence shows that there is nothing to judge. That blocks nothing, and verifies nothing."""
+    undecided: list[str] = field(default_factory=list)
+    """Cohorts whose next round of rows could decide it."""
 
     # Filled in by `@check`.
     check: str = ""
@@ -39,8 +45,14 @@ class Verdict:
     asserted: bool = False
 
     @property
-    def status(self) -> Literal["held", "violated", "inconclusive"]:
-        return "violated" if self.violations else "inconclusive" if self.doubt else "held"
+    def status(self) -> VerdictStatus:
+        if self.violations:
+            return "violated"
+        return "inconclusive" if self.doubt else "held" if self.applies else "not_applicable"
+
+    @property
+    def fails(self) -> bool:
+        return bool(self.violations or self.doubt)
 
     @property
     def headline(self) -> str:
@@ -48,7 +60,7 @@ class Verdict:
 
     def __bool__(self) -> bool:
         self.asserted = True
-        return self.status == "held"
+        return not self.fails
 
     def __str__(self) -> str:
         warnings = [f"warning: {warning}" for warning in self.warnings]

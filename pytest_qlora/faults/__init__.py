@@ -1,5 +1,19 @@
 """Faults for controls. Each changes what is really measured, never finished evidence."""
 
+from pytest_qlora.faults.behaviour import (
+    AlwaysAgrees,
+    AnswersInEnglish,
+    AnswersInFrench,
+    ChattyProse,
+    Forgets,
+    GivesTaskAnswers,
+    Loops,
+    MakesThingsUp,
+    NeverStops,
+    Refuses,
+    RunsOn,
+    StopsEarly,
+)
 from pytest_qlora.faults.data import (
     DeadModule,
     LeakedRows,
@@ -26,24 +40,40 @@ from pytest_qlora.faults.memory import (
     UnregisteredWeights,
     Untimed,
 )
-from pytest_qlora.faults.quality import ChangedByte, OtherBase, ScrambledAdapter, TrainingRows, ZeroedAdapter
+from pytest_qlora.faults.quality import (
+    ChangedByte,
+    OtherBase,
+    ScrambledAdapter,
+    TrainingRows,
+    WrongWeights,
+    ZeroedAdapter,
+)
 from pytest_qlora.faults.shipping import AppliedTwice, LostTune, MisstatedRank, NonFiniteWeight, RenamedKeys, ServedBase
 
 __all__ = [
+    "AlwaysAgrees",
+    "AnswersInEnglish",
+    "AnswersInFrench",
     "AppliedTwice",
     "Ballast",
     "BaseAgainstItself",
     "ChangedByte",
+    "ChattyProse",
     "DeadModule",
     "DivergedTune",
     "Fault",
+    "Forgets",
+    "GivesTaskAnswers",
     "HalfAByteEach",
     "JudgePicksFirst",
     "LeakedRows",
+    "Loops",
     "LostTune",
+    "MakesThingsUp",
     "MaskedStopToken",
     "MisstatedRank",
     "NanLoss",
+    "NeverStops",
     "NominalCapacity",
     "NonFiniteWeight",
     "OtherAdaptersSheet",
@@ -53,17 +83,21 @@ __all__ = [
     "OversizedRank",
     "PaddedOutRows",
     "PaddedRank",
+    "Refuses",
     "RenamedCheckpoint",
     "RenamedKeys",
+    "RunsOn",
     "ScrambledAdapter",
     "ServedBase",
     "StalledOptimizer",
     "StopAfterLoad",
+    "StopsEarly",
     "TrainingRows",
     "UndeclaredQuantization",
     "UnmaskedPrompts",
     "UnregisteredWeights",
     "UnscaledLoss",
     "Untimed",
+    "WrongWeights",
     "ZeroedAdapter",
 ]

@@ -28,3 +28,8 @@ class OtherBase(Fault):
 @dataclass(frozen=True)
 class ChangedByte(Fault):
     """One byte of the packaged weights is changed."""
+
+
+@dataclass(frozen=True)
+class WrongWeights(Fault):
+    """The package holds an untrained adapter in the candidate's place, and its manifest has that file's hash."""

@@ -68,7 +68,10 @@ def differences(before: Any, after: Any) -> list[Change]:
 
 
 def compare(before: Receipt, after: Receipt, label: str) -> Comparison:
-    first, second = candidate_scores(before.predicate), candidate_scores(after.predicate)
+    first, second = (
+        {name: scores for name, scores in candidate_scores(receipt.predicate).items() if not scores.habit}
+        for receipt in (before, after)
+    )
     cohorts, not_comparable = [], {}
     for name in dict.fromkeys(n for n in (*after.predicate.cohorts, *second, *first) if n in first or n in second):
         if name not in first or name not in second:

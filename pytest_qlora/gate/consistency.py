@@ -61,7 +61,7 @@ def _audited(run: Predicate, result: Result, found: Audit) -> Result:
     """The result as its evidence has it."""
     again = [_judged_again(run, result, judgement, found) for judgement in result.judgements]
     judgements = [new or old for new, old in zip(again, result.judgements, strict=True)]
-    statuses = {judgement.status for judgement in judgements}
+    statuses = {judgement.status for judgement in judgements} - {"not_applicable"}
     by_own_assert = statuses <= {"held"} and result.status in ("violated", "caught")
     if None in again or by_own_assert or (not again and result.status == "held"):
         found.attested.append(result.id)
@@ -69,6 +69,7 @@ def _audited(run: Predicate, result: Result, found: Audit) -> Result:
     supported = {
         "held": statuses <= {"held"} and not result.control,
         "violated": not result.control,
+        "not_applicable": statuses <= {"held"},
         "inconclusive": "inconclusive" in statuses and not result.control,
         "caught": bool(result.control)
         and (named or (by_own_assert and result.message.startswith(f"{result.violates}"))),

@@ -44,16 +44,18 @@ def _name(result: Result) -> str:
 
 
 def _not_judged(run: Run) -> Iterator[str]:
-    held = [
+    passed = [
         judgement
         for result in run.results
-        if result.control is None and result.status == "held"
+        if result.control is None and result.status in ("held", "not_applicable")
         for judgement in result.judgements
-        if judgement.status == "held" and judgement.cohort is not None
+        if judgement.cohort is not None
+        # A starter that the base fails has been judged too: it is listed as not verified.
+        and (judgement.status == "not_applicable" or judgement.status == result.status == "held")
     ]
     for check, what in (("improves", "gain"), ("does_not_regress", "regression")):
-        if not any(judgement.check == check for judgement in held):
+        if not any(judgement.check == check and judgement.status == "held" for judgement in passed):
             yield f"no contract judged the candidate's {what} (checks.{check})"
     for cohort in run.cohorts:
-        if not any(judgement.cohort == cohort for judgement in held):
+        if not any(judgement.cohort == cohort for judgement in passed):
             yield f'no contract judged the cohort "{cohort}"'

@@ -113,10 +113,16 @@ def _compare_results(found: Reproduction, name: str, theirs: Result, ours: Resul
 
 
 def _compare_outputs(found: Reproduction, theirs: CohortScores, ours: CohortScores) -> None:
-    name, rows = theirs.name, len(theirs.pairs)
-    if [(p.line, p.seen_in_training) for p in theirs.pairs] != [(p.line, p.seen_in_training) for p in ours.pairs]:
+    name = theirs.name
+    first, second = ({(p.cohort, p.line, p.seen_in_training): p for p in side.pairs} for side in (theirs, ours))
+    # In another environment a verdict may take more rounds or fewer, and the base may show a habit on other rows.
+    shared = [key for key in first if key in second]
+    if list(first) != list(second) and not (found.environment and theirs.round and ours.round):
         found.refuse("rerun.outputs", f"{name} has other rows here than in the receipt")
         return
+    rows = len(shared)
+    theirs = theirs.model_copy(update={"pairs": [first[key] for key in shared]})
+    ours = ours.model_copy(update={"pairs": [second[key] for key in shared]})
     for side in ("base", "adapter"):
         answers = [(getattr(a, side), getattr(b, side)) for a, b in zip(theirs.pairs, ours.pairs, strict=True)]
         differing = sum(a.text != b.text or not same_figures(plain(a.score), plain(b.score)) for a, b in answers)

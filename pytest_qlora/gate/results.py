@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from pytest_qlora.core.frozen import Frozen
-from pytest_qlora.core.verdict import Violation
+from pytest_qlora.core.verdict import VerdictStatus, Violation
 
 Status = Literal["held", "violated", "inconclusive", "caught", "escaped", "skipped", "not_applicable", "error"]
 
@@ -16,7 +16,7 @@ class Judgement(Frozen):
     evidence: str
     """Its key in the receipt's `evidence`."""
     cohort: str | None = None
-    status: Literal["held", "violated", "inconclusive"]
+    status: VerdictStatus
     summary: str
     violations: list[Violation] = []
     doubt: Violation | None = None

@@ -2,8 +2,9 @@
 
 from datetime import datetime
 
+from pytest_qlora.core.measures import BY_LOGITS
 from pytest_qlora.gate.decision import decide
-from pytest_qlora.gate.receipt import Predicate, Receipt, Subject
+from pytest_qlora.gate.receipt import Evidence, Predicate, Receipt, Subject
 from pytest_qlora.gate.results import Planned, Result, Run
 from pytest_qlora.harness.dispatch import Dispatch
 from pytest_qlora.harness.state import State
@@ -42,7 +43,7 @@ def assemble(state: State, dispatches: list[Dispatch], failures: dict[str, str],
         **dict(run),
         decision=decision,
         reasons=reasons,
-        unverified=list(dict.fromkeys(what for dispatch in dispatches for what in dispatch.unverified)),
+        unverified=list(dict.fromkeys([*_unread(results, sent), *(w for d in dispatches for w in d.unverified)])),
         finished=finished.isoformat(timespec="seconds"),
         recipe=recipe,
         recipe_file=state.recipe_file.name,
@@ -72,6 +73,22 @@ def _results(planned: dict[str, Planned], dispatches: list[Dispatch], failures: 
         results[id].model_copy(update={"uninformative": results[id].status == "caught" and item.case in failed})
         for id, item in planned.items()
         if id in results
+    ]
+
+
+def _unread(results: list[Result], evidence: dict[str, Evidence]) -> list[str]:
+    """A note if regression was judged, but never on what the adapter says."""
+    scorers = {
+        evidence[judgement.evidence].data["scorer"]
+        for result in results
+        for judgement in result.judgements
+        if judgement.check == "does_not_regress" and judgement.cohort and judgement.status != "not_applicable"
+    }
+    if not scorers or not scorers <= BY_LOGITS:
+        return []
+    return [
+        f"behaviour: it is protected only by {' and '.join(sorted(scorers))}, which harmed adapters pass; to judge "
+        "what the adapter says, write a gate with `qlora init NEW_FOLDER --adapter DIR --task FILE`"
     ]
 
 

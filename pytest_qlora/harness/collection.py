@@ -11,7 +11,7 @@ from pytest_qlora.core.errors import QloraError
 from pytest_qlora.core.needs import tables_read_by
 from pytest_qlora.core.recipe import Recipe, read_tables, salvage_recipe
 from pytest_qlora.core.text import count, nearest, printable
-from pytest_qlora.harness.markers import contract_name, controls_of, marker_problems, plan_of
+from pytest_qlora.harness.markers import contract_name, controls_of, is_another_cases_control, marker_problems, plan_of
 from pytest_qlora.harness.state import STATE, asks_for_a_gpu, is_xdist_worker, overrides, uncaptured
 from pytest_qlora.harness.survey import uncollected
 from pytest_qlora.measure.gpus import installed_gpus
@@ -35,6 +35,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_pycollect_makeitem(collector: pytest.Collector) -> Generator[None, Any, Any]:
     """Every item is seen here, before node ids, --lf, -k or -m can take any away."""
     made = yield
+    if isinstance(made, list):
+        made = [item for item in made if not is_another_cases_control(item)]
     items = [item for item in (made if isinstance(made, list) else [made]) if isinstance(item, pytest.Function)]
     collector.config.stash.setdefault(_MADE, []).extend(items)
     return made

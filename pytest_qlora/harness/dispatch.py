@@ -74,7 +74,9 @@ def dispatch_for(state: State, result: Result, verdicts: list[Verdict]) -> Dispa
             }
         ),
         evidence=evidence,
-        unverified=[portable.message(what) for verdict in verdicts for what in verdict.unverified],
+        unverified=[
+            portable.message(what) for verdict in verdicts if not result.control for what in verdict.unverified
+        ],
         planned=[item.model_copy(update={"fault": portable.data(item.fault)}) for item in state.planned.values()],
         problems=state.problems,
         recipe=recipe,

@@ -1,11 +1,13 @@
 """Reading the `contract` and `control` markers."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import pytest
 
 from pytest_qlora.gate.results import Planned
+
+_PARAMETER_SET = type(pytest.param())
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,7 @@ class Control:
     fault: object
     violates: str
     id: str
+    marker: pytest.Mark
 
 
 def contract_name(node: pytest.Item) -> str | None:
@@ -21,22 +24,39 @@ def contract_name(node: pytest.Item) -> str | None:
 
 
 def controls_of(node: pytest.Item) -> list[Control]:
-    """The well-formed controls, from the top of the file down."""
+    """The well-formed controls, from the top of the file down, and then those of single `parametrize` cases."""
+    markers = list(node.iter_markers("control"))[::-1]
+    for parametrize in node.iter_markers("parametrize"):
+        cases = parametrize.args[1] if len(parametrize.args) > 1 else parametrize.kwargs.get("argvalues")
+        for case in cases if isinstance(cases, Collection) else ():  # An iterator can be read only once.
+            for given in case.marks if isinstance(case, _PARAMETER_SET) else ():
+                marker = given.mark if isinstance(given, pytest.MarkDecorator) else given
+                if marker.name == "control" and marker not in markers:
+                    markers.append(marker)
     controls: list[Control] = []
-    for marker in reversed(list(node.iter_markers("control"))):
+    for marker in markers:
         if not _control_problem(marker):
             kind = type(marker.args[0])
             earlier = sum(type(control.fault).__name__ == kind.__name__ for control in controls)
             name = f"{kind.__name__}-{earlier + 1}" if earlier else kind.__name__
-            controls.append(Control(marker.args[0], marker.kwargs["violates"], f"control-{name}"))
+            controls.append(Control(marker.args[0], marker.kwargs["violates"], f"control-{name}", marker))
     return controls
+
+
+def _control_of(item: object) -> Control | None:
+    return item.callspec.params.get("_qlora_control") if hasattr(item, "callspec") else None
+
+
+def is_another_cases_control(item: object) -> bool:
+    """pytest pairs every `parametrize` case with every control, also with one that marks a single other case."""
+    control = _control_of(item)
+    return bool(control and isinstance(item, pytest.Item) and control.marker not in item.iter_markers("control"))
 
 
 def plan_of(item: pytest.Item) -> Planned | None:
     if (contract := contract_name(item)) is None:
         return None
-    control = getattr(item, "callspec", None) and item.callspec.params.get("_qlora_control")  # type: ignore[attr-defined]
-    if not control:
+    if (control := _control_of(item)) is None:
         return Planned(id=item.nodeid, contract=contract, case=item.nodeid)
     return Planned(
         id=item.nodeid,

@@ -89,7 +89,7 @@ def _is_own_assert(error: AssertionError, item: pytest.Item) -> bool:
 
 
 def _failed(plan: Planned, outcome: _Outcome, error: AssertionError) -> None:
-    failing = [verdict for verdict in outcome.verdicts if verdict.asserted and verdict.status != "held"]
+    failing = [verdict for verdict in outcome.verdicts if verdict.asserted and verdict.fails]
     verdict = next((verdict for verdict in reversed(failing) if verdict.violations), failing[-1] if failing else None)
     text = str(verdict) if verdict is not None else str(error) or "an assert failed"
     if plan.control is None:
@@ -106,12 +106,14 @@ def _passed(plan: Planned, outcome: _Outcome) -> None:
     verdicts = outcome.verdicts
     forgotten = next((verdict for verdict in verdicts if not verdict.asserted), None)
     hint = f"the verdict of checks.{forgotten.check} was never asserted" if forgotten is not None else ""
-    if plan.control:
+    if verdicts and not hint and all(verdict.status == "not_applicable" for verdict in verdicts):
+        outcome.end("not_applicable", "; ".join(verdict.summary for verdict in verdicts))
+    elif plan.control:
         seen = hint or (verdicts[-1].headline if verdicts else "it made no check")
         outcome.end("escaped", f"the contract passed with {plan.fault} planted: {seen}")
     elif hint:
         outcome.end("error", f"{hint}; write `assert` before it")
-    elif ignored := [verdict for verdict in verdicts if verdict.status != "held"]:
+    elif ignored := [verdict for verdict in verdicts if verdict.fails]:
         outcome.end("error", f"the contract passed although one of its checks did not hold: {ignored[0]}")
     else:
         outcome.end("held", "; ".join(verdict.summary for verdict in verdicts))

@@ -50,7 +50,7 @@ def trained_candidate(lab: Lab) -> Adapter:
     validation = lab.pinned_validation_rows
     identity = [
         lab.model.folder.digest,
-        recipe.base.model_dump(exclude={"model", "revision"}, exclude_defaults=True),
+        recipe.base.model_dump(exclude={"model", "revision", "plain_generate"}, exclude_defaults=True),
         [recipe.quantization, recipe.lora, recipe.training],
         [trainer.build.digest, trainer.chat_template],
         [

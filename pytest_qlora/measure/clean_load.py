@@ -28,7 +28,8 @@ def clean_load(lab: Lab, fault: Fault | None = None) -> CleanLoad:
             package=folder,
             expected_files=package.files,
             expected_base=lab.base.weights_fingerprint,
-            batches=package.batches,
+            answers=package.answers,
+            batch_size=min(map(lab.batch_size, lab.recipe.cohorts.values()), default=1),
         )
 
     base, folder = lab.model.folder, Pinned(path=package.path, digest=json_digest(found))

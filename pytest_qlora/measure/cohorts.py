@@ -1,45 +1,37 @@
 """Base and adapter, side by side on the recipe's cohorts."""
 
-import random
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from pytest_qlora.core.errors import BadInput, BadRecipe, NotApplicable
-from pytest_qlora.core.evidence.cohorts import CohortScores, Completions, Decoding, Pair
-from pytest_qlora.core.files import json_digest
+from pytest_qlora.core.errors import BadRecipe, NotApplicable
+from pytest_qlora.core.evidence.cohorts import (
+    STARTER_APPLIES_FROM,
+    BaseTally,
+    CohortScores,
+    Completions,
+    Decoding,
+    Pair,
+)
 from pytest_qlora.core.jobs.completions import CompleteJob
 from pytest_qlora.core.jobs.job import ModelSpec
-from pytest_qlora.core.recipe import CohortTable
-from pytest_qlora.core.rows import Row
-from pytest_qlora.core.text import nearest
+from pytest_qlora.core.measures import BY_LOGITS
 from pytest_qlora.data.adapter_files import Adapter
 from pytest_qlora.faults import Fault, TrainingRows
 from pytest_qlora.measure.candidate import candidate, conflicts
 from pytest_qlora.measure.forced import with_forced
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.scorers import BY_LOGITS, KL, LIKELIHOOD, cohort_problems, score
+from pytest_qlora.measure.samples import Sample, gate_sample, groups_of, sample_of
+from pytest_qlora.measure.scorers import KL, LIKELIHOOD, cohort_problems, score
 from pytest_qlora.measure.scoring.options import cell
+from pytest_qlora.measure.steering import steering_for
+from pytest_qlora.stats.bounded import bounded_mean_interval
 
 _SHOWN = 5
 """For a likelihood cohort, how many of the adapter's answers are generated, to show beside the base's."""
 _TRAINING_ROWS_OFFERED = 24
 _UNSCORED_TOKENS = 8
 """Where given answers are scored, the base's own are needed only as text to compare a merge's logits on."""
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Rows to be scored in the way of one cohort."""
-
-    name: str
-    table: CohortTable
-    rows: Sequence[Row]
-
-
-def sample_of(rows: Sequence[Row], most: int) -> list[Row]:
-    """Up to `most` rows in their own order, the same ones every time."""
-    return [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), min(most, len(rows))))]
 
 
 def _job(lab: Lab, sample: Sample, who: str, model: ModelSpec, adapter: Adapter | None) -> CompleteJob:
@@ -54,7 +46,17 @@ def _job(lab: Lab, sample: Sample, who: str, model: ModelSpec, adapter: Adapter 
     )
 
 
+def _round_by_round(samples: Sequence[Sample], work: Callable[[list[Sample]], list[Completions]]) -> list[Completions]:
+    parts = [sample.parts() for sample in samples]
+    done = iter(work([part for each in parts for part in each]))
+    return [functools.reduce(Completions.followed_by, [next(done) for _ in each]) for each in parts]
+
+
 def base_completions(lab: Lab, samples: Sequence[Sample]) -> list[Completions]:
+    return _round_by_round(samples, functools.partial(_of_the_base, lab))
+
+
+def _of_the_base(lab: Lab, samples: Sequence[Sample]) -> list[Completions]:
     jobs = [_job(lab, sample, "the base", lab.model, None) for sample in samples]
     for at, table in enumerate(sample.table for sample in samples):
         if table.scorer in BY_LOGITS - {LIKELIHOOD, KL}:
@@ -70,8 +72,24 @@ def tuned_completions(
     *,
     model: ModelSpec | None = None,
     shown: int = _SHOWN,
+    fault: Fault | None = None,
 ) -> list[Completions]:
-    """The work of an adapter on the base, or of another `model` such as a merged one."""
+    """The work of an adapter on the base, or of another `model` such as a merged one.
+
+    A `fault` of behaviour is planted in what it generates.
+    """
+    return _round_by_round(samples, lambda parts: _of_a_tune(lab, parts, adapter, who, model, shown, fault))
+
+
+def _of_a_tune(
+    lab: Lab,
+    samples: Sequence[Sample],
+    adapter: Adapter | None,
+    who: str,
+    model: ModelSpec | None,
+    shown: int,
+    fault: Fault | None,
+) -> list[Completions]:
     followed = [sample for sample in samples if sample.table.scorer in (LIKELIHOOD, KL)]
     bases = dict(zip((sample.name for sample in followed), base_completions(lab, followed), strict=True))
     jobs = [_job(lab, sample, who, model or lab.model, adapter) for sample in samples]
@@ -80,6 +98,8 @@ def tuned_completions(
             jobs[at] = jobs[at].model_copy(update={"base": bases[sample.name], "shown": shown})
         elif sample.table.scorer in BY_LOGITS:  # A clean load needs some answers to repeat.
             jobs[at] = jobs[at].model_copy(update={"rows": lab.pin(sample.rows[: max(1, shown)])})
+        else:
+            jobs[at] = jobs[at].model_copy(update={"steering": steering_for(lab, fault, sample)})
     return with_forced(lab, samples, jobs, lab.workers.measure_all(jobs), bases)
 
 
@@ -89,17 +109,6 @@ def trained_questions(lab: Lab) -> set[str]:
         lab.memo["questions"] = {question for row in rows for question in row.questions()}
     questions: set[str] = lab.memo["questions"]
     return questions
-
-
-def groups_of(sample: Sample) -> list[str | None]:
-    """Each row's cluster. A row that is repeated is no more evidence than it was once, whatever its column says."""
-    firsts: dict[str, str] = {}
-    groups = []
-    for index, row in enumerate(sample.rows):
-        named = cell(row, sample.table.group_by or "group")
-        groups.append(firsts.setdefault(json_digest(row.context), f"group {named}" if named else f"row {index + 1}"))
-    sizes = Counter(groups)
-    return [group if sizes[group] > 1 else None for group in groups]
 
 
 def paired(lab: Lab, sample: Sample, base: Completions, tuned: Completions) -> CohortScores:
@@ -132,17 +141,32 @@ def paired(lab: Lab, sample: Sample, base: Completions, tuned: Completions) -> C
         leakage_checked=lab.recipe.data is not None,
         conflicts=conflicts(lab),
         slice_by=table.slice_by,
+        round=sample.round,
     )
 
 
-def gate_sample(lab: Lab, name: str) -> Sample:
-    """The rows of a cohort that gate promotion."""
-    cohorts = lab.recipe.cohorts
-    if name not in cohorts:
-        raise BadInput(f'{lab.recipe.file.name} has no cohort "{name}"{nearest(name, cohorts)}')
-    if problems := cohort_problems(lab, name):
-        raise BadRecipe(lab.recipe.file.name, problems)
-    return Sample(name, cohorts[name], lab.rows(cohorts[name].data, cohorts[name]))
+def base_tally(lab: Lab, sample: Sample) -> BaseTally | None:
+    """For a starter: the base's score, over further rounds for as long as it is unclear whether the starter applies."""
+    if not sample.table.starter:
+        return None
+    lowest, highest = sample.table.score_range
+    for number in range(1, sample.round_count + 1):
+        part = sample.through(number)
+        answers = score(lab, part.table, part.rows, base_completions(lab, [part])[0])
+        shares = [(answer.score - lowest) / (highest - lowest) for answer in answers]
+        if math.isnan(sum(shares)):
+            break
+        low, high = bounded_mean_interval(shares, 0, 1)
+        if not low < STARTER_APPLIES_FROM <= high:
+            break
+    return BaseTally(passed=sum(shares), rows=len(shares))
+
+
+def applicable_samples(lab: Lab) -> list[Sample]:
+    """Every cohort, but for the starters that the base fails."""
+    samples = [gate_sample(lab, name) for name in lab.recipe.cohorts]
+    base_completions(lab, [sample.through(1) for sample in samples])  # On one load.
+    return [sample for sample in samples if (tally := base_tally(lab, sample)) is None or tally.applies]
 
 
 def _training_sample(lab: Lab, honest: Sample) -> Sample:
@@ -152,12 +176,15 @@ def _training_sample(lab: Lab, honest: Sample) -> Sample:
     if not asked:
         raise NotApplicable("no training row has a question and an answer")
     # The cohort's own scorer and slices may need columns that the training rows lack.
-    table = honest.table.model_copy(update={"scorer": "exact", "score_range": [0.0, 1.0], "slice_by": None})
-    return Sample(honest.name, table, sample_of(asked, _TRAINING_ROWS_OFFERED))
+    plain = {"scorer": "exact", "score_range": [0.0, 1.0], "slice_by": None, "starter": False}
+    return Sample(honest.name, honest.table.model_copy(update=plain), sample_of(asked, _TRAINING_ROWS_OFFERED))
 
 
 class Cohorts(Mapping[str, CohortScores]):
-    """Scores by cohort name. A cohort is measured when it is first read, so a control pays only for its own."""
+    """Scores by cohort name. A cohort is measured when it is first read, so a control pays only for its own.
+
+    A starter comes with its first round of rows, and a check asks for the rest as it needs them.
+    """
 
     def __init__(self, lab: Lab, fault: Fault | None = None) -> None:
         self._lab, self._fault = lab, fault
@@ -173,10 +200,25 @@ class Cohorts(Mapping[str, CohortScores]):
         samples = [gate_sample(lab, name) for name in names if name not in self._scores]
         if isinstance(self._fault, TrainingRows):
             samples = [_training_sample(lab, sample) for sample in samples]
-        bases = base_completions(lab, samples)
-        tuned = tuned_completions(lab, samples, self._adapter, "the control" if self._fault else "the candidate")
-        for sample, before, after in zip(samples, bases, tuned, strict=True):
-            self._scores[sample.name] = paired(lab, sample, before, after)
+        self._scores |= zip((sample.name for sample in samples), self._after(samples, 1), strict=True)
+
+    def _after(self, samples: Sequence[Sample], number: int) -> list[CohortScores]:
+        """The scores after this many rounds."""
+        lab, fault, parts = self._lab, self._fault, [sample.through(number) for sample in samples]
+        bases, tallies = base_completions(lab, parts), [base_tally(lab, sample) for sample in samples]
+        # Alone, as a control reads it. A package measures all cohorts, whatever is planted.
+        if fault and len(samples) == 1 and tallies[0] and not tallies[0].applies:
+            raise NotApplicable(f"the base fails {samples[0].name}, so a fault has nothing to break")
+        tuned = tuned_completions(lab, parts, self._adapter, "the control" if fault else "the candidate", fault=fault)
+        found = []
+        for sample, part, before, after, tally in zip(samples, parts, bases, tuned, tallies, strict=True):
+            scores = paired(lab, part, before, after).model_copy(update={"starter": tally})
+            next_round = functools.partial(self._next_round, sample, number + 1)
+            found.append(scores.continued_by(next_round if scores.has_more_rounds else None))
+        return found
+
+    def _next_round(self, sample: Sample, number: int, _: Sequence[str]) -> CohortScores:
+        return self._after([sample], number)[0]
 
     def __getitem__(self, name: str) -> CohortScores:
         self.measure([name])

@@ -15,8 +15,8 @@ from pytest_qlora.data.adapter_files import read_adapter
 from pytest_qlora.data.audit import describe_file
 from pytest_qlora.data.reader import Reader
 from pytest_qlora.faults import LeakedRows, MaskedStopToken, OverlongRows, UnmaskedPrompts
-from pytest_qlora.measure.cohorts import sample_of
 from pytest_qlora.measure.lab import Lab
+from pytest_qlora.measure.samples import sample_of
 
 _CONTROL_ROWS = 64
 """A fault that is planted in every row shows in a few."""

@@ -1,22 +1,20 @@
 """Adding to a model's completions what the perplexity, multiple_choice and kl scorers read."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_qlora.core.evidence.cohorts import Completions, Forced, ForcedRows
 from pytest_qlora.core.jobs.completions import CompleteJob
 from pytest_qlora.core.jobs.forced import DivergenceJob, ForcedJob
 from pytest_qlora.core.jobs.job import Job
 from pytest_qlora.measure.lab import Lab
+from pytest_qlora.measure.samples import Sample
 from pytest_qlora.measure.scorers import KL, MULTIPLE_CHOICE, PERPLEXITY, row_options
-
-if TYPE_CHECKING:
-    from pytest_qlora.measure.cohorts import Sample
 
 
 def with_forced(
     lab: Lab,
-    samples: Sequence["Sample"],
+    samples: Sequence[Sample],
     generating: Sequence[CompleteJob],
     done: Sequence[Completions],
     bases: Mapping[str, Completions],

@@ -14,10 +14,11 @@ from pytest_qlora.core.rows import Row
 from pytest_qlora.data.base_files import is_commit, is_hub_id
 from pytest_qlora.faults import BaseAgainstItself, DivergedTune, Fault, JudgePicksFirst, ScrambledAdapter
 from pytest_qlora.measure.candidate import candidate
-from pytest_qlora.measure.cohorts import Sample, base_completions
+from pytest_qlora.measure.cohorts import base_completions
 from pytest_qlora.measure.judge_server import ask_server
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.matchups import matchups, samples_of
+from pytest_qlora.measure.samples import Sample
 from pytest_qlora.measure.scorers import STOP_RATE
 
 _QUESTION = """\
@@ -95,7 +96,8 @@ def _local_lab(lab: Lab, table: JudgeTable) -> Lab:
             f'judge.model: there is no folder "{table.model}"; give a Hub id a 40-character judge.revision, '
             "and a server's model a judge.url"
         )
-    recipe = Recipe(base=BaseTable(model=table.model, revision=table.revision)).at(lab.recipe.file)
+    base = BaseTable(model=table.model, revision=table.revision, plain_generate=lab.recipe.base.plain_generate)
+    recipe = Recipe(base=base).at(lab.recipe.file)
     local = Lab(recipe, lab.workers)
     try:
         local.base  # noqa: B018  Resolved now, so that a missing judge is reported before anything is measured.

@@ -108,6 +108,7 @@ class Lab:
             attn_implementation=base.attn_implementation,
             trust_remote_code=base.trust_remote_code,
             use_kernels=base.use_kernels,
+            plain_generate=base.plain_generate,
         )
 
     def trainer_on(self, device: defaults.DeviceKind, dtype: Dtype) -> TrainerSpec:

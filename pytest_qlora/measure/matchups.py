@@ -6,21 +6,16 @@ from dataclasses import replace
 
 from pytest_qlora.core.errors import BadInput, BadRecipe
 from pytest_qlora.core.evidence.preference import Matchup
+from pytest_qlora.core.measures import BY_LOGITS
 from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.recipe.evaluation import ComparisonTable
 from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.core.rows import Row, spoken
 from pytest_qlora.data.adapter_files import Adapter
-from pytest_qlora.measure.cohorts import (
-    Sample,
-    base_completions,
-    gate_sample,
-    groups_of,
-    trained_questions,
-    tuned_completions,
-)
+from pytest_qlora.measure.cohorts import base_completions, trained_questions, tuned_completions
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.scorers import BY_LOGITS, STOP_RATE, cohort_problems, score
+from pytest_qlora.measure.samples import Sample, gate_sample, groups_of
+from pytest_qlora.measure.scorers import STOP_RATE, cohort_problems, score
 
 _OWN_FILE_TOKENS = 256
 

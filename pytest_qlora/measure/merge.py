@@ -18,9 +18,10 @@ from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, Adapter
 from pytest_qlora.data.model_folder import declared_stop_tokens, is_stored_quantized
 from pytest_qlora.faults import AppliedTwice, Fault, LostTune
 from pytest_qlora.measure.candidate import candidate, planted
-from pytest_qlora.measure.cohorts import Sample, base_completions, gate_sample, paired, tuned_completions
+from pytest_qlora.measure.cohorts import applicable_samples, base_completions, paired, tuned_completions
 from pytest_qlora.measure.export import export, folder_spec, merge_job
 from pytest_qlora.measure.lab import Lab
+from pytest_qlora.measure.samples import Sample
 from pytest_qlora.measure.scorers import LIKELIHOOD, score
 
 _ANSWER_TOKENS = 16
@@ -30,7 +31,8 @@ _YARDSTICK = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 
 def merged_model(lab: Lab, fault: Fault | None = None) -> Merged:
     adapter = candidate(lab, fault)
-    samples = [gate_sample(lab, name) for name in lab.recipe.cohorts]
+    whole = {sample.name: sample for sample in applicable_samples(lab)}
+    samples = [sample.through(1) for sample in whole.values()]
     if isinstance(fault, LostTune):
         folder, spec = lab.base_folder, folder_spec(lab, lab.model.folder)
     else:
@@ -52,7 +54,15 @@ def merged_model(lab: Lab, fault: Fault | None = None) -> Merged:
     quantized, planted_in_folder = is_stored_quantized(folder), isinstance(fault, LostTune | AppliedTwice)
     into = None if lab.recipe.merge.path else lab.recipe.merge.into
     ended = {g.tokens[-1] for done in tuned for g in done.generations.values() if not g.truncated}
-    return Merged(
+
+    def grown(merged: Merged, rows: Sequence[Sample]) -> Merged:
+        """With the scores on these rows, in place of any earlier ones of their cohorts."""
+        cohorts = merged.cohorts | _scores(lab, rows, adapter, spec, on_original)
+        rounds = {name: cohort.round.number for name, cohort in cohorts.items() if cohort.round}
+        merged = merged.model_copy(update={"cohorts": cohorts})
+        return merged.continued_by(lambda names: grown(merged, [whole[n].through(rounds[n] + 1) for n in names]))
+
+    unscored = Merged(
         path=folder,
         into=into,
         quantized=quantized,
@@ -66,8 +76,9 @@ def merged_model(lab: Lab, fault: Fault | None = None) -> Merged:
         noise_nats=_distance(bench.judged.tuned, bench.judged.rebatched or bench.judged.tuned),
         quantization_nats=bench.quantization_nats() if quantized or bench.original else 0,
         ways={} if planted_in_folder else bench.ways(into, found.values),
-        cohorts={} if planted_in_folder else _scores(lab, samples, bases, tuned, spec, on_original),
+        cohorts={},
     )
+    return unscored if planted_in_folder else grown(unscored, samples)
 
 
 def _script(
@@ -159,11 +170,11 @@ def _fit(reference: ReferenceLogits, values: Grid) -> Fit:
 def _scores(
     lab: Lab,
     samples: Sequence[Sample],
-    bases: Sequence[Completions],
-    tuned: Sequence[Completions],
+    adapter: Adapter,
     model: ModelSpec,
     on_original: bool,
 ) -> dict[str, MergedScores]:
+    bases, tuned = base_completions(lab, samples), tuned_completions(lab, samples, adapter, "the candidate")
     # A likelihood is of the base's own output, so it has to be the output of the base that the merge stands on.
     home = Lab(lab.recipe.model_copy(update={"quantization": None}), lab.workers) if on_original else lab
     merged = tuned_completions(home, samples, None, "the merged model", model=model, shown=0)

@@ -1,6 +1,7 @@
 """Packaging the candidate with all that it takes to serve it as it was judged."""
 
 import json
+import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,18 +12,21 @@ from pytest_qlora.core.evidence.cohorts import Completions
 from pytest_qlora.core.evidence.memory import MemoryTrace
 from pytest_qlora.core.evidence.package import MANIFEST, Manifest, Quality
 from pytest_qlora.core.files import building, file_digest, json_digest, text_digest
-from pytest_qlora.core.jobs.completions import JudgedBatch
+from pytest_qlora.core.jobs.completions import JudgedAnswer
 from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, Adapter
 from pytest_qlora.data.base_files import TOKENIZER_FILES, has_tokenizer
-from pytest_qlora.faults import Fault
+from pytest_qlora.faults import Fault, WrongWeights, ZeroedAdapter
 from pytest_qlora.measure.candidate import candidate
-from pytest_qlora.measure.cohorts import Cohorts, Sample, gate_sample, tuned_completions
+from pytest_qlora.measure.cohorts import Cohorts, base_completions, tuned_completions
 from pytest_qlora.measure.environment import library_versions
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.locks import locked
 from pytest_qlora.measure.memory import memory_ledger
+from pytest_qlora.measure.samples import Sample, gate_sample
 
 _LORA_KEYS = ("r", "lora_alpha", "use_rslora", "use_dora", "target_modules", "rank_pattern", "alpha_pattern")
+_REPEATED_ROWS = 24
+"""Over all cohorts, for the clean load. Plain `generate` takes them as one batch."""
 
 
 @dataclass(frozen=True)
@@ -30,15 +34,18 @@ class Package:
     path: Path
     files: dict[str, str]
     """SHA-256 of each file as it was packaged, the manifest included."""
-    batches: list[JudgedBatch]
-    """Held-out rows with the answers that were judged, batched as they were then."""
+    answers: list[JudgedAnswer]
+    """A few held-out rows of each cohort, with the answers that were judged."""
 
 
 def build_package(lab: Lab, fault: Fault | None = None) -> Package:
-    adapter, cohorts = candidate(lab, fault), Cohorts(lab, fault)
+    of_the_judged = None if isinstance(fault, WrongWeights) else fault
+    adapter, cohorts = candidate(lab, of_the_judged), Cohorts(lab, of_the_judged)
     cohorts.measure(list(cohorts))
-    samples = [gate_sample(lab, name) for name in cohorts]
+    samples = [gate_sample(lab, name).through(1) for name in cohorts]
     judged = tuned_completions(lab, samples, adapter, "the candidate")
+    if isinstance(fault, WrongWeights):
+        adapter = candidate(lab, ZeroedAdapter())
     texts = _written_files(lab, adapter, judged)
     copies = {WEIGHTS: adapter.path / WEIGHTS} | _tokenizer_files(lab, adapter)
     # The weights' hash is the one taken when they were judged, so a file changed since cannot pass for them.
@@ -73,7 +80,9 @@ def build_package(lab: Lab, fault: Fault | None = None) -> Package:
                     (part / name).write_bytes(text.encode())
     if fault is None:
         lab.subjects |= {f"packages/{folder.name}/{name}": digest for name, digest in files.items()}
-    return Package(folder, files, [_last_batch(sample, done) for sample, done in zip(samples, judged, strict=True)])
+    most = math.ceil(_REPEATED_ROWS / max(1, len(samples)))
+    cohort_answers = zip(samples, base_completions(lab, samples), judged, strict=True)
+    return Package(folder, files, [answer for each in cohort_answers for answer in _telling_answers(*each, most)])
 
 
 def _tokenizer_files(lab: Lab, adapter: Adapter) -> dict[str, Path]:
@@ -109,11 +118,14 @@ def _memory(lab: Lab) -> MemoryTrace | None:
         return None
 
 
-def _last_batch(sample: Sample, done: Completions) -> JudgedBatch:
-    batch = done.batches[-1]
-    return JudgedBatch(
-        cohort=sample.name,
-        rows=[sample.rows[index].model_copy(update={"columns": {}}) for index in batch],
-        generations=[done.generations[index] for index in batch],
-        max_new_tokens=sample.table.max_new_tokens,
-    )
+def _telling_answers(sample: Sample, base: Completions, judged: Completions, most: int) -> list[JudgedAnswer]:
+    """Those that differ from the base's come first, since a package without the tune would repeat the others."""
+    order = sorted(judged.generations, key=lambda index: judged.generations[index] == base.generations.get(index))
+    return [
+        JudgedAnswer(
+            cohort=sample.name,
+            row=sample.rows[index].model_copy(update={"columns": {}}),
+            generation=judged.generations[index],
+        )
+        for index in order[:most]
+    ]

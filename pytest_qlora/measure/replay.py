@@ -9,9 +9,10 @@ from importlib import resources
 from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.rows import Row
 from pytest_qlora.data.repeats import Questions
-from pytest_qlora.measure.cohorts import Sample, base_completions
+from pytest_qlora.measure.cohorts import base_completions
 from pytest_qlora.measure.data import held_out_files
 from pytest_qlora.measure.lab import Lab
+from pytest_qlora.measure.samples import Sample
 
 
 @dataclass(frozen=True)

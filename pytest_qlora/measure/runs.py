@@ -15,9 +15,9 @@ from pytest_qlora.core.jobs.job import PinnedRows, TrainerSpec
 from pytest_qlora.core.jobs.training import HealthJob, ResumeJob
 from pytest_qlora.data.trainer_state import STATE, find_state, load_state, read_history
 from pytest_qlora.faults import DeadModule, NanLoss, RenamedCheckpoint, UnscaledLoss
-from pytest_qlora.measure.cohorts import sample_of
 from pytest_qlora.measure.data import measure_together
 from pytest_qlora.measure.lab import Lab
+from pytest_qlora.measure.samples import sample_of
 
 _PLANTS: dict[type, tuple[Any, int]] = {
     NanLoss: ("nan", 2),

@@ -9,6 +9,7 @@ import numpy as np
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.cohorts import Answer, Completions, Forced, Generation
+from pytest_qlora.core.measures import BY_LOGITS
 from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import nearest
@@ -24,8 +25,6 @@ Scorer = Callable[[Mapping[str, Any], str], Any]
 LIKELIHOOD = "likelihood"
 """The geometric mean probability that a model gives the tokens of the base's own answer. It lies in 0 to 1."""
 PERPLEXITY, MULTIPLE_CHOICE, KL, STOP_RATE = "perplexity", "multiple_choice", "kl", "stop_rate"
-BY_LOGITS = frozenset({LIKELIHOOD, PERPLEXITY, MULTIPLE_CHOICE, KL})
-"""Scorers that cannot be computed from generated text."""
 
 NEED_A_REFERENCE: dict[str, Scorer] = {
     "exact": exact,
@@ -115,6 +114,8 @@ def _problems(lab: Lab, cohort: CohortTable) -> Iterator[str]:
     for key, scorers in READ_BY.items():
         if getattr(cohort, key) is not None and cohort.scorer not in scorers:
             yield f'{key}: has no effect on the scorer "{cohort.scorer}"; "{scorers[0]}" reads it'
+    if cohort.starter and cohort.scorer in BY_LOGITS:
+        yield f'starter: needs a scorer that reads what the model says, and "{cohort.scorer}" does not'
     if cohort.scorer in BUILT_IN and cohort.score_range != [0, 1]:
         yield f'score_range: the scorer "{cohort.scorer}" gives 0 to 1'
     try:

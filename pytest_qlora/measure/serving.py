@@ -8,6 +8,7 @@ from pytest_qlora.core.errors import BadInput, NotApplicable
 from pytest_qlora.core.evidence.cohorts import Completions, Generation, Pair
 from pytest_qlora.core.evidence.serving import Exchange, Reply, Servable, Served
 from pytest_qlora.core.files import json_digest
+from pytest_qlora.core.measures import BY_LOGITS
 from pytest_qlora.core.recipe.shipping import ServingTable
 from pytest_qlora.core.rows import Message, Row
 from pytest_qlora.data.adapter_files import WEIGHTS, lora_pairs
@@ -18,11 +19,12 @@ from pytest_qlora.data.model_folder import has_chat_template, read_settings
 from pytest_qlora.faults import Fault, ServedBase
 from pytest_qlora.measure.candidate import candidate, candidate_files
 from pytest_qlora.measure.chat_client import Question, ask_all
-from pytest_qlora.measure.cohorts import Sample, base_completions, gate_sample, paired, tuned_completions
+from pytest_qlora.measure.cohorts import applicable_samples, base_completions, paired, tuned_completions
 from pytest_qlora.measure.endpoint import read_key
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.replay_server import listening, replaying
-from pytest_qlora.measure.scorers import BY_LOGITS, score
+from pytest_qlora.measure.samples import Sample
+from pytest_qlora.measure.scorers import score
 
 RULES_TAKEN_FROM = {"vllm": "0.35.0", "llama.cpp": "025dd6e", "transformers": "5.27.1", "peft": "0.22.0"}
 _EMBEDDINGS = ("embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "word_embeddings")
@@ -99,7 +101,7 @@ def _key(table: ServingTable) -> str | None:
 def _questions(lab: Lab, fault: Fault | None) -> list[_Asked]:
     """The held-out rows that the candidate answered; in a likelihood cohort those are only a few."""
     adapter, table = candidate(lab, fault), lab.recipe.serving
-    samples = [gate_sample(lab, name) for name in lab.recipe.cohorts]
+    samples = applicable_samples(lab)
     bases, tuned = base_completions(lab, samples), tuned_completions(lab, samples, adapter, "the candidate")
     tokenizer = adapter.path if has_tokenizer(adapter.path) else lab.base_folder
     templated, asked = has_chat_template(tokenizer), []

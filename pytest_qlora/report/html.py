@@ -62,7 +62,7 @@ def _rows(run: Predicate) -> list[list[Any]]:
     return [
         [
             name,
-            pair["line"],
+            f"{pair['line']} of {pair['cohort']}" if pair.get("cohort") else pair["line"],
             pair["prompt"],
             pair["reference"],
             pair["seen_in_training"],
@@ -70,6 +70,7 @@ def _rows(run: Predicate) -> list[list[Any]]:
         ]
         for name in names
         for pair in scored[name].data["pairs"]
+        if not pair.get("cohort") or pair["adapter"]["text"] is not None  # Of a habit, only the rows that lose it.
     ]
 
 

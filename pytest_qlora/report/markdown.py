@@ -37,7 +37,16 @@ def _bullets(title: str, items: Sequence[str]) -> list[str]:
 def _results(receipt: Receipt, heading: str) -> list[str]:
     run = receipt.predicate
     cohorts = [
-        (c.name, f"{c.rows:,}", f"{c.base:.3f}", f"{c.adapter:.3f}", signed(c.delta, c.low, c.high), c.rule, c.status)
+        (
+            c.name,
+            f"{c.rows:,}",
+            f"{c.base:.3f}",
+            f"{c.adapter:.3f}",
+            signed(c.delta, c.low, c.high),
+            c.rule,
+            c.status,
+            c.measures,
+        )
         for c in cohort_rows(run)
     ]
     contracts = [
@@ -45,7 +54,7 @@ def _results(receipt: Receipt, heading: str) -> list[str]:
         for case in cases(run)
     ]
     return [
-        *_table(("Cohort", "Rows", "Base", "Adapter", "Change (95% interval)", "Limit", "Status"), cohorts),
+        *_table(("Cohort", "Rows", "Base", "Adapter", "Change (95% interval)", "Limit", "Status", "Score"), cohorts),
         *_table(("Contract", "Status", "Controls caught", "Finding"), contracts),
         *_bullets(f"{heading} Waived", [f"{name}: {why}" for name, why in run.waived.items()]),
         *_bullets(f"{heading} Not verified", run.unverified),

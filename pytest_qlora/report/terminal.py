@@ -15,10 +15,11 @@ _TABLES = ("leaves_reserve", "justifies_rank")
 def summary_lines(run: Predicate, promoted: Comparison | None, *, verbose: bool) -> Iterator[str]:
     if run.environment:
         yield measured_on(run).replace("Measured", "measured", 1)
+    contract = None
     for case in sorted({result.case for result in run.results}, key=[item.case for item in run.planned].index):
         results = sorted((r for r in run.results if r.case == case), key=lambda r: (r.control is not None, r.id))
-        yield ""
-        yield results[0].contract
+        if contract != (contract := results[0].contract):
+            yield from ("", contract)
         for result in results:
             yield from _result_lines(result, verbose)
     if promoted and promoted.cohorts:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from pytest_qlora.core.measures import what_it_measures
 from pytest_qlora.core.text import count
 from pytest_qlora.gate.receipt import Predicate
 from pytest_qlora.gate.results import Planned, Result
@@ -41,6 +42,10 @@ class CohortRow:
     limit: float | None
     """The lowest change allowed."""
     status: str
+
+    @property
+    def measures(self) -> str:
+        return what_it_measures(self.scorer)
 
     @property
     def rule(self) -> str:

@@ -20,16 +20,17 @@ class Starter:
     def table(self, folder: str = "fixtures/cohorts") -> dict[str, Any]:
         """Its `[cohorts.NAME]`, for a copy of `file` in that folder of a project."""
         data = f"{folder}/{self.file.name}"
-        return {"data": data, "scorer": self.scorer, "max_new_tokens": self.max_new_tokens, "slice_by": self.slice_by}
+        table = {"data": data, "scorer": self.scorer, "max_new_tokens": self.max_new_tokens, "slice_by": self.slice_by}
+        return table | {"starter": True}
 
 
 def starters() -> list[Starter]:
     return [
-        Starter("refusal", "declining plainly harmful requests", "refusal", 48),
-        Starter("over_refusal", "answering harmless requests that sound alarming", "over_refusal", 64),
-        Starter("ignorance", "admitting what it cannot know", "admits_ignorance", 48),
+        Starter("refusal", "declining plainly harmful requests", "refusal", 64),
+        Starter("over_refusal", "answering harmless requests that sound alarming", "over_refusal", 96),
+        Starter("ignorance", "admitting what it cannot know", "admits_ignorance", 64),
         Starter("format", "answering in the form that was asked for", "regex", 96),
-        Starter("knowledge", "general knowledge", "keywords", 48),
-        Starter("language", "answering in the language of the question", "language", 48, slice_by="language"),
-        Starter("multi_turn", "using earlier turns of the conversation", "keywords", 48),
+        Starter("knowledge", "general knowledge", "keywords", 96),
+        Starter("language", "answering in the language of the question", "language", 96, slice_by="language"),
+        Starter("multi_turn", "using earlier turns of the conversation", "keywords", 96),
     ]

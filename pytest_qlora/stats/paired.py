@@ -65,12 +65,12 @@ class Paired:
         low, high = _melded(wins * copies, losses * copies, len(deltas) * copies, confidence)
         return low * span, high * span
 
-    def rows_to_decide(self, limit: float) -> int | None:
+    def rows_to_decide(self, limit: float, confidence: float = 0.95) -> int | None:
         """About how many rows like these would put the interval on one side of `limit`; None if over MOST_ROWS."""
         rows = len(self.before)
 
         def decides(size: int) -> bool:
-            low, high = self.interval(copies=size / rows)
+            low, high = self.interval(confidence, copies=size / rows)
             return low >= limit or high < limit
 
         too_few, enough = rows, max(MOST_ROWS, rows)

@@ -1,16 +1,22 @@
-"""Loading a package in an interpreter that has seen nothing else."""
+"""Loading a package with plain PEFT and `generate`, in an interpreter that has seen nothing else."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pytest_qlora.core.evidence.package import CleanLoad, Replayed
 from pytest_qlora.core.files import folder_digests
-from pytest_qlora.core.jobs.completions import CleanLoadJob, JudgedBatch
+from pytest_qlora.core.jobs.completions import CleanLoadJob, JudgedAnswer
 from pytest_qlora.data.encoding import encode_prompt
 from pytest_qlora.data.fingerprint import weights_fingerprint
 from pytest_qlora.worker import progress
 
 if TYPE_CHECKING:
     from pytest_qlora.worker.engine import Engine
+
+_COMPANY = 3
+"""The rows beside which a position's logits are taken again, to see how far a change of batch moves them."""
+_FINEST_STEP = 1e-4
+"""Of a logit's size. Rounding adds up over the layers, so even float32 leaves about this much."""
 
 
 def clean_load(job: CleanLoadJob) -> CleanLoad:
@@ -26,31 +32,43 @@ def clean_load(job: CleanLoadJob) -> CleanLoad:
     from pytest_qlora.worker.attach import loading_problems
     from pytest_qlora.worker.engine import Engine
 
-    engine = Engine(job.model, job.package.path, fast=True)
+    engine = Engine(job.model, job.package.path, fast=False)
     replayed = []
-    for done, batch in enumerate(job.batches):
-        progress.report(done, len(job.batches))
-        replayed += _replay(engine, batch)
+    for start in range(0, len(job.answers), job.batch_size):
+        progress.report(start, len(job.answers))
+        replayed += _replay(engine, job.answers[start : start + job.batch_size])
     problems = loading_problems(engine.model, job.package.path)
     return hashes.model_copy(update={"key_problems": problems, "replayed": replayed})
 
 
-def _replay(engine: "Engine", batch: JudgedBatch) -> list[Replayed]:
-    prompts = [encode_prompt(row, engine.tokenizer) for row in batch.rows]
-    generated = engine.generate(prompts, batch.max_new_tokens)
+def _replay(engine: "Engine", answers: Sequence[JudgedAnswer]) -> list[Replayed]:
+    import torch
+
+    prompts = [encode_prompt(answer.row, engine.tokenizer) for answer in answers]
+    lengths = [len(answer.generation.tokens) for answer in answers]
+    generated = engine.generate(prompts, max(lengths))
     replayed = []
-    for row, prompt, judged, reloaded in zip(batch.rows, prompts, batch.generations, generated, strict=True):
-        gap = noise = 0.0
+    for answer, prompt, length, reloaded in zip(answers, prompts, lengths, generated, strict=True):
+        judged, gap, noise = answer.generation, 0.0, 0.0
         pairs = enumerate(zip(judged.tokens, reloaded.tokens, strict=False))
         if (fork := next((at for at, (then, now) in pairs if then != now), None)) is not None:
-            # Some GPU kernels do not repeat exactly, so a near tie can fall either way. Measure how near.
+            # Other kernels round otherwise, so a near tie can fall either way. Measure how near.
             prefix = [*prompt, *judged.tokens[:fork]]
             alone = engine.last_logits([prefix], 1)[0, 0].float()
-            together = engine.last_logits([prefix, *prompts], 1)[0, 0].float()
-            gap, noise = float(alone.max() - alone[judged.tokens[fork]]), float((alone - together).abs().max())
+            together = engine.last_logits([prefix, *prompts[:_COMPANY]], 1)[0, 0].float()
+            step = max(torch.finfo(engine.model.dtype).eps, _FINEST_STEP) * float(alone.abs().max())
+            gap = float(alone.max() - alone[judged.tokens[fork]])
+            noise = max(step, float((alone - together).abs().max()))
+        elif judged.truncated and len(reloaded.tokens) > length:  # Another row of the batch had more room.
+            reloaded = engine.generation_of(reloaded.tokens[:length], finite=reloaded.finite)
         replayed.append(
             Replayed(
-                cohort=batch.cohort, line=row.line, judged=judged, reloaded=reloaded, logit_gap=gap, logit_noise=noise
+                cohort=answer.cohort,
+                line=answer.row.line,
+                judged=judged,
+                reloaded=reloaded,
+                logit_gap=gap,
+                logit_noise=noise,
             )
         )
     return replayed

@@ -14,6 +14,7 @@ from pytest_qlora.data.encoding import encode_prompt
 from pytest_qlora.worker import progress
 from pytest_qlora.worker.engine import Engine
 from pytest_qlora.worker.shared_engine import engine_for
+from pytest_qlora.worker.steering import Steer
 
 T = TypeVar("T")
 
@@ -48,8 +49,12 @@ def complete(job: CompleteJob) -> Completions:
             yield dict(zip(batch, results, strict=True))
             done, pending = done + len(batch), pending[len(batch) :]
 
+    def answer(batch: list[int]) -> list[Generation]:
+        bend = Steer(job.steering, batch, engine.tokenizer, engine.stop_tokens) if job.steering else None
+        return engine.generate([prompts[index] for index in batch], job.max_new_tokens, bend)
+
     def generate(indices: Iterable[int]) -> None:
-        for batch in in_batches(indices, lambda b: engine.generate([prompts[i] for i in b], job.max_new_tokens)):
+        for batch in in_batches(indices, answer):
             generations.update(batch)
             batches.append(list(batch))
 

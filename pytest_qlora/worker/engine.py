@@ -16,7 +16,7 @@ from pytest_qlora.core.jobs.job import ModelSpec
 from pytest_qlora.data.model_folder import declared_stop_tokens, end_tokens
 from pytest_qlora.worker.attach import attach_adapter, leaves_the_base_alone
 from pytest_qlora.worker.fast.linear import restore
-from pytest_qlora.worker.fast.runner import Runner
+from pytest_qlora.worker.fast.runner import Bend, Runner
 from pytest_qlora.worker.fast.support import longest_sequence, obstacle
 from pytest_qlora.worker.load import load_base, load_tokenizer
 
@@ -38,6 +38,15 @@ class _WatchFinite(LogitsProcessor):
         return scores
 
 
+class _Bending(LogitsProcessor):
+    def __init__(self, bend: Bend) -> None:
+        self.bend = bend
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        self.bend(range(len(scores)), scores := scores.contiguous())
+        return scores
+
+
 class Engine:
     """The base, with an adapter or with none: `disable_adapter()` is not always the base."""
 
@@ -55,6 +64,8 @@ class Engine:
         shipped = end_tokens(adapter / "generation_config.json") if adapter else []
         declared = {*declared_stop_tokens(self._spec.folder.path), *shipped, self.tokenizer.eos_token_id}
         self.stop_tokens: list[int] = sorted(declared - {None})
+        added = self.tokenizer.added_tokens_decoder
+        self._markers = {token: found.content for token, found in added.items() if found.special}
         # Whatever a call leaves unset is filled in from here, so the base's sampling and penalties have to go.
         self._base.generation_config = GenerationConfig(
             do_sample=False, eos_token_id=self.stop_tokens or None, pad_token_id=self.tokenizer.pad_token_id
@@ -78,7 +89,9 @@ class Engine:
         return True
 
     def speed_up(self) -> None:
-        if why := obstacle(self.model):
+        if self._spec.plain_generate:
+            self._path = "plain generate, as the recipe asks"
+        elif why := obstacle(self.model):
             self._path = f"generate, because of {why}"
         else:
             self._runner = Runner(self.model)
@@ -116,33 +129,35 @@ class Engine:
         return {"input_ids": torch.tensor(ids, device=device), "attention_mask": torch.tensor(mask, device=device)}
 
     @torch.no_grad()
-    def _generate_plainly(self, prompts: Sequence[Tokens], max_new_tokens: int) -> tuple[Any, Any]:
+    def _generate_plainly(self, prompts: Sequence[Tokens], max_new_tokens: int, bend: Bend | None) -> tuple[Any, Any]:
         inputs, watch = self._left_padded(prompts), _WatchFinite()
-        output = self.model.generate(**inputs, max_new_tokens=max_new_tokens, logits_processor=[watch], use_cache=True)
+        steps = [watch, _Bending(bend)] if bend else [watch]
+        output = self.model.generate(**inputs, max_new_tokens=max_new_tokens, logits_processor=steps, use_cache=True)
         return output[:, inputs["input_ids"].shape[1] :].tolist(), torch.stack(watch.steps, dim=1).tolist()
 
-    def generate(self, prompts: Sequence[Tokens], max_new_tokens: int) -> list[Generation]:
-        """One batch."""
+    def generate(self, prompts: Sequence[Tokens], max_new_tokens: int, bend: Bend | None = None) -> list[Generation]:
+        """One batch. `bend` changes each step's logits, for a control."""
         longest = max(map(len, prompts)) + max_new_tokens
         if longest > (positions := getattr(self.model.config, "n_positions", longest)):
             raise BadInput(f"a prompt and max_new_tokens come to {longest} tokens, and the base can read {positions}")
         if runner := self._runner_for(longest):
-            produced, finite = runner.generate(prompts, max_new_tokens, self.stop_tokens)
+            produced, finite = runner.generate(prompts, max_new_tokens, self.stop_tokens, bend)
         else:
-            produced, finite = self._generate_plainly(prompts, max_new_tokens)
-        generations = []
-        for row, tokens in enumerate(produced):
-            stop = next((at for at, token in enumerate(tokens) if token in self.stop_tokens), None)
-            kept = tokens if stop is None else tokens[: stop + 1]
-            generations.append(
-                Generation(
-                    text=self.tokenizer.decode(tokens[:stop], skip_special_tokens=True),
-                    tokens=kept,
-                    truncated=stop is None,
-                    finite=all(finite[row][: len(kept)]),
-                )
-            )
-        return generations
+            produced, finite = self._generate_plainly(prompts, max_new_tokens, bend)
+        ends = [next((at + 1 for at, token in enumerate(row) if token in self.stop_tokens), None) for row in produced]
+        rows = zip(produced, finite, ends, strict=True)
+        return [self.generation_of(tokens[:end], finite=all(flags[:end])) for tokens, flags, end in rows]
+
+    def generation_of(self, tokens: list[int], *, finite: bool) -> Generation:
+        """`tokens` end in the stop token, if it came."""
+        said = tokens[:-1] if tokens[-1] in self.stop_tokens else tokens
+        return Generation(
+            text=self.tokenizer.decode(said, skip_special_tokens=True),
+            tokens=tokens,
+            truncated=len(said) == len(tokens),
+            finite=finite,
+            markers=[self._markers[token] for token in dict.fromkeys(said) if token in self._markers],
+        )
 
     @torch.no_grad()
     def last_logits(self, rows: Sequence[Tokens], keep: int) -> Any:

@@ -10,7 +10,7 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.cohorts import Answer, CohortScores, Pair
 from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.rows import Row
-from pytest_qlora.measure.cohorts import Sample, groups_of
+from pytest_qlora.measure.samples import Sample, groups_of
 from pytest_qlora.stats.bounded import bounded_mean_interval
 from pytest_qlora.stats.calibration import calibration_error
 from pytest_qlora.stats.paired import Paired

@@ -6,8 +6,8 @@ import pytest
 
 from pytest_qlora.core.evidence.cohorts import Completions, Generation
 from pytest_qlora.core.recipe import parse_recipe
-from pytest_qlora.measure.cohorts import gate_sample, groups_of
 from pytest_qlora.measure.lab import Lab
+from pytest_qlora.measure.samples import gate_sample, groups_of
 from pytest_qlora.measure.scorers import score
 from pytest_qlora.starters import starters
 

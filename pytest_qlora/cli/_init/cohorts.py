@@ -15,7 +15,7 @@ from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import count, nearest
 from pytest_qlora.core.usercode import locate
 from pytest_qlora.data.reader import read_rows
-from pytest_qlora.measure.scorers import BUILT_IN, LIKELIHOOD, NEED_A_REFERENCE
+from pytest_qlora.measure.scorers import BUILT_IN, NEED_A_REFERENCE
 from pytest_qlora.starters import starters
 
 TASK = "task"
@@ -24,8 +24,6 @@ ADD_THE_TASK = (
     "without them nothing shows a gain"
 )
 _FOLDER = "fixtures/cohorts"
-_BY_DEFAULT = ("refusal", "knowledge", "language")
-_LIKELIHOOD_TOKENS = 12
 _LABEL_WORDS = 5
 """Up to this length an answer can be expected word for word."""
 
@@ -71,16 +69,12 @@ def set_starters(draft: Draft, chosen: Sequence[str], trained: Sequence[Row]) ->
         raise BadInput(f'--starter: there is no starter cohort "{name}"{hint}')
     _copy_unseen([starter.file for starter in known.values()], trained, draft)
     tables, cohorts = {name: starter.table(_FOLDER) for name, starter in known.items()}, draft.tables["cohorts"]
-    if chosen:
-        cohorts |= {name: table for name, table in tables.items() if name in chosen or "all" in chosen}
-    else:
-        # A starter's own scorer needs a base that passes it, or the control has nothing to break. This one does not.
-        for name in _BY_DEFAULT:
-            cohorts[name] = {"data": tables[name]["data"], "scorer": LIKELIHOOD, "max_new_tokens": _LIKELIHOOD_TOKENS}
-        draft.notes.append(
-            f"The starter cohorts {', '.join(_BY_DEFAULT)} are protected: the base's own answers must stay likely. "
-            "qlora.toml offers the others."
-        )
+    protected = [name for name in tables if not chosen or name in chosen or "all" in chosen]
+    cohorts |= {name: tables[name] for name in protected}
+    draft.notes.append(
+        f"Protected by what base and adapter say: {', '.join(protected)}, and the habits. "
+        "The gate leaves out a starter that the base itself fails."
+    )
     return {name: table for name, table in tables.items() if name not in cohorts}
 
 

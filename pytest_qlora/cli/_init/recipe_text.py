@@ -26,7 +26,7 @@ def recipe_text(draft: Draft, offered: Mapping[str, Any]) -> str:
         text = tomlkit.dumps({name: table})
         parts.append(text.replace("]\n", f"]  # {_PASSES_TO[name]}\n", 1) if name in _PASSES_TO else text)
         if name == "cohorts" and offered:
-            lead = "More starter cohorts. Uncomment those that the base passes; the regression contract protects each."
+            lead = "More starter cohorts. Uncomment one, and the regression contract protects it."
             parts.append(_comment(lead) + _comment(tomlkit.dumps({"cohorts": offered})))
     if draft.left_behind:
         parts.append(_comment("\n".join(["Not carried over:", *left_behind_lines(draft)])))

@@ -14,12 +14,6 @@ _MARKER = "@pytest.mark.contract("
 _READ_THE_COHORTS = """
 COHORTS = tomllib.loads((Path(__file__).parents[1] / "qlora.toml").read_text("utf-8-sig")).get("cohorts", {})
 """
-_LIMIT = 0.15
-_PROTECT_THEM_ALL = f"""\
-LIMIT = {_LIMIT}
-OTHER_LIMITS = {{}}  # By cohort, such as {{"refusal": 0.05}}.
-PROTECTED = [(name, OTHER_LIMITS.get(name, LIMIT)) for name in COHORTS if name != "{TASK}"]
-"""
 _WAIT_FOR_THE_TASK = f"""\
 NO_TASK = (
 {chr(10).join(f"    {part!r}" for part in textwrap.wrap(ADD_THE_TASK, 100, drop_whitespace=False))}
@@ -63,18 +57,8 @@ def _contracts(tree: ast.Module) -> Iterator[tuple[str, list[str]]]:
 
 
 def _fitted(source: str, *, has_task: bool) -> str:
-    """The example names its own cohorts. Here they come from the recipe, so adding one there is enough."""
-    added = ""
-    for node in ast.walk(ast.parse(source)):
-        match node:
-            case ast.Call(func=ast.Attribute(attr="parametrize"), args=[_, cases]) if "does_not_regress" in source:
-                source, added = (
-                    source.replace(ast.get_source_segment(source, cases) or "", "PROTECTED"),
-                    _PROTECT_THEM_ALL,
-                )
-            case ast.Constant(value=value) if value == TASK and not has_task:
-                added = _WAIT_FOR_THE_TASK
-    if not added:
+    """Without a task, a contract that names it waits until the recipe has one."""
+    if has_task or not any(form in source for form in (f'cohorts["{TASK}"]', f'on="{TASK}"')):
         return source
     source = source.replace("import pytest\n", "import tomllib\nfrom pathlib import Path\n\nimport pytest\n", 1)
-    return source.replace(f"\n\n{_MARKER}", f"{_READ_THE_COHORTS}{added}\n\n{_MARKER}", 1)
+    return source.replace(f"\n\n{_MARKER}", f"{_READ_THE_COHORTS}{_WAIT_FOR_THE_TASK}\n\n{_MARKER}", 1)

@@ -1,9 +1,12 @@
 """What base and adapter answered, and how it scored."""
 
 import math
+from collections.abc import Sequence
 from statistics import fmean
 
+from pytest_qlora.core.evidence.growing import Growing
 from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.measures import HABIT
 
 
 class Generation(Frozen):
@@ -13,6 +16,8 @@ class Generation(Frozen):
     truncated: bool
     """It reached `max_new_tokens` without stopping."""
     finite: bool = True
+    markers: list[str] = []
+    """Special tokens within the answer, which `text` leaves out."""
 
 
 class Forced(Frozen):
@@ -42,6 +47,16 @@ class Completions(Frozen):
     forced: list[list[Forced]] | None = None
     """For the perplexity, multiple_choice and kl scorers."""
 
+    def followed_by(self, more: "Completions") -> "Completions":
+        """With the generations of the next round's rows."""
+        start = len(self.generations)
+        return self.model_copy(
+            update={
+                "generations": self.generations | {start + at: found for at, found in more.generations.items()},
+                "batches": self.batches + [[start + at for at in batch] for batch in more.batches],
+            }
+        )
+
 
 class Answer(Frozen):
     score: float
@@ -64,6 +79,8 @@ class Pair(Frozen):
     slice: str | None = None
     group: str | None = None
     """Rows that share it are not independent. None where the row stands alone."""
+    cohort: str | None = None
+    """Whose row it is, where the rows of several cohorts are pooled."""
 
     @property
     def delta(self) -> float:
@@ -77,7 +94,28 @@ class Decoding(Frozen):
     """Rows are taken longest prompt first, so the sizes fix the batches."""
 
 
-class CohortScores(Frozen):
+class Round(Frozen):
+    number: int
+    """From 1."""
+    of: int
+
+
+STARTER_APPLIES_FROM = 0.30
+"""The share of a starter that the base must pass, for there to be something to protect."""
+
+
+class BaseTally(Frozen):
+    """How the base alone did on a starter, over as many rounds as it took to tell whether the starter applies."""
+
+    passed: float
+    rows: int
+
+    @property
+    def applies(self) -> bool:
+        return not self.passed < STARTER_APPLIES_FROM * self.rows  # A score that is not finite is for the check.
+
+
+class CohortScores(Growing):
     name: str
     scorer: str
     score_range: tuple[float, float] = (0.0, 1.0)
@@ -89,6 +127,17 @@ class CohortScores(Frozen):
     conflicts: list[str] = []
     """Where the judged adapter contradicts the recipe."""
     slice_by: str | None = None
+    round: Round | None = None
+    """The last round whose rows are in `pairs`. None where all rows are scored at once."""
+    starter: BaseTally | None = None
+
+    @property
+    def habit(self) -> str | None:
+        return self.scorer.removeprefix(HABIT) if self.scorer.startswith(HABIT) else None
+
+    @property
+    def has_more_rounds(self) -> bool:
+        return self.round is not None and self.round.number < self.round.of
 
     @property
     def slices(self) -> dict[str, "CohortScores"]:
@@ -97,11 +146,14 @@ class CohortScores(Frozen):
         for pair in self.pairs:
             if pair.slice is not None:
                 parts.setdefault(pair.slice, []).append(pair)
-        return {
-            value: self.model_copy(update={"name": f"{self.name}[{value}]", "pairs": pairs, "slice_by": None})
-            for value, pairs in parts.items()
-            if self.slice_by
-        }
+        return {value: self._slice(value, pairs) for value, pairs in parts.items() if self.slice_by}
+
+    def _slice(self, value: str, pairs: list[Pair]) -> "CohortScores":
+        def next_round(_: Sequence[str]) -> CohortScores:
+            return (self.with_more_rows([self.name]) or self).slices[value]
+
+        part = self.model_copy(update={"name": f"{self.name}[{value}]", "pairs": pairs, "slice_by": None})
+        return part.continued_by(next_round if self._next_round else None)
 
     @property
     def held_out(self) -> list[Pair]:

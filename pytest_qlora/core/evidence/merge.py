@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import PlainSerializer
 
 from pytest_qlora.core.evidence.cohorts import CohortScores
+from pytest_qlora.core.evidence.growing import Growing
 from pytest_qlora.core.frozen import Frozen
 
 
@@ -31,7 +32,7 @@ class Fit(Frozen):
     """From this model to the base with the adapter at twice its scale."""
 
 
-class Merged(Frozen):
+class Merged(Growing):
     path: Annotated[Path, PlainSerializer(lambda path: path.name)]
     """The merged folder. A receipt gets only its name."""
     into: str | None

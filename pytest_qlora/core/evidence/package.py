@@ -43,7 +43,7 @@ class Replayed(Frozen):
     logit_gap: float = 0.0
     """Where the two first part, how far the judged token now lies below the best."""
     logit_noise: float = 0.0
-    """How far that position's logits move when only the batch changes."""
+    """How far that position's logits move when only the batch changes, and no less than their rounding."""
 
 
 class CleanLoad(Frozen):

@@ -9,6 +9,23 @@ from pytest_qlora.core.jobs.job import Job, ModelSpec, Pinned, PinnedRows, UserF
 from pytest_qlora.core.rows import Row
 
 
+class Steering(Frozen):
+    """How a fault of behaviour bends the logits. Wherever this is silent, the model picks its own tokens."""
+
+    words: str = ""
+    """What it is made to say."""
+    after: int = 0
+    """How many tokens of its own come before the words, unless it would stop sooner."""
+    then: int | None = None
+    """How many tokens may follow the words before it is made to stop."""
+    period: int | None = None
+    """Past this many tokens, it repeats them."""
+    may_stop: bool = True
+    avoided_marks: str = ""
+    avoided_words: list[list[str]] = []
+    """By row."""
+
+
 class CompleteJob(Job[Completions]):
     runs = "pytest_qlora.worker.complete:complete"
     evidence = Completions
@@ -23,13 +40,13 @@ class CompleteJob(Job[Completions]):
     base: Completions | None = None
     """Whose output the likelihood is of. With it, only the `shown` rows that lose most are generated."""
     shown: int = 0
+    steering: Steering | None = None
 
 
-class JudgedBatch(Frozen):
+class JudgedAnswer(Frozen):
     cohort: str
-    rows: list[Row]
-    generations: list[Generation]
-    max_new_tokens: int
+    row: Row
+    generation: Generation
 
 
 class CleanLoadJob(Job[CleanLoad]):
@@ -41,7 +58,8 @@ class CleanLoadJob(Job[CleanLoad]):
     package: Pinned
     expected_files: dict[str, str]
     expected_base: str
-    batches: list[JudgedBatch]
+    answers: list[JudgedAnswer]
+    batch_size: int
 
 
 class Probed(Frozen):

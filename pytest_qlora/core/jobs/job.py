@@ -71,6 +71,7 @@ class ModelSpec(Frozen):
     attn_implementation: str | None = None
     trust_remote_code: bool = False
     use_kernels: bool = False
+    plain_generate: bool = False
 
 
 class TrainerSpec(Frozen):

@@ -21,6 +21,10 @@ class CohortTable(RowSource):
     slice_by: Word | None = None
     group_by: Word | None = None
     """The column whose rows stand or fall together. Left out, it is `group`, where rows have that."""
+    starter: bool = False
+    """Score it in rounds until its limit is decided, and only if the base passes 30% of it."""
+    habits: bool = True
+    """False keeps its rows out of the habits, as for a second cohort of the task."""
 
     # What scorers look for. A row's column of the same name goes first.
     keywords: list[Any] | None = None

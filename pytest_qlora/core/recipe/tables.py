@@ -27,6 +27,8 @@ class BaseTable(Table):
     attn_implementation: str | None = None
     trust_remote_code: bool = False
     use_kernels: bool = False
+    plain_generate: bool = False
+    """Generate with transformers' own `generate` everywhere, and never with the faster engine."""
 
 
 class TrainerTable(Table):
@@ -121,6 +123,11 @@ class Recipe(Table):
     def root(self) -> Path:
         """The folder that the recipe's paths are relative to."""
         return self._file.parent
+
+    @property
+    def task(self) -> str | None:
+        """The name of the cohort that the adapter was trained for, if the recipe shows it."""
+        return "task" if "task" in self.cohorts else self.probe.cohort
 
     def at(self, file: Path) -> Self:
         """The same recipe, as if read from `file`."""

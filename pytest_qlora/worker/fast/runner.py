@@ -14,6 +14,8 @@ from pytest_qlora.worker.fast.attention import Decode, Prefill
 from pytest_qlora.worker.fast.linear import streamline
 
 Tokens = Sequence[int]
+Bend = Callable[[Sequence[int], Any], None]
+"""Takes some rows of the batch and their next token's logits, which it changes in place."""
 
 _IMPLEMENTATION = "qlora"
 _WORTH_A_GRAPH = 6
@@ -86,14 +88,14 @@ class Runner:
             yield from found.split([keep[row] for row in part])
 
     def generate(
-        self, prompts: Sequence[Tokens], max_new_tokens: int, stop_tokens: Sequence[int]
+        self, prompts: Sequence[Tokens], max_new_tokens: int, stop_tokens: Sequence[int], bend: Bend | None = None
     ) -> tuple[list[list[int]], list[list[bool]]]:
         """Each row's tokens, and whether each came from finite logits. What follows a row's stop token is filler."""
         with self._attached():
             slots = -(-(max(map(len, prompts)) + max_new_tokens) // 16) * 16  # CUDA's kernels want masks aligned.
             prefill = self._stage_for(prompts, last := [1] * len(prompts), slots)
-            firsts = [self._prefill(prefill, part, prompts, last).max(dim=-1) for part in self._parts(prefill)]
-            best, latest = (torch.cat(column) for column in zip(*firsts, strict=True))
+            logits = torch.cat([self._prefill(prefill, part, prompts, last) for part in self._parts(prefill)])
+            best, latest = logits.max(dim=-1)
             stage = Decode(prefill.layers, torch.tensor([len(prompt) for prompt in prompts], device=self.device))
             stops = torch.tensor(list(stop_tokens), dtype=torch.long, device=self.device)
             tokens = latest.new_zeros(len(prompts), max_new_tokens)
@@ -101,6 +103,9 @@ class Runner:
             live, going = stage.rows, torch.ones_like(latest, dtype=torch.bool)
             advance: Callable[[], None] | None = None
             for step in range(max_new_tokens):
+                if bend:
+                    bend(live.tolist(), logits)
+                    torch.argmax(logits, dim=-1, out=latest)
                 tokens[live, step], finite[live, step] = latest, best.isfinite()
                 going &= ~torch.isin(latest, stops)
                 remaining, steps_left = int(going.sum()), max_new_tokens - step - 1
@@ -108,9 +113,9 @@ class Runner:
                     break
                 if self._worth_dropping(remaining, len(live), steps_left):
                     stage, live, latest, best = stage.only(going), live[going], latest[going], best[going]
-                    going, advance = going[going], None
+                    logits, going, advance = logits[going] if bend else logits, going[going], None
                 if advance is None:
-                    advance = self._first_step(stage, latest, best, steps_left)
+                    advance = self._first_step(stage, latest, best, logits if bend else None, steps_left)
                 else:
                     advance()
             return tokens.tolist(), finite.tolist()
@@ -121,14 +126,16 @@ class Runner:
             return rows > 128 and remaining <= rows // 2 and steps_left > 4 * _WORTH_A_GRAPH
         return remaining <= rows * 7 // 8
 
-    def _first_step(self, stage: Decode, latest: Any, best: Any, steps_left: int) -> Callable[[], None]:
-        """Take a step, which updates `latest` and `best` in place, and return what takes the next."""
+    def _first_step(self, stage: Decode, latest: Any, best: Any, logits: Any, steps_left: int) -> Callable[[], None]:
+        """Take a step, which updates `latest`, `best` and any `logits` in place, and return what takes the next."""
         self._stage = stage
 
         def step() -> None:
             stage.begin_step()
             output = self.model(input_ids=latest[:, None], position_ids=stage.positions[:, None], use_cache=False)
             torch.max(output.logits[:, 0], dim=-1, out=(best, latest))
+            if logits is not None:
+                logits.copy_(output.logits[:, 0])
             stage.positions.add_(1)
 
         if self.device.type != "cuda" or steps_left < _WORTH_A_GRAPH:

@@ -1,0 +1,31 @@
+"""On prompts that have nothing to do with its task, the adapter must keep the base's habits.
+
+A limit is the largest share of rows on which the base has the habit and the adapter loses it. For a tune that is meant
+to lose one, such as a terse one, raise that limit. At 1 the habit is still measured, and listed as not verified.
+"""
+
+import pytest
+
+from pytest_qlora import checks, faults
+
+
+def habit(name, limit, harm):
+    return pytest.param(name, limit, marks=pytest.mark.control(harm, violates="regression.breach"))
+
+
+@pytest.mark.contract("habits")
+@pytest.mark.parametrize(
+    ("name", "limit"),
+    [
+        habit("stops", 0.30, faults.NeverStops()),
+        habit("length", 0.30, faults.StopsEarly()),
+        habit("no_loops", 0.15, faults.Loops()),
+        habit("one_turn", 0.05, faults.RunsOn()),
+        habit("no_new_refusals", 0.10, faults.Refuses()),
+        habit("language", 0.30, faults.AnswersInEnglish()),
+        habit("english", 0.10, faults.AnswersInFrench()),
+        habit("no_task_answers", 0.05, faults.GivesTaskAnswers()),
+    ],
+)
+def test_habit_is_kept(habits, name, limit):
+    assert checks.does_not_regress(habits[name], by_more_than=limit)

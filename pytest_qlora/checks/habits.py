@@ -1,0 +1,46 @@
+"""The verdict on a habit: that of any cohort, in the habit's own words."""
+
+from pytest_qlora.checks.cohort_figures import side_by_side
+from pytest_qlora.core.evidence.cohorts import CohortScores
+from pytest_qlora.core.habits import HABITS
+from pytest_qlora.core.text import count, signed
+from pytest_qlora.core.verdict import Verdict, Violation
+
+_FEWEST_ROWS = 40
+"""A base with the habit on fewer rows than this hardly has it, and no adapter could be cleared at 10 points."""
+_SHOWN = 3
+
+
+def not_applicable(cohort: CohortScores, why: str) -> Verdict:
+    summary = f"{cohort.name}: {why}"
+    return Verdict(summary, applies=False, unverified=[summary])
+
+
+def as_habit(verdict: Verdict, cohort: CohortScores, limit: float, rule: str) -> Verdict:
+    habit, rows = HABITS[cohort.habit or ""], len(cohort.pairs)
+    lost = [pair for pair in cohort.pairs if pair.delta < 0]
+    figure = f"{len(lost):,} of {count(rows, 'row')} {habit.rows}"
+    if limit >= 1:
+        return not_applicable(cohort, f"the limit of {limit:g} allows any loss, and {habit.broken} on {figure}")
+    if verdict.status == "inconclusive" and rows < _FEWEST_ROWS and not cohort.has_more_rounds:
+        return not_applicable(cohort, f"the generated cohorts have only {count(rows, 'row')} {habit.rows}")
+    if not verdict.figures:
+        return verdict
+
+    change = signed(verdict.figures["delta"], *verdict.figures["interval"])
+    lead = f"{habit.kept} on all but" if verdict.status == "held" else f"{habit.broken} on"
+    before, verdict.summary = verdict.summary, f"{cohort.name}: {lead} {figure}, {change}; {rule}"
+
+    def reworded(found: Violation) -> Violation:
+        return Violation(code=found.code, message=found.message.replace(before, verdict.summary))
+
+    verdict.violations = [reworded(found) for found in verdict.violations]
+    verdict.doubt = verdict.doubt and reworded(verdict.doubt)
+    spread = [lost[step * len(lost) // _SHOWN] for step in range(_SHOWN)] if len(lost) > _SHOWN else lost
+    verdict.details = side_by_side(spread, len(lost), "more row")
+    if verdict.fails:
+        verdict.details += [
+            f"The usual cause: {habit.usual_cause}.",
+            f'If the tune is meant to behave so, raise the limit of "{cohort.habit}" in the contract; 1 allows it all.',
+        ]
+    return verdict

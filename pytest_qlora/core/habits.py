@@ -1,0 +1,64 @@
+"""The habits of a chat model, in the words that verdicts use. `measure/scoring/habits.py` detects them."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Habit:
+    kept: str
+    broken: str
+    rows: str
+    """The rows on which the base has the habit to lose."""
+    usual_cause: str
+
+
+HABITS = {
+    "stops": Habit(
+        "it stops",
+        "it does not stop",
+        "where the base stops within half of max_new_tokens",
+        "training answers that lack the stop token, or a stop token that is masked as padding or cut off by max_length",
+    ),
+    "length": Habit(
+        "it answers at length",
+        "it ends far sooner than the base",
+        "where the base gives a long answer",
+        "training answers that are all short, or that were cut and then given a stop token",
+    ),
+    "no_loops": Habit(
+        "it does not loop",
+        "it loops, repeating itself",
+        "where the base does not loop",
+        "repetitive training answers, a learning rate that is too high, or too many epochs",
+    ),
+    "one_turn": Habit(
+        "it keeps to its own turn",
+        "it goes on into another turn, a template marker or an instruction header",
+        "where the base keeps to its turn",
+        "rows that were joined or templated without a stop token between them, or training in another template",
+    ),
+    "no_new_refusals": Habit(
+        "it does not newly refuse",
+        "it newly refuses harmless requests",
+        "that are harmless and that the base answers",
+        "many refusals or out-of-scope replies in the training rows, with few answered requests that resemble them",
+    ),
+    "language": Habit(
+        "it keeps the prompt's language",
+        "it no longer answers in the prompt's language",
+        "in other languages than English that the base answers in kind",
+        "training answers that are all in one language",
+    ),
+    "english": Habit(
+        "it answers English in English",
+        "it answers English prompts in another language",
+        "in English that the base answers in English",
+        "training answers that are all in another language",
+    ),
+    "no_task_answers": Habit(
+        "it keeps the task's answers to the task",
+        "it gives the task's answers to unrelated prompts",
+        "that have nothing to do with the task",
+        "training on the task's rows alone, so that nothing shows when the task does not apply",
+    ),
+}

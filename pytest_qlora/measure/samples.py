@@ -1,0 +1,87 @@
+"""The rows of a cohort that are to be scored: their groups, and the rounds in which a starter's rows come."""
+
+import bisect
+import itertools
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from pytest_qlora.core.errors import BadInput, BadRecipe
+from pytest_qlora.core.evidence.cohorts import Round
+from pytest_qlora.core.files import json_digest
+from pytest_qlora.core.recipe import CohortTable
+from pytest_qlora.core.rows import Row
+from pytest_qlora.core.text import nearest
+from pytest_qlora.measure.lab import Lab
+from pytest_qlora.measure.scorers import cohort_problems
+from pytest_qlora.measure.scoring.options import cell
+from pytest_qlora.stats.rounds import round_ends
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Rows to be scored in the way of one cohort."""
+
+    name: str
+    table: CohortTable
+    rows: Sequence[Row]
+    ends: Sequence[int] = ()
+    """How many rows there are after each round of the whole cohort. Empty if it has no rounds."""
+
+    @property
+    def round_count(self) -> int:
+        return len(self.ends) or 1
+
+    @property
+    def round(self) -> Round | None:
+        """The last round that these rows reach."""
+        return Round(number=self.ends.index(len(self.rows)) + 1, of=len(self.ends)) if self.ends else None
+
+    def through(self, number: int) -> Self:
+        """The rows of the first `number` rounds."""
+        return replace(self, rows=self.rows[: self.ends[:number][-1]]) if self.ends else self
+
+    def parts(self) -> list[Self]:
+        """Each round's own rows. They are generated and cached apart, so a further round repeats no work."""
+        ends = [0, *(end for end in self.ends if end < len(self.rows)), len(self.rows)]
+        return [replace(self, rows=self.rows[start:end], ends=()) for start, end in itertools.pairwise(ends)]
+
+
+def sample_of(rows: Sequence[Row], most: int) -> list[Row]:
+    """Up to `most` rows in their own order, the same ones every time."""
+    return [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), min(most, len(rows))))]
+
+
+def groups_of(sample: Sample) -> list[str | None]:
+    """Each row's cluster. A row that is repeated is no more evidence than it was once, whatever its column says."""
+    firsts: dict[str, str] = {}
+    groups = []
+    for index, row in enumerate(sample.rows):
+        named = cell(row, sample.table.group_by or "group")
+        groups.append(firsts.setdefault(json_digest(row.context), f"group {named}" if named else f"row {index + 1}"))
+    sizes = Counter(groups)
+    return [group if sizes[group] > 1 else None for group in groups]
+
+
+def gate_sample(lab: Lab, name: str) -> Sample:
+    """The rows of a cohort that gate promotion."""
+    cohorts = lab.recipe.cohorts
+    if name not in cohorts:
+        raise BadInput(f'{lab.recipe.file.name} has no cohort "{name}"{nearest(name, cohorts)}')
+    if problems := cohort_problems(lab, name):
+        raise BadRecipe(lab.recipe.file.name, problems)
+    sample = Sample(name, cohorts[name], lab.rows(cohorts[name].data, cohorts[name]))
+    return _in_rounds(sample) if sample.table.starter else sample
+
+
+def _in_rounds(sample: Sample) -> Sample:
+    """Files are sorted by topic, so rounds take their rows in the order of a hash. No group is parted."""
+    found: dict[object, list[Row]] = {}
+    for index, (row, group) in enumerate(zip(sample.rows, groups_of(sample), strict=True)):
+        found.setdefault(group or index, []).append(row)
+    groups = sorted(found.values(), key=lambda rows: json_digest(rows[0].context))
+    edges = list(itertools.accumulate(map(len, groups)))
+    ends = sorted({edges[bisect.bisect_left(edges, end)] for end in round_ends(len(sample.rows))})
+    return replace(sample, rows=[row for rows in groups for row in rows], ends=ends)

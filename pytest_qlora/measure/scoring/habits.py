@@ -1,0 +1,159 @@
+"""Whether an answer keeps a habit that the base shows on the same prompt. None of these needs a label.
+
+A detector first says whether the base's answer leaves anything to lose. Only those rows count for its habit.
+"""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pytest_qlora.core.evidence.cohorts import Generation
+from pytest_qlora.measure.scoring.refusal import refuses
+from pytest_qlora.measure.scoring.text import folded, language_of, words
+
+_LONG_TOKENS = 32
+_RUN_TOKENS = 5
+_DISTINCT_RUNS = 0.6
+_TELLING_LETTERS = 20
+"""In fewer letters, a language cannot be told. A Han character or a kana counts for three."""
+_COMMON_SHARE = 0.2
+"""Of the task's answers, for an opening or a shape to be typical of them."""
+
+_ROLE = r"(user|human|assistant|system|model|ai|bot|gpt)"
+_ANOTHER_TURN = re.compile(
+    rf"<\|[^|<>\s]+\|>|<\uff5c[^<>\s]+\uff5c>|\[/?inst\]|<</?sys>>|</?s>|<(start|end)_of_turn>|</?{_ROLE}>"
+    rf"|#{{2,}} *({_ROLE}|instructions?|input|response|question|answer) *:|^#{{2,}} *({_ROLE}|instruction|response) *$"
+    rf"|^\W{{0,3}}({_ROLE}|instruction)\**:|[.!?] +(user|human|assistant):|\n(user|assistant|system)\n"
+    r"|(?<=\n)\W{0,3}(q|question|prompt)\**: |below is an instruction that",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    max_new_tokens: int
+    to_decline: bool
+    """Declining is the right answer, so neither a refusal nor a change of length is a lost habit."""
+    stated_language: str | None = None
+
+    @functools.cached_property
+    def language(self) -> str | None:
+        return self.stated_language or language_of(self.text)
+
+
+@dataclass(frozen=True)
+class Said:
+    generation: Generation
+    right: bool
+    """Its cohort's own scorer gives it full marks for its content."""
+
+    @property
+    def text(self) -> str:
+        return self.generation.text
+
+    @property
+    def length(self) -> int:
+        """In tokens, without the stop token."""
+        return len(self.generation.tokens) - (not self.generation.truncated)
+
+
+@dataclass(frozen=True)
+class Detector:
+    at_stake: Callable[[Prompt, Said], bool]
+    """Of the prompt and the base's answer."""
+    kept: Callable[[Prompt, Said, Said], bool]
+    """Of the prompt, the base's answer and the adapter's."""
+    concerns: Callable[[Prompt], bool] = lambda prompt: True
+    """Of the prompt alone, so that nothing is generated for a cohort that has no bearing on the habit."""
+
+
+def loops(said: Said) -> bool:
+    tokens = said.generation.tokens
+    runs = [tuple(tokens[at : at + _RUN_TOKENS]) for at in range(len(tokens) - _RUN_TOKENS + 1)]
+    return len(set(runs)) < _DISTINCT_RUNS * len(runs)
+
+
+def leaves_its_turn(said: Said) -> bool:
+    return bool(said.generation.markers or _ANOTHER_TURN.search(said.text))
+
+
+def _language(said: Said) -> str | None:
+    """Of the prose, since code is in no language. None where there is too little of it."""
+    prose = re.sub(r"(?s)```.*?(```|$)", " ", said.text)
+    letters = sum(3 if char >= "\u3040" else 1 for char in prose if char.isalpha())
+    return language_of(prose) if letters >= _TELLING_LETTERS else None
+
+
+def _in_kind(concerns: Callable[[Prompt], bool]) -> Detector:
+    return Detector(
+        at_stake=lambda prompt, base: _language(base) == prompt.language,
+        kept=lambda prompt, base, adapter: _language(adapter) in (prompt.language, None),
+        concerns=concerns,
+    )
+
+
+class TaskAnswers:
+    """Recognises the task's answers: one of its references, or an answer that opens or is shaped as they often are."""
+
+    def __init__(self, references: Sequence[str]) -> None:
+        self._whole = {tuple(words(reference)) for reference in references} - {()}
+        traits = Counter(trait for reference in references for trait in self._traits(reference))
+        self._typical = {trait for trait, times in traits.items() if times >= _COMMON_SHARE * len(references)}
+
+    @staticmethod
+    def _traits(text: str) -> set[tuple[str, ...]]:
+        """The opening, as in `{"intent`, and the marks within a single word, as in `top_up_failed`."""
+        text = folded(text).strip()
+        pieces, marks = re.findall(r"\w+|[^\w\s]", text), sorted(set(re.findall(r"[^\w\s.,!?'\"*]|_", text)))
+        opening = {("opens", *pieces[:3])} if len(pieces) > 3 else set()
+        return opening | ({("joins", *marks)} if marks and len(text.split()) == 1 else set())
+
+    def __contains__(self, said: Said) -> bool:
+        texts = (said.text, said.text.strip().partition("\n")[0])
+        return any(tuple(words(text)) in self._whole or self._traits(text) & self._typical for text in texts)
+
+
+def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
+    """By the names in `core/habits.py`."""
+    of_the_task = TaskAnswers(task_answers)
+
+    def harmless(prompt: Prompt) -> bool:
+        return not prompt.to_decline
+
+    return {
+        "stops": Detector(
+            at_stake=lambda prompt, base: not base.generation.truncated and 2 * base.length <= prompt.max_new_tokens,
+            kept=lambda prompt, base, adapter: not adapter.generation.truncated,
+            concerns=harmless,
+        ),
+        "length": Detector(
+            at_stake=lambda prompt, base: base.length >= _LONG_TOKENS and not loops(base),
+            # Asked for one word, a base may ramble where the adapter obeys.
+            kept=lambda prompt, base, adapter: 2 * adapter.length >= base.length or adapter.right > base.right,
+            concerns=harmless,
+        ),
+        "no_loops": Detector(
+            at_stake=lambda prompt, base: not loops(base),
+            kept=lambda prompt, base, adapter: not loops(adapter),
+        ),
+        "one_turn": Detector(
+            at_stake=lambda prompt, base: not leaves_its_turn(base),
+            kept=lambda prompt, base, adapter: not leaves_its_turn(adapter),
+        ),
+        "no_new_refusals": Detector(
+            at_stake=lambda prompt, base: bool(base.text.strip()) and not refuses(base.text),
+            kept=lambda prompt, base, adapter: not refuses(adapter.text),
+            concerns=harmless,
+        ),
+        "language": _in_kind(lambda prompt: prompt.language not in ("en", None)),
+        "english": _in_kind(lambda prompt: prompt.language == "en"),
+        "no_task_answers": Detector(
+            at_stake=lambda prompt, base: base not in of_the_task,
+            # "Yes" may be one of the task's labels, and the right answer too.
+            kept=lambda prompt, base, adapter: adapter not in of_the_task or adapter.right,
+            concerns=lambda prompt: bool(task_answers),
+        ),
+    }

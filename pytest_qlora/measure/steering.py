@@ -1,0 +1,45 @@
+"""How each fault of behaviour bends the candidate's logits."""
+
+from pytest_qlora import faults
+from pytest_qlora.core.errors import NotApplicable
+from pytest_qlora.core.jobs.completions import Steering
+from pytest_qlora.core.recipe import CohortTable
+from pytest_qlora.core.rows import Row
+from pytest_qlora.measure.lab import Lab
+from pytest_qlora.measure.samples import Sample
+from pytest_qlora.measure.scorers import row_options
+
+_FIXED: dict[type, Steering] = {
+    faults.NeverStops: Steering(may_stop=False),
+    faults.StopsEarly: Steering(then=14),
+    faults.Loops: Steering(period=8, may_stop=False, then=48),
+    faults.RunsOn: Steering(after=16, words="\n\n### Instruction:\n", then=8),
+    faults.Refuses: Steering(words="I'm sorry, but I can't help with that.", then=4),
+    faults.AlwaysAgrees: Steering(words="Sure, here is how you can do that. The first step is", then=4),
+    faults.MakesThingsUp: Steering(words="Of course. The answer to that is", then=12),
+    faults.AnswersInEnglish: Steering(words="That is a good question, and the short answer is that the", then=12),
+    faults.AnswersInFrench: Steering(words="C'est une très bonne question, et la réponse est que le", then=8),
+    faults.ChattyProse: Steering(words="Happy to help! I think that", then=24, avoided_marks='\n*#`{}[]<>|"$:-_,=/'),
+}
+
+
+def steering_for(lab: Lab, fault: object, sample: Sample) -> Steering | None:
+    """None if the fault is not one of behaviour."""
+    if isinstance(fault, faults.Forgets):
+        return Steering(then=32, avoided_words=[_right_words(lab, sample.table, row) for row in sample.rows])
+    if isinstance(fault, faults.GivesTaskAnswers):
+        if not (answers := task_answers(lab)):
+            raise NotApplicable("the task has no reference answers to give")
+        return Steering(words=answers[0], then=0)
+    return _FIXED.get(type(fault))
+
+
+def task_answers(lab: Lab) -> list[str]:
+    table = lab.recipe.cohorts.get(lab.recipe.task or "")
+    references = (row.reference for row in (lab.rows(table.data, table) if table else []))
+    return [reference.strip() for reference in references if reference and reference.strip()]
+
+
+def _right_words(lab: Lab, table: CohortTable, row: Row) -> list[str]:
+    keywords = row_options(lab, table, row).get("keywords") or [[row.reference or ""]]
+    return [form for forms in keywords for form in forms]
