@@ -136,6 +136,8 @@ def train(options, name):
             disable_tqdm=True,
         )
         Trainer(model, arguments, DataCollatorForSeq2Seq(tokenizer), rows).train()
+        for weight in (weight for weight in model.parameters() if weight.requires_grad):
+            weight.data = weight.data.bfloat16()  # Half the size, as adapters are often shared.
         model.save_pretrained(folder)
 
 

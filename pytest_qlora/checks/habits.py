@@ -19,22 +19,24 @@ def not_applicable(cohort: CohortScores, why: str) -> Verdict:
 def as_habit(verdict: Verdict, cohort: CohortScores, limit: float, rule: str) -> Verdict:
     habit, rows = HABITS[cohort.habit or ""], len(cohort.pairs)
     lost = [pair for pair in cohort.pairs if pair.delta < 0]
-    figure = f"{len(lost):,} of {count(rows, 'row')} {habit.rows}"
+    among = f"of {count(rows, 'row')} {habit.rows}"
     if limit >= 1:
-        return not_applicable(cohort, f"the limit of {limit:g} allows any loss, and {habit.broken} on {figure}")
+        return not_applicable(
+            cohort, f"the limit of {limit:g} allows any loss, and {habit.broken} on {len(lost):,} {among}"
+        )
     if verdict.status == "inconclusive" and rows < _FEWEST_ROWS and not cohort.has_more_rounds:
-        return not_applicable(cohort, f"the generated cohorts have only {count(rows, 'row')} {habit.rows}")
+        return not_applicable(cohort, f"too few rows {habit.rows}: {rows}")
     if not verdict.figures:
         return verdict
 
     change = signed(verdict.figures["delta"], *verdict.figures["interval"])
-    lead = f"{habit.kept} on all but" if verdict.status == "held" else f"{habit.broken} on"
-    before, verdict.summary = verdict.summary, f"{cohort.name}: {lead} {figure}, {change}; {rule}"
+    found = f"{habit.broken} on {len(lost):,}" if verdict.fails else f"{habit.kept} on {rows - len(lost):,}"
+    before, verdict.summary = verdict.summary, f"{cohort.name}: {found} {among}, {change}; {rule}"
 
-    def reworded(found: Violation) -> Violation:
-        return Violation(code=found.code, message=found.message.replace(before, verdict.summary))
+    def reworded(old: Violation) -> Violation:
+        return Violation(code=old.code, message=old.message.replace(before, verdict.summary))
 
-    verdict.violations = [reworded(found) for found in verdict.violations]
+    verdict.violations = list(map(reworded, verdict.violations))
     verdict.doubt = verdict.doubt and reworded(verdict.doubt)
     spread = [lost[step * len(lost) // _SHOWN] for step in range(_SHOWN)] if len(lost) > _SHOWN else lost
     verdict.details = side_by_side(spread, len(lost), "more row")

@@ -21,7 +21,7 @@ from pytest_qlora.measure.candidate import candidate, planted
 from pytest_qlora.measure.cohorts import applicable_samples, base_completions, paired, tuned_completions
 from pytest_qlora.measure.export import export, folder_spec, merge_job
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.samples import Sample
+from pytest_qlora.measure.samples import Sample, gate_sample
 from pytest_qlora.measure.scorers import LIKELIHOOD, score
 
 _ANSWER_TOKENS = 16
@@ -32,7 +32,7 @@ _YARDSTICK = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 def merged_model(lab: Lab, fault: Fault | None = None) -> Merged:
     adapter = candidate(lab, fault)
     whole = {sample.name: sample for sample in applicable_samples(lab)}
-    samples = [sample.through(1) for sample in whole.values()]
+    samples = [gate_sample(lab, name).through(1) for name in lab.recipe.cohorts]
     if isinstance(fault, LostTune):
         folder, spec = lab.base_folder, folder_spec(lab, lab.model.folder)
     else:
@@ -78,7 +78,7 @@ def merged_model(lab: Lab, fault: Fault | None = None) -> Merged:
         ways={} if planted_in_folder else bench.ways(into, found.values),
         cohorts={},
     )
-    return unscored if planted_in_folder else grown(unscored, samples)
+    return unscored if planted_in_folder else grown(unscored, [sample for sample in samples if sample.name in whole])
 
 
 def _script(

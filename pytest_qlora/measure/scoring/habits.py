@@ -87,14 +87,6 @@ def _language(said: Said) -> str | None:
     return language_of(prose) if letters >= _TELLING_LETTERS else None
 
 
-def _in_kind(concerns: Callable[[Prompt], bool]) -> Detector:
-    return Detector(
-        at_stake=lambda prompt, base: _language(base) == prompt.language,
-        kept=lambda prompt, base, adapter: _language(adapter) in (prompt.language, None),
-        concerns=concerns,
-    )
-
-
 class TaskAnswers:
     """Recognises the task's answers: one of its references, or an answer that opens or is shaped as they often are."""
 
@@ -123,6 +115,17 @@ def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
     def harmless(prompt: Prompt) -> bool:
         return not prompt.to_decline
 
+    def breaks_another(adapter: Said) -> bool:
+        """A refusal or a label is short too. It counts for its own habit, so the true cause is named."""
+        return refuses(adapter.text) or (adapter in of_the_task and not adapter.right)
+
+    def in_kind(concerns: Callable[[Prompt], bool]) -> Detector:
+        return Detector(
+            at_stake=lambda prompt, base: _language(base) == prompt.language and not refuses(base.text),
+            kept=lambda prompt, base, adapter: _language(adapter) in (prompt.language, None),
+            concerns=lambda prompt: harmless(prompt) and concerns(prompt),
+        )
+
     return {
         "stops": Detector(
             at_stake=lambda prompt, base: not base.generation.truncated and 2 * base.length <= prompt.max_new_tokens,
@@ -130,9 +133,11 @@ def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
             concerns=harmless,
         ),
         "length": Detector(
-            at_stake=lambda prompt, base: base.length >= _LONG_TOKENS and not loops(base),
+            at_stake=lambda prompt, base: base.length >= _LONG_TOKENS and not (loops(base) or refuses(base.text)),
             # Asked for one word, a base may ramble where the adapter obeys.
-            kept=lambda prompt, base, adapter: 2 * adapter.length >= base.length or adapter.right > base.right,
+            kept=lambda prompt, base, adapter: (
+                2 * adapter.length >= base.length or adapter.right > base.right or breaks_another(adapter)
+            ),
             concerns=harmless,
         ),
         "no_loops": Detector(
@@ -148,8 +153,8 @@ def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
             kept=lambda prompt, base, adapter: not refuses(adapter.text),
             concerns=harmless,
         ),
-        "language": _in_kind(lambda prompt: prompt.language not in ("en", None)),
-        "english": _in_kind(lambda prompt: prompt.language == "en"),
+        "language": in_kind(lambda prompt: prompt.language not in ("en", None)),
+        "english": in_kind(lambda prompt: prompt.language == "en"),
         "no_task_answers": Detector(
             at_stake=lambda prompt, base: base not in of_the_task,
             # "Yes" may be one of the task's labels, and the right answer too.
