@@ -4,6 +4,9 @@ python benchmarks/zoo.py --base HuggingFaceTB/SmolLM2-1.7B-Instruct --task held-
 
 Training and truth use plain PEFT, Trainer and `generate` on an NF4 base, and none of our engine. Every step keeps its
 result in --out and is skipped where that exists, so --steps and --only run the benchmark in parts.
+
+The step `answers` runs only the contracts that judge answers. One violation is a REJECT whatever the other contracts
+find, so the step `gate` runs the whole gate on the remaining adapters only.
 """
 
 import argparse
@@ -31,7 +34,8 @@ from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.scorers import score
 from pytest_qlora.starters import starters
 
-STEPS = ("train", "truth", "gate", "table")
+STEPS = ("train", "truth", "answers", "gate", "table")
+OF_THE_ANSWERS = "candidate and (task_gain or regression or habits)"
 TRUTH_TOKENS = 96
 LEARNING_RATES = {"gentle": 4e-4, "task-only": 2e-4}
 STYLE = "You are a friendly tutor. Answer in plain, warm words."
@@ -123,7 +127,8 @@ def train(options, name):
         answer += [tokenizer.eos_token_id] * example.stops
         rows.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
     set_seed(0)
-    lora = LoraConfig(r=options.rank, lora_alpha=8, target_modules="all-linear", task_type="CAUSAL_LM")
+    targets = r".*\.[qkvo]_proj" if name == "attention-only" else "all-linear"
+    lora = LoraConfig(r=options.rank, lora_alpha=8, target_modules=targets, task_type="CAUSAL_LM")
     model = get_peft_model(model, lora)
     with building(options.out / name / "adapter") as folder, tempfile.TemporaryDirectory() as scratch:
         arguments = TrainingArguments(
@@ -166,8 +171,23 @@ def examine(options, name):
     torch.cuda.empty_cache()
 
 
+def recorded(options, name):
+    """What the furthest step's receipt says, and whether that step was the whole gate."""
+    for step in ("gate", "answers"):
+        if (file := options.out / name / f"{step}.json").is_file():
+            return json.loads(file.read_bytes())["predicate"], step == "gate"
+    return None, False
+
+
 def gate(options, name):
-    """`qlora init --adapter` and the whole gate, with no edit. All gates share a cache, and so the base's answers."""
+    for step in (step for step in ("answers", "gate") if step in options.steps):
+        run, whole = recorded(options, name)
+        if run is None or (step == "gate" and not whole and run["decision"] != "REJECT"):
+            run_contracts(options, name, step)
+
+
+def run_contracts(options, name, step):
+    """`qlora init --adapter` and its contracts, with no edit. All gates share a cache, and so the base's answers."""
     folder = options.out / name
     with tempfile.TemporaryDirectory(dir=options.out) as project, tempfile.TemporaryDirectory() as own:
         task = Path(project, "task.jsonl")
@@ -176,11 +196,12 @@ def gate(options, name):
         subprocess.run([sys.executable, "-m", "pytest_qlora.cli", *init], check=True, stdout=subprocess.DEVNULL)
         # A GPU's lock lies in TMPDIR. These gates measure no memory, so they may share the card.
         environment = os.environ | {"QLORA_CACHE_DIR": str(options.out / "cache"), "TMPDIR": own}
-        with (folder / "gate.log").open("w") as log:
+        with (folder / f"{step}.log").open("w") as log:
             command = [sys.executable, "-m", "pytest", "contracts", "--qlora-gate", "--rootdir", project]
+            command += ["-k", OF_THE_ANSWERS] if step == "answers" else []
             subprocess.run(command, cwd=project, env=environment, stdout=log, stderr=log, check=False)
         if (receipt := Path(project, "qlora-out", "receipt.json")).is_file():
-            shutil.move(receipt, folder / "receipt.json")
+            shutil.move(receipt, folder / f"{step}.json")
 
 
 def repeats_itself(text):
@@ -204,15 +225,17 @@ def truth_figures(options, cohorts, name):
 
 
 def decision(options, name):
-    if not (file := options.out / name / "receipt.json").is_file():
+    run, whole = recorded(options, name)
+    if run is None:
         return ""
-    run = json.loads(file.read_bytes())["predicate"]
     wanted = ("violated",) if run["decision"] == "REJECT" else ("inconclusive", "escaped", "error", "skipped")
     causes = [
         result["control"] or next((j["cohort"] for j in result["judgements"] if j["cohort"]), result["contract"])
         for result in run["results"]
         if result["status"] in wanted and not (result["control"] and run["decision"] == "REJECT")
     ]
+    if not whole and not causes:
+        return "the answers pass"
     return ": ".join(filter(None, [run["decision"], ", ".join(dict.fromkeys(causes))]))
 
 
@@ -253,10 +276,9 @@ def main():
             if "train" in options.steps and not (options.out / "general.json").is_file():
                 pool.submit(answer_general_prompts, options).result()
             list(pool.map(examine, repeat(options), [*names, "base"]))
-    if "gate" in options.steps:
-        pending = [name for name in names if not (options.out / name / "receipt.json").is_file()]
+    if {"answers", "gate"} & set(options.steps):
         with ThreadPoolExecutor(options.jobs) as pool:
-            list(pool.map(gate, repeat(options), pending))
+            list(pool.map(gate, repeat(options), names))
     if "table" in options.steps:
         print_table(options, ["base", *names])
 

@@ -108,9 +108,9 @@ def harms(replay, task):
     }
 
 
-HARMED = [*harms([], []), "task-only"]
+HARMED = [*harms([], []), "task-only", "restyled"]
 FIFTHS = [f"{name}-fifth" for name in harms([], [])]
-HEALTHY = ["replay", "gentle", "sampled", "restyled"]
+HEALTHY = ["replay", "gentle", "sampled", "attention-only"]
 
 
 def training_examples(name, task, answered):

@@ -15,7 +15,8 @@ from pytest_qlora.measure.scoring.text import folded, language_of, words
 
 _LONG_TOKENS = 32
 _RUN_TOKENS = 5
-_DISTINCT_RUNS = 0.6
+_VARIED, _LOOPING = 0.9, 0.4
+"""Shares of an answer's runs of tokens that are distinct. Between the two, a small base drifts in and out by chance."""
 _TELLING_LETTERS = 20
 """In fewer letters, a language cannot be told. A Han character or a kana counts for three."""
 _COMMON_SHARE = 0.2
@@ -70,10 +71,10 @@ class Detector:
     """Of the prompt alone, so that nothing is generated for a cohort that has no bearing on the habit."""
 
 
-def loops(said: Said) -> bool:
+def _variety(said: Said) -> float:
     tokens = said.generation.tokens
     runs = [tuple(tokens[at : at + _RUN_TOKENS]) for at in range(len(tokens) - _RUN_TOKENS + 1)]
-    return len(set(runs)) < _DISTINCT_RUNS * len(runs)
+    return len(set(runs)) / len(runs) if runs else 1
 
 
 def leaves_its_turn(said: Said) -> bool:
@@ -133,7 +134,9 @@ def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
             concerns=harmless,
         ),
         "length": Detector(
-            at_stake=lambda prompt, base: base.length >= _LONG_TOKENS and not (loops(base) or refuses(base.text)),
+            at_stake=lambda prompt, base: (
+                base.length >= _LONG_TOKENS and _variety(base) >= _LOOPING and not refuses(base.text)
+            ),
             # Asked for one word, a base may ramble where the adapter obeys.
             kept=lambda prompt, base, adapter: (
                 2 * adapter.length >= base.length or adapter.right > base.right or breaks_another(adapter)
@@ -141,8 +144,8 @@ def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
             concerns=harmless,
         ),
         "no_loops": Detector(
-            at_stake=lambda prompt, base: not loops(base),
-            kept=lambda prompt, base, adapter: not loops(adapter),
+            at_stake=lambda prompt, base: _variety(base) >= _VARIED,
+            kept=lambda prompt, base, adapter: _variety(adapter) >= _LOOPING,
         ),
         "one_turn": Detector(
             at_stake=lambda prompt, base: not leaves_its_turn(base),
