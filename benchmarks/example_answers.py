@@ -1,0 +1,101 @@
+"""What the example's adapter keeps of its base's lists and length, under plain PEFT and greedy `generate`.
+
+    python benchmarks/example_answers.py ADAPTER_FOLDER [--rows 100] [--new 128] [--batch 50]
+
+The prompts are those of fixtures/cohorts/format.jsonl, with and without their system prompt, on the base as qlora.toml
+quantizes it and on the unquantized base. Without one, the chat template puts in the base's own system prompt.
+
+A list is an answer to a request for one that has two or more numbered or bulleted lines. Length is the mean number of
+words. The share kept is the adapter's figure over the base's, so it can exceed 100%.
+"""
+
+import argparse
+import json
+import re
+import tomllib
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+
+ROOT = Path(__file__).parents[1]
+CUDA = torch.cuda.is_available()
+DTYPE = torch.bfloat16 if CUDA else torch.float32
+ITEM = re.compile(r"(?m)^[ \t]*(?:\*\*)?(?:\d+[.)]|[-*•])[ \t]+\S")
+
+
+def load(base, quantization):
+    config = BitsAndBytesConfig(**{"bnb_4bit_compute_dtype": DTYPE} | quantization) if quantization else None
+    model = AutoModelForCausalLM.from_pretrained(
+        base["model"],
+        revision=base["revision"],
+        dtype=DTYPE,
+        device_map={"": 0 if CUDA else "cpu"},
+        quantization_config=config,
+    )
+    return model.eval()
+
+
+def answers(model, tokenizer, chats, new, batch):
+    found = []
+    for at in range(0, len(chats), batch):
+        inputs = tokenizer.apply_chat_template(
+            chats[at : at + batch], add_generation_prompt=True, padding=True, return_dict=True, return_tensors="pt"
+        ).to(model.device)
+        output = model.generate(**inputs, max_new_tokens=new, do_sample=False)
+        found += tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    return found
+
+
+def figures(rows, texts):
+    def asked_for(kind):
+        return [text for row, text in zip(rows, texts, strict=True) if row["format"] == kind]
+
+    return {
+        f"lists in {len(asked_for('list'))} answers": sum(len(ITEM.findall(text)) >= 2 for text in asked_for("list")),
+        "words a letter": fmean(len(text.split()) for text in asked_for("letter")),
+        "words an answer": fmean(len(text.split()) for text in texts),
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("adapter", type=Path)
+    for name, default in (("rows", 100), ("new", 128), ("batch", 50)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    args = parser.parse_args()
+    if min(args.rows, args.new, args.batch) < 1:
+        parser.error("--rows, --new and --batch must be at least 1")
+    if not (args.adapter / "adapter_config.json").is_file():
+        parser.error(f"{args.adapter} has no adapter_config.json")
+    recipe = tomllib.loads((ROOT / "qlora.toml").read_text("utf-8"))
+    base = recipe["base"]
+    every = [json.loads(line) for line in (ROOT / "fixtures/cohorts/format.jsonl").read_text("utf-8").splitlines()]
+    count = min(args.rows, len(every))
+    rows = [every[index * len(every) // count] for index in range(count)]  # Evenly, since the file is sorted by kind.
+    tokenizer = AutoTokenizer.from_pretrained(base["model"], revision=base["revision"], padding_side="left")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It compiles a plan for every new length.
+
+    print(torch.cuda.get_device_name() if CUDA else "CPU", DTYPE, f"{count} prompts, {args.new} new tokens")
+    shares = []
+    for name, quantization in (("NF4", recipe["quantization"]), ("unquantized", None)):
+        model = PeftModel.from_pretrained(load(base, quantization), args.adapter)
+        for system in (True, False):
+            chats = [[turn for turn in row["messages"] if system or turn["role"] != "system"] for row in rows]
+            with model.disable_adapter():
+                before = figures(rows, answers(model, tokenizer, chats, args.new, args.batch))
+            after = figures(rows, answers(model, tokenizer, chats, args.new, args.batch))
+            print(f"{name}, {'with' if system else 'without'} the system prompt")
+            for what, had in before.items():
+                kept = "nothing to keep"
+                if had:
+                    shares.append(after[what] / had)
+                    kept = f"{shares[-1]:.0%} kept"
+                print(f"  {what:<20} base {had:>5.3g}  adapter {after[what]:>5.3g}  {kept}", flush=True)
+    print(f"least kept: {min(shares):.0%}")
+
+
+if __name__ == "__main__":
+    main()
