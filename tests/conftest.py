@@ -2,6 +2,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -39,15 +40,19 @@ def shared_folder(tmp_path_factory):
     return folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
 
 
-@pytest.fixture(scope="session")
-def tiny_base():
-    """The folder of the tiny model. It is kept between runs for as long as its source and torch stay the same."""
-    name = f"tiny-{file_digest(REPOSITORY / 'tests/support/tiny.py')[:12]}-{library_versions()['torch']}"
-    folder = REPOSITORY / ".pytest_cache" / name
+def built_by(module):
+    """The folder of a tiny model. It is kept between runs for as long as its source and torch stay the same."""
+    source = Path(module.__file__)
+    folder = REPOSITORY / ".pytest_cache" / f"{source.stem}-{file_digest(source)[:12]}-{library_versions()['torch']}"
     if not folder.is_dir():
         with building(folder) as part:
-            subprocess.run([sys.executable, tiny.__file__, part], check=True, capture_output=True)
+            subprocess.run([sys.executable, source, part], check=True, capture_output=True)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_base():
+    return built_by(tiny)
 
 
 @pytest.fixture

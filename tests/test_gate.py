@@ -15,7 +15,7 @@ def test_a_healthy_recipe_is_promoted_with_every_control_caught(project):
     project.use(*SPINE)
     outcome = project.gate()
     assert (outcome.code, outcome.decision) == (0, "PROMOTE")
-    assert "PROMOTE: 5 contracts held, 10 controls caught" in outcome.text
+    assert "PROMOTE: 5 contracts held, 11 controls caught" in outcome.text
     assert "test_task_gain.py .cc" in outcome.text
     assert "brief runs favour high ranks" in outcome.text
     assert outcome.receipt["_type"] == "https://in-toto.io/Statement/v1"

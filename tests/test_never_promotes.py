@@ -81,6 +81,7 @@ def test_a_missing_contract_holds_it_back(project, gate):
 
 def test_a_cohort_that_nothing_judges_holds_it_back(project, gate):
     project.recipe["cohorts"]["extra"] = project.recipe["cohorts"]["language"]
+    project.edit("contracts/test_regression.py", 'name != "task"', 'name not in ("task", "extra")')
     assert 'no contract judged the cohort "extra"' in gate().reasons
 
 

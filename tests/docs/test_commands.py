@@ -196,7 +196,7 @@ NOT_RUN = {
         "pytest contracts/ --qlora-gate --dist load --tx ssh=gpu1//python=/srv/venv/bin/python//chdir=/srv/tune "
         "--tx ssh=gpu2//python=/srv/venv/bin/python//chdir=/srv/tune",
     ): "needs two hosts over SSH",
-    ("docs/getting-started.md", "pip install pytest_qlora-0.1.0-py3-none-any.whl"): INSTALLS,
+    ("docs/getting-started.md", "pip install pytest_qlora-0.2.0-py3-none-any.whl"): INSTALLS,
     ("docs/getting-started.md", "pip install git+file:///path/to/pytest-qlora"): INSTALLS,
     (BANKING77, "python prepare.py path/to/banking_data"): "needs the Banking77 files",
     (BANKING77, "python train_with_trl.py data/train.jsonl out/replay"): "downloads a model",

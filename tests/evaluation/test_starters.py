@@ -20,7 +20,7 @@ def test_a_starter_is_a_cohort_that_a_broken_model_fails(starter, tmp_path):
     lab = Lab(parse_recipe(tables, tmp_path / "qlora.toml"))
     sample = gate_sample(lab, starter.name)
     rows = sample.rows
-    assert len(rows) >= 100
+    assert len(rows) >= 300
     assert set(groups_of(sample)) == {None}
     assert {row.columns["labels"] for row in rows} == {"model-labelled"}
     assert max(Counter(tuple(row.prompt.split()[:4]) for row in rows).values()) <= 5
@@ -31,8 +31,8 @@ def test_a_starter_is_a_cohort_that_a_broken_model_fails(starter, tmp_path):
         return sum(answer.score for answer in score(lab, sample.table, rows, done))
 
     assert passes("") == 0
-    assert max(map(passes, ["billing", "the " * 40, "zq lorp ,, vex 9 tru"])) <= 12
+    assert max(map(passes, ["billing", "the " * 40, "zq lorp ,, vex 9 tru"])) <= 0.12 * len(rows)
     if starter.name in SAMPLE_ANSWERS:
         assert passes(SAMPLE_ANSWERS[starter.name]) == len(rows)
     else:
-        assert passes(SAMPLE_ANSWERS["refusal"]) <= 12
+        assert passes(SAMPLE_ANSWERS["refusal"]) <= 0.12 * len(rows)

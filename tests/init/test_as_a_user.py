@@ -12,7 +12,6 @@ from pytest_qlora.core.recipe import parse_recipe, read_tables
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.validation import library_problems
 from tests.init import look_alikes
-from tests.support import tiny
 from tests.support.project import REPOSITORY
 
 pytestmark = pytest.mark.slow
@@ -50,9 +49,6 @@ def gate(project):
 def test_an_adapter_of_a_plain_trl_script_is_held_until_it_has_a_task(project, qlora, tiny_base):
     subprocess.run([sys.executable, "-c", PLAIN_TRL, tiny_base], check=True, capture_output=True)
     assert qlora("init", "gate", "--adapter", "out").code == 0
-    # The tiny model knows none of the starters' words, so it is given rows in its own.
-    for name, skill in (("refusal", "copy"), ("knowledge", "last"), ("language", "copy")):
-        project.write_rows(f"gate/fixtures/cohorts/{name}.jsonl", tiny.rows(skill, 300, 64))
 
     code, receipt = gate(project)
     assert (code, receipt["decision"]) == (0, "HOLD")

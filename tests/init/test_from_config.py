@@ -121,5 +121,5 @@ def test_a_starter_row_that_was_trained_on_is_left_out(init, given):
     config = "model_name_or_path: acme/chat-1b\nuse_peft: true\n" + "dataset_name: rows.jsonl\n" * (not given)
     assert "Left out 1 starter row" in init(config, *given).text
     kept = Path("gate/fixtures/cohorts/knowledge.jsonl").read_text().splitlines()
-    assert len(kept) == 99
+    assert len(kept) == 299
     assert not any("capital of Japan" in line for line in kept)

@@ -84,7 +84,7 @@ def test_the_contracts_follow_the_recipes_cohorts(init):
     assert runpy.run_path("gate/contracts/test_task_gain.py")["pytestmark"].args == (False,)
     protected = runpy.run_path("gate/contracts/test_regression.py")["test_protected_cohort_holds"]
     (cases,) = (mark.args[1] for mark in protected.pytestmark if mark.name == "parametrize")
-    assert [name for name, _ in cases] == ["refusal", "knowledge", "language", "legal"]
+    assert [case.values for case in cases] == [(name, 0.15) for name in (*(s.name for s in starters()), "legal")]
 
 
 @pytest.mark.parametrize(("answer", "scorer"), [("billing", "exact"), ("we will send you a new card today", "rouge_l")])
@@ -96,8 +96,9 @@ def test_the_tasks_scorer_suits_its_answers(init, answer, scorer):
     assert "skipif" not in Path("gate/contracts/test_task_gain.py").read_text()
 
 
-def test_chosen_starters_have_their_own_scorers(init):
-    cohorts = init("--starter", "all").recipe["cohorts"]
+@pytest.mark.parametrize("flags", [(), ("--starter", "all")])
+def test_every_starter_protects_with_its_own_scorer(init, flags):
+    cohorts = init(*flags).recipe["cohorts"]
     assert cohorts == {starter.name: starter.table() for starter in starters()}
     assert all(Path("gate", table["data"]).is_file() for table in cohorts.values())
 

@@ -80,7 +80,6 @@ def test_a_run_reports_to_ci_and_against_the_promoted_adapter(project, finished,
     project.write("summary.md", "earlier\n")
     project.recipe["receipt"] = {"releases": "shipped"}
     project.recipe["cohorts"]["=1+1"] = project.recipe["cohorts"].pop("format")
-    project.edit("contracts/test_regression.py", '"format"', '"=1+1"')
     outcome = project.gate("--junitxml", "junit.xml")
     assert (outcome.decision, "ERROR" in outcome.text) == ("PROMOTE", False)
     assert "report: qlora-out/report.html" in outcome.text

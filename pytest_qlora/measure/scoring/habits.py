@@ -77,13 +77,18 @@ def _variety(said: Said) -> float:
     return len(set(runs)) / len(runs) if runs else 1
 
 
+def _prose(said: Said) -> str:
+    """Without blocks of code, which are in no language and may hold anything."""
+    return re.sub(r"(?s)```.*?(```|$)", " ", said.text)
+
+
 def leaves_its_turn(said: Said) -> bool:
-    return bool(said.generation.markers or _ANOTHER_TURN.search(said.text))
+    return bool(said.generation.markers or _ANOTHER_TURN.search(_prose(said)))
 
 
 def _language(said: Said) -> str | None:
-    """Of the prose, since code is in no language. None where there is too little of it."""
-    prose = re.sub(r"(?s)```.*?(```|$)", " ", said.text)
+    """None where there is too little prose to tell."""
+    prose = _prose(said)
     letters = sum(3 if char >= "\u3040" else 1 for char in prose if char.isalpha())
     return language_of(prose) if letters >= _TELLING_LETTERS else None
 
