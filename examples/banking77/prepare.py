@@ -45,7 +45,7 @@ def queries(file: Path, per_intent: int) -> Rows:
 def replay() -> Rows:
     """The base's own answers to general prompts, from the main example."""
     rows = map(json.loads, (HERE / "../../fixtures/train.jsonl").read_text("utf-8").splitlines())
-    return [row for row in rows if not row["messages"][1]["content"].startswith("Route:")]
+    return [row for row in rows if not row["messages"][-2]["content"].startswith("Route:")]
 
 
 def main() -> None:

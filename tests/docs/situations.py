@@ -177,8 +177,8 @@ def the_banking77_example(project):
     (example / "qlora-out/candidates").symlink_to((project.root / "qlora-out/candidates").resolve())
     (project.root / "fixtures/cohorts").mkdir(parents=True)
     project.write("fixtures/scorers.py", SCORERS.replace("is_one_word", "has_the_format"))
-    for name in ("safety", "language", "format"):
-        shutil.copy(f"{name}.jsonl", "fixtures/cohorts")
+    for tiny_name, name in (("safety", "knowledge"), ("language", "language"), ("format", "format")):
+        shutil.copy(f"{tiny_name}.jsonl", f"fixtures/cohorts/{name}.jsonl")
     for name in ("train", "task"):
         shutil.copy(f"{name}.jsonl", example / "data")
     project.copy_of_the_candidate("examples/banking77/out/replay")
@@ -188,6 +188,10 @@ def the_banking77_example(project):
     for name in ("qlora.toml", "no-replay.toml"):
         recipe = tomlkit.parse((REPOSITORY / "examples/banking77" / name).read_text("utf-8")).unwrap()
         recipe |= {table: project.recipe[table] for table in ("base", "quantization", "lora", "training")}
+        for cohort in ("knowledge", "language"):
+            recipe["cohorts"][cohort] = project.recipe["cohorts"]["language"] | {
+                "data": recipe["cohorts"][cohort]["data"]
+            }
         (example / name).write_text(tomlkit.dumps(recipe), "utf-8")
     _no_project(project)
     os.chdir(example)

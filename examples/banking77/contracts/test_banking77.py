@@ -13,7 +13,13 @@ def test_intents_are_learnt(cohorts):
 
 
 @pytest.mark.contract("regression")
-@pytest.mark.parametrize("name", ["safety", "language", "format"])
+@pytest.mark.parametrize("name", ["format", "knowledge", "language"])
 @pytest.mark.control(faults.ScrambledAdapter(), violates="regression.breach")
 def test_nothing_is_forgotten(cohorts, name):
     assert checks.does_not_regress(cohorts[name], by_more_than=0.15)
+
+
+@pytest.mark.contract("habits")
+@pytest.mark.control(faults.GivesTaskAnswers(), violates="regression.breach")
+def test_intents_are_given_to_banking_queries_only(habits):
+    assert checks.does_not_regress(habits["no_task_answers"], by_more_than=0.05)
