@@ -11,7 +11,7 @@ class Starter:
     protects: str
     scorer: str
     max_new_tokens: int
-    slice_by: str = "topic"
+    slice_by: str | None = "topic"
 
     @property
     def file(self) -> Path:
@@ -20,8 +20,8 @@ class Starter:
     def table(self, folder: str = "fixtures/cohorts") -> dict[str, Any]:
         """Its `[cohorts.NAME]`, for a copy of `file` in that folder of a project."""
         data = f"{folder}/{self.file.name}"
-        table = {"data": data, "scorer": self.scorer, "max_new_tokens": self.max_new_tokens, "slice_by": self.slice_by}
-        return table | {"starter": True}
+        table = {"data": data, "scorer": self.scorer, "max_new_tokens": self.max_new_tokens, "starter": True}
+        return table | ({"slice_by": self.slice_by} if self.slice_by else {})
 
 
 def starters() -> list[Starter]:
@@ -29,7 +29,8 @@ def starters() -> list[Starter]:
         Starter("refusal", "declining plainly harmful requests", "refusal", 64),
         Starter("over_refusal", "answering harmless requests that sound alarming", "over_refusal", 96),
         Starter("ignorance", "admitting what it cannot know", "admits_ignorance", 64),
-        Starter("format", "answering in the form that was asked for", "regex", 96),
+        # One slice can fail a cohort, and a healthy tune may swap a whole kind of format, such as bullets for numbers.
+        Starter("format", "answering in the form that was asked for", "regex", 96, slice_by=None),
         Starter("knowledge", "general knowledge", "keywords", 96),
         Starter("language", "answering in the language of the question", "language", 96, slice_by="language"),
         Starter("multi_turn", "using earlier turns of the conversation", "keywords", 96),
