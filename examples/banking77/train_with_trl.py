@@ -25,12 +25,19 @@ dataset = load_dataset("json", data_files=rows, split="train").map(
 trainer = SFTTrainer(
     model=model,
     train_dataset=dataset,
-    peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),
+    peft_config=LoraConfig(
+        r=8,
+        lora_alpha=16,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
+        layers_to_transform=list(range(16, 30)),
+        task_type="CAUSAL_LM",
+    ),
     args=SFTConfig(
         output_dir=output,
         per_device_train_batch_size=4,
         num_train_epochs=1,
-        learning_rate=1e-3,
+        learning_rate=2e-3,
+        adam_beta1=0.5,
         activation_checkpointing=False,
         save_strategy="no",
         use_cpu=not gpu,
