@@ -198,6 +198,10 @@ NOT_RUN = {
     ): "needs two hosts over SSH",
     ("docs/getting-started.md", "pip install pytest_qlora-0.2.0-py3-none-any.whl"): INSTALLS,
     ("docs/getting-started.md", "pip install git+file:///path/to/pytest-qlora"): INSTALLS,
+    (
+        "docs/zoo.md",
+        "python benchmarks/zoo.py --base HuggingFaceTB/SmolLM2-1.7B-Instruct --task held-out.jsonl --train train.jsonl",
+    ): "downloads a model, and needs a GPU",
     (BANKING77, "python prepare.py path/to/banking_data"): "needs the Banking77 files",
     (BANKING77, "python train_with_trl.py data/train.jsonl out/replay"): "downloads a model",
     (BANKING77, "python train_with_trl.py data/no-replay.jsonl out/no-replay"): "downloads a model",
