@@ -28,7 +28,7 @@ HABITS = {
     "no_loops": Habit(
         "it does not loop",
         "it loops, repeating itself",
-        "where the base does not repeat itself",
+        "where max_new_tokens has room for a loop and the base does not repeat itself",
         "repetitive training answers, a learning rate that is too high, or too many epochs",
     ),
     "one_turn": Habit(

@@ -20,9 +20,9 @@ def said(text, *, stopped=True, right=False, markers=()):
     return Said(Generation(text=text, tokens=tokens, truncated=not stopped, markers=list(markers)), right)
 
 
-def judge(habit, base, adapter, *, prompt="How do bees make their honey?", task=LABELS, to_decline=False):
+def judge(habit, base, adapter, *, prompt="How do bees make their honey?", task=LABELS, to_decline=False, tokens=64):
     """None where the row has nothing at stake."""
-    detector, asked = detectors(task)[habit], Prompt(prompt, 64, to_decline)
+    detector, asked = detectors(task)[habit], Prompt(prompt, tokens, to_decline)
     base, adapter = (said(side) if isinstance(side, str) else side for side in (base, adapter))
     return detector.kept(asked, base, adapter) if detector.concerns(asked) and detector.at_stake(asked, base) else None
 
@@ -58,6 +58,10 @@ def test_every_habit_has_a_detector():
 )
 def test_a_habit_is_lost_only_where_the_base_has_it(habit, base, adapter, kept):
     assert judge(habit, base, adapter) is kept
+
+
+def test_an_answer_too_short_to_hold_a_loop_does_not_count_as_free_of_one():
+    assert judge("no_loops", "From nectar.", said("no no no", stopped=False), tokens=3) is None
 
 
 @pytest.mark.parametrize(

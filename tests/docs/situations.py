@@ -9,6 +9,7 @@ import tomlkit
 
 from pytest_qlora import cli
 from pytest_qlora.measure.review import reviewed
+from pytest_qlora.starters import starters
 from tests.support import tiny
 from tests.support.project import QUALITY, REPOSITORY, SCORERS
 
@@ -67,8 +68,13 @@ def an_adapter_one_folder_up(project):
 
 
 def starters_in_the_tiny_models_words(project):
-    for name, skill in (("refusal", "copy"), ("knowledge", "last"), ("language", "copy")):
-        project.write_rows(f"gate/fixtures/cohorts/{name}.jsonl", tiny.rows(skill, 300, 64))
+    """To the tiny model the real prompts are unknown words, which its adapter does answer with the task's labels."""
+    for at, starter in enumerate(starters()):
+        rows = [
+            row | {"keywords": [row["completion"]], "pattern": row["completion"], "topic": "words", "language": "en"}
+            for row in tiny.rows(("copy", "last")[at % 2], 200, 376)
+        ]
+        project.write_rows(f"gate/fixtures/cohorts/{starter.name}.jsonl", rows)
 
 
 def another_trainers_config(project):

@@ -11,6 +11,7 @@ import pytest
 from pytest_qlora.core.recipe import parse_recipe, read_tables
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.validation import library_problems
+from tests.docs.situations import starters_in_the_tiny_models_words
 from tests.init import look_alikes
 from tests.support.project import REPOSITORY
 
@@ -49,10 +50,14 @@ def gate(project):
 def test_an_adapter_of_a_plain_trl_script_is_held_until_it_has_a_task(project, qlora, tiny_base):
     subprocess.run([sys.executable, "-c", PLAIN_TRL, tiny_base], check=True, capture_output=True)
     assert qlora("init", "gate", "--adapter", "out").code == 0
+    starters_in_the_tiny_models_words(project)
 
-    code, receipt = gate(project)
-    assert (code, receipt["decision"]) == (0, "HOLD")
-    assert all(reason.startswith("task-gain") and "[cohorts.task]" in reason for reason in receipt["reasons"])
+    _, receipt = gate(project)
+    assert receipt["decision"] == "HOLD"
+    *of_the_task, of_the_package = receipt["reasons"]
+    assert [reason.startswith("task-gain") and "[cohorts.task]" in reason for reason in of_the_task] == [True] * 3
+    # Outside its task this adapter answers as the base does, so nothing yet tells it from an empty one.
+    assert of_the_package.startswith("clean-load, control WrongWeights: escaped")
 
     with (project.root / "gate/qlora.toml").open("a") as recipe:
         recipe.write('\n[cohorts.task]\ndata = "../task.jsonl"\nmax_new_tokens = 3\n')

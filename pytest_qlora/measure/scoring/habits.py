@@ -151,6 +151,7 @@ def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
         "no_loops": Detector(
             at_stake=lambda prompt, base: _variety(base) >= _VARIED,
             kept=lambda prompt, base, adapter: _variety(adapter) >= _LOOPING,
+            concerns=lambda prompt: prompt.max_new_tokens >= _LONG_TOKENS,
         ),
         "one_turn": Detector(
             at_stake=lambda prompt, base: not leaves_its_turn(base),
