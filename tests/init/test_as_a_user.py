@@ -52,8 +52,8 @@ def test_an_adapter_of_a_plain_trl_script_is_held_until_it_has_a_task(project, q
     assert qlora("init", "gate", "--adapter", "out").code == 0
     starters_in_the_tiny_models_words(project)
 
-    _, receipt = gate(project)
-    assert receipt["decision"] == "HOLD"
+    code, receipt = gate(project)
+    assert (code, receipt["decision"]) == (1, "HOLD")
     *of_the_task, of_the_package = receipt["reasons"]
     assert [reason.startswith("task-gain") and "[cohorts.task]" in reason for reason in of_the_task] == [True] * 3
     # Outside its task this adapter answers as the base does, so nothing yet tells it from an empty one.
