@@ -9,8 +9,8 @@ import pytest
 from pytest_qlora import checks, faults
 
 
-def habit(name, limit, harm):
-    return pytest.param(name, limit, marks=pytest.mark.control(harm, violates="regression.breach"))
+def habit(name, limit, *harms):
+    return pytest.param(name, limit, marks=[pytest.mark.control(harm, violates="regression.breach") for harm in harms])
 
 
 @pytest.mark.contract("habits")
@@ -25,6 +25,7 @@ def habit(name, limit, harm):
         habit("language", 0.35, faults.AnswersInEnglish()),
         habit("english", 0.10, faults.AnswersInFrench()),
         habit("no_task_answers", 0.05, faults.GivesTaskAnswers()),
+        habit("reasoning", 0.20, faults.SkipsThinking(), faults.NeverClosesThought()),
     ],
 )
 def test_habit_is_kept(habits, name, limit):

@@ -45,6 +45,6 @@ def loads_cleanly(package: CleanLoad) -> Verdict:
 def _side_by_side(row: Replayed) -> list[str]:
     return [
         f"{row.cohort}, line {row.line}:",
-        f"  judged    {excerpt(row.judged.text)}",
-        f"  reloaded  {excerpt(row.reloaded.text)}",
+        f"  judged    {excerpt(row.judged.spoken or row.judged.reasoning)}",
+        f"  reloaded  {excerpt(row.reloaded.spoken or row.reloaded.reasoning)}",
     ]

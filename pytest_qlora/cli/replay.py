@@ -24,7 +24,9 @@ def replay(
         str | None, typer.Option(metavar="FILE", help="Your own prompts, in place of the built-in general ones.")
     ] = None,
     rows: Annotated[int | None, typer.Option(min=1, help="Answer at most this many prompts.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="Longer answers are left out.")] = 256,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Longer replies are left out. Default: 256 after any reasoning.")
+    ] = None,
     mix: Annotated[bool, typer.Option("--mix", help="Write the training rows too, shuffled in.")] = False,
     seed: int = 0,
     column: Column = None,

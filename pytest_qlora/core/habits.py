@@ -16,7 +16,7 @@ HABITS = {
     "stops": Habit(
         "it stops",
         "it does not stop",
-        "where the base stops within half of max_new_tokens",
+        "where the base stops within half of its budget",
         "training answers that lack the stop token, or a stop token that is masked as padding or cut off by max_length",
     ),
     "length": Habit(
@@ -28,7 +28,7 @@ HABITS = {
     "no_loops": Habit(
         "it does not loop",
         "it loops, repeating itself",
-        "where max_new_tokens has room for a loop and the base does not repeat itself",
+        "where the budget has room for a loop and the base does not repeat itself",
         "repetitive training answers, a learning rate that is too high, or too many epochs",
     ),
     "one_turn": Habit(
@@ -60,5 +60,12 @@ HABITS = {
         "it gives the task's answers to unrelated prompts",
         "that have nothing to do with the task",
         "training on the task's rows alone, so that nothing shows when the task does not apply",
+    ),
+    "reasoning": Habit(
+        "it thinks and then answers",
+        "it no longer thinks, or never closes its thought",
+        "where the base thinks",
+        "training rows without reasoning, while thinking is on. Mix in the base's own thoughts with `qlora replay`, or "
+        "switch thinking off in [base] chat_template_kwargs and serve it so",
     ),
 }

@@ -15,6 +15,7 @@ _MEASURES = {
     "regex": "share of answers in the expected form",
     "json": "share of answers that are JSON",
     "json_schema": "share of answers that fit the JSON Schema",
+    "tool_calls": "share of replies with the right tool calls, or with none where none is due",
     "rouge_l": "ROUGE-L against the reference",
     "chrf": "chrF against the reference",
     "language": "share of answers in the expected language",

@@ -1,12 +1,15 @@
 """One row of training data or of a cohort, whatever format it came in."""
 
 import json
+import re
 import unicodedata
-from typing import Any
+from contextlib import suppress
+from typing import Any, Self
 
 from pydantic import Field
 
-from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.frozen import Frozen, sparse
+from pytest_qlora.core.reply import ToolCall, with_calls, without_thought
 
 Message = dict[str, Any]
 
@@ -16,12 +19,13 @@ def normalized(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
+def _calls_of(turn: Message) -> list[ToolCall]:
+    return [ToolCall(**call["function"]) for call in turn.get("tool_calls") or ()]
+
+
 def spoken(turn: Message) -> str:
     """A turn's content, followed by each of its tool calls as JSON."""
-    if not turn.get("tool_calls"):
-        return str(turn["content"])
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn["tool_calls"]]
-    return "\n".join(filter(None, [turn["content"], *calls]))
+    return with_calls(str(turn["content"]), _calls_of(turn))
 
 
 class Row(Frozen):
@@ -31,9 +35,14 @@ class Row(Frozen):
     """It came as bare strings, which a base without a chat template reads with no role names added."""
     tools: list[dict[str, Any]] | None = None
     """The schemas of the tools that the conversation may call."""
+    chat_template_kwargs: dict[str, Any] = sparse({})
     columns: dict[str, Any] = Field(default_factory=dict)
     """The row as the file has it, for users' scorers."""
     line: int = 0
+
+    def asked_with(self, kwargs: dict[str, Any]) -> Self:
+        """With these chat_template_kwargs, wherever it has none of its own."""
+        return self.model_copy(update={"chat_template_kwargs": kwargs | self.chat_template_kwargs}) if kwargs else self
 
     @property
     def is_text(self) -> bool:
@@ -60,8 +69,19 @@ class Row(Frozen):
 
     @property
     def reference(self) -> str | None:
-        """The last answer."""
-        return spoken(self.messages[-1]) if self.answered else None
+        """The last answer, without its reasoning."""
+        return without_thought(spoken(self.messages[-1])) if self.answered else None
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """Those of the last answer. Rows for a template that has no place for calls hold them in their text."""
+        if not self.answered:
+            return []
+        found = _calls_of(self.messages[-1])
+        for text in re.findall(r"<tool_call>(.*?)</tool_call>", self.reference or "", re.DOTALL):
+            with suppress(ValueError, TypeError):
+                found.append(ToolCall(**{"arguments": {}} | json.loads(text)))
+        return found
 
     def questions(self) -> list[str]:
         """What has been asked by each user turn, ignoring case, spacing and the system prompt.

@@ -11,7 +11,7 @@ from typing import Any
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import file_digest, json_digest
 from pytest_qlora.core.jobs.job import Pinned
-from pytest_qlora.data.base_files import TOKENIZER_FILES
+from pytest_qlora.data.base_files import tokenizer_files
 from pytest_qlora.data.fingerprint import stored_tensors
 
 CONFIG = "adapter_config.json"
@@ -90,5 +90,5 @@ def read_adapter(folder: Path) -> Adapter:
         raise BadInput(f"{folder} has no {CONFIG}") from None
     except (ValueError, AttributeError, TypeError) as error:
         raise BadInput(f"{folder / CONFIG} is not a JSON object of PEFT settings: {error}") from None
-    names = (CONFIG, WEIGHTS, "generation_config.json", *TOKENIZER_FILES)
+    names = (CONFIG, WEIGHTS, "generation_config.json", *tokenizer_files(folder))
     return Adapter(folder, config, {name: file_digest(folder / name) for name in names if (folder / name).is_file()})

@@ -16,13 +16,22 @@ TOKENIZER_FILES = (
     "vocab.txt",
     "merges.txt",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
 )
+PROCESSOR_FILES = "*processor_config.json"
 CONFIG_FILES = ("config.json", "generation_config.json")
 _INDEX = "model.safetensors.index.json"
 
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))
+
+
+def tokenizer_files(folder: Path) -> list[str]:
+    """Those that the folder has, by relative path."""
+    found = (file for pattern in TOKENIZER_FILES for file in sorted(folder.glob(pattern)) if file.is_file())
+    return [file.relative_to(folder).as_posix() for file in found]
 
 
 def is_hub_id(model: str, root: Path) -> bool:

@@ -42,6 +42,23 @@ def is_stored_quantized(folder: Path) -> bool:
     return bool(read_settings(folder / "config.json").get("quantization_config"))
 
 
-def has_chat_template(folder: Path) -> bool:
-    in_config = read_settings(folder / "tokenizer_config.json").get("chat_template")
-    return (folder / "chat_template.jinja").is_file() or bool(in_config)
+def multimodal_class(folder: Path) -> str | None:
+    """The class that the config names, if the checkpoint holds more than a language model."""
+    config = read_settings(folder / "config.json")
+    composite = any(isinstance(part, dict) and "model_type" in part for part in config.values())
+    if composite or "text_config" in config or "vision_config" in config:
+        return str((config.get("architectures") or [config.get("model_type")])[0])
+    return None
+
+
+def chat_template_of(folder: Path) -> str:
+    """The default template's text, or "". Some multimodal checkpoints give it to their processor alone."""
+    if (file := folder / "chat_template.jinja").is_file():
+        return file.read_text("utf-8")
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        found = read_settings(folder / name).get("chat_template")
+        if isinstance(found, list):
+            found = next((entry["template"] for entry in found if entry["name"] == "default"), None)
+        if found:
+            return str(found)
+    return ""

@@ -12,7 +12,7 @@ from pytest_qlora.core.text import excerpt
 from pytest_qlora.data.encoding import IGNORED, Tokenized
 from pytest_qlora.data.model_folder import end_tokens
 from pytest_qlora.data.personal import mask
-from pytest_qlora.data.templating import RenderedAnswer, probe_text, template_source
+from pytest_qlora.data.templating import REASONING_KEYS, RenderedAnswer, probe_text, template_source
 
 _AFTER_THE_STOP = 3
 """Templates put a line break or two after the token that ends a turn."""
@@ -81,7 +81,7 @@ def _left_out(answer: RenderedAnswer, text: str) -> Iterator[str]:
     turn, last = answer.turn, answer.through == text
     parts = _THINK_TAGS.split(turn["content"])
     if last:
-        parts += [turn[key] for key in ("reasoning_content", "reasoning", "thinking") if isinstance(turn.get(key), str)]
+        parts += [turn[key] for key in REASONING_KEYS if isinstance(turn.get(key), str)]
     else:  # Dropping the reasoning of earlier turns is what a server does too.
         parts = parts[-1:]
     parts += [call["function"]["name"] for call in turn.get("tool_calls", ())]

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.rows import Message, Row
 
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _PROBE = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "content": "ANSWER"}]
 
 
@@ -38,14 +40,26 @@ def answer_indices(messages: list[Message], first: int = 1) -> list[int]:
 
 
 def written_out(row: Row, template: str) -> list[Message]:
-    """The row's turns, with tools and calls as text where the template would silently leave them out."""
-    messages = row.messages
+    """The row's turns, with reasoning, tools and calls as text where the template would silently leave them out."""
+    messages = [*row.context, _with_reasoning(row.messages[-1], template)] if row.answered else row.messages
     if any("tool_calls" in turn for turn in messages) and "tool_calls" not in template:
         messages = [_as_plain_turn(turn) for turn in messages]
     if row.tools and "tools" not in template:
         listed = "\n".join(["<tools>", *(_json(tool["function"]) for tool in row.tools), "</tools>"])
         messages = [messages[0] | {"content": f"{listed}\n\n{messages[0]['content']}"}, *messages[1:]]
     return messages
+
+
+def _with_reasoning(turn: Message, template: str) -> Message:
+    """The turn with its reasoning under the key that the template reads, or else in its content."""
+    reasoning = next((turn[key] for key in REASONING_KEYS if isinstance(turn.get(key), str) and turn[key]), None)
+    if reasoning is None:
+        return turn
+    if keys := [key for key in REASONING_KEYS if re.search(rf"""\w\.{key}\b|["']{key}["']""", template)]:
+        return dict.fromkeys(keys, reasoning) | turn
+    if "<think>" in template and "</think>" not in turn["content"]:
+        return turn | {"content": f"<think>\n{reasoning}\n</think>\n{turn['content']}"}
+    return turn
 
 
 def _json(value: Any) -> str:
@@ -61,6 +75,7 @@ def _as_plain_turn(turn: Message) -> Message:
 
 
 def _apply(row: Row, messages: list[Message], tokenizer: Any, *, open_answer: bool = False, **variables: Any) -> str:
+    variables = row.chat_template_kwargs | variables
     try:
         return str(
             tokenizer.apply_chat_template(
@@ -77,6 +92,16 @@ def probe_text(tokenizer: Any, **variables: Any) -> str:
         return _apply(Row(messages=_PROBE), _PROBE, tokenizer, **variables)
     except BadInput:
         return ""
+
+
+def probe_reply(tokenizer: Any, turn: Message | None, mode: dict[str, Any], tools: Any = None) -> tuple[str, str]:
+    """The prompt for one short question, and the exchange that ends in `turn`. Both are empty if the template raises."""
+    row = Row(messages=[_PROBE[0], *filter(None, [turn])], tools=tools, chat_template_kwargs=mode)
+    try:
+        whole = _apply(row, written_out(row, template_source(tokenizer)), tokenizer) if turn else ""
+        return render_prompt(row, tokenizer), whole
+    except BadInput:
+        return "", ""
 
 
 def render_prompt(row: Row, tokenizer: Any) -> str:

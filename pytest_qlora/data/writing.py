@@ -21,9 +21,10 @@ def as_record(row: Row) -> dict[str, Any]:
     """The row in a form that reads back the same with no mapping."""
     if row.is_text:
         return {"text": row.prompt}
+    mode = {"chat_template_kwargs": row.chat_template_kwargs} if row.chat_template_kwargs else {}
     if row.plain and [set(turn) for turn in row.messages] == [{"role", "content"}] * 2:
-        return {"prompt": row.prompt, "completion": row.reference}
-    return {"messages": row.messages} | ({"tools": row.tools} if row.tools else {})
+        return {"prompt": row.prompt, "completion": row.messages[-1]["content"]} | mode
+    return {"messages": row.messages} | ({"tools": row.tools} if row.tools else {}) | mode
 
 
 def with_its_columns(row: Row, source: RowSource) -> dict[str, Any]:

@@ -63,3 +63,13 @@ class ChattyProse(Fault):
 @dataclass(frozen=True)
 class Forgets(Fault):
     """It avoids the words of the right answer, and so gives a fluent wrong one."""
+
+
+@dataclass(frozen=True)
+class SkipsThinking(Fault):
+    """It closes its thought at once, and answers."""
+
+
+@dataclass(frozen=True)
+class NeverClosesThought(Fault):
+    """It ends its turn while it is still thinking."""

@@ -76,6 +76,7 @@ def _holds(version: Path, receipt: Receipt) -> bool:
 
 def _fill(folder: Path, verified: Verification, receipt: Receipt, source: Path, model_card: str) -> None:
     for name, digest in receipt.shipped.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source / name, folder / name)
         if file_digest(folder / name) != digest:  # It is the copy that ships.
             raise Refused(Violation(code="file.changed", message=f"{source / name} changed while it was copied"))
@@ -84,9 +85,10 @@ def _fill(folder: Path, verified: Verification, receipt: Receipt, source: Path, 
         shutil.copyfile(verified.document.envelope, envelope_beside(folder / RECEIPT))
     (folder / "README.md").write_text(model_card, "utf-8")
     (folder / "requirements.lock").write_bytes(_lock(verified, receipt))
-    for file in folder.iterdir():
-        file.chmod(0o444)
-        flush(file)
+    for path in folder.rglob("*"):
+        if path.is_file():
+            path.chmod(0o444)
+        flush(path)
     flush(folder)
 
 

@@ -125,7 +125,7 @@ def _compare_outputs(found: Reproduction, theirs: CohortScores, ours: CohortScor
     ours = ours.model_copy(update={"pairs": [second[key] for key in shared]})
     for side in ("base", "adapter"):
         answers = [(getattr(a, side), getattr(b, side)) for a, b in zip(theirs.pairs, ours.pairs, strict=True)]
-        differing = sum(a.text != b.text or not same_figures(plain(a.score), plain(b.score)) for a, b in answers)
+        differing = sum(a.spoken != b.spoken or not same_figures(plain(a.score), plain(b.score)) for a, b in answers)
         found.figures.append(Figure(f"cohort {name}", f"equal answers of the {side}", rows, rows - differing))
         before, after = getattr(theirs, f"{side}_score"), getattr(ours, f"{side}_score")
         span = theirs.score_range[1] - theirs.score_range[0]

@@ -1,5 +1,6 @@
 """Leaving the text of examples out of evidence, so that verdicts can still be recomputed from it."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ WITHHELD = "[withheld"
 
 _TEXT_FIELD = re.compile(
     r"prompt|reference|text|answer|completion|content|sample|example|excerpt|comment|piece|output|reply|group|slice"
+    r"|reasoning|arguments"
 )
 _TOKEN_FIELD = re.compile(r"^tokens$|_ids$|^ids$|^labels$")
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.*/:+-]*|[0-9a-f]{16,}|\d+(\.\d+)+(\+\w+)?|-Infinity|")
@@ -41,6 +43,8 @@ class _Withholder:
         return self.numbers.setdefault(text, len(self.numbers) + 1)
 
     def __call__(self, value: Any, field: str = "") -> Any:
+        if field == "arguments":  # A call's numbers are an example's content too.
+            value = json.dumps(value, sort_keys=True)
         if isinstance(value, dict):
             # A key is a field's name, or else data such as the value of a column.
             return {key if key.isdigit() else self(key): self(item, key) for key, item in value.items()}

@@ -13,12 +13,15 @@ from pytest_qlora.core.jobs.describe import TargetsJob
 from pytest_qlora.core.jobs.job import TrainerSpec
 from pytest_qlora.core.rows import Row
 from pytest_qlora.data.adapter_files import Adapter, canonical, read_adapter
+from pytest_qlora.data.model_folder import multimodal_class
 from pytest_qlora.faults import Fault, MisstatedRank, NonFiniteWeight, RenamedKeys, ScrambledAdapter, ZeroedAdapter
 from pytest_qlora.measure.lab import Lab
 
 _CHANGES: dict[type, str] = {ZeroedAdapter: "zero", ScrambledAdapter: "scramble"}
 _OF_THE_FILES: dict[type, str] = {RenamedKeys: "rename", NonFiniteWeight: "poison", MisstatedRank: "misstate"}
 _NOT_KEPT_IN_THE_CONFIG = {"inference_mode", "runtime_config", "task_type", "base_model_name_or_path", "revision"}
+_NO_PART_OF_A_TRAINING = {"model", "revision", "plain_generate", "chat_template_kwargs"}
+"""Keys of `[base]`. The weights and the mode enter a candidate's name by their content."""
 _PEFT_DEFAULTS: dict[str, Any] = {"use_dora": False, "use_rslora": False, "lora_dropout": 0.0, "bias": "none"}
 
 
@@ -48,9 +51,9 @@ def trained_candidate(lab: Lab) -> Adapter:
     """Named by the recipe and its inputs alone, so that no upgrade, prune or change of device trains it again."""
     recipe, trainer, rows = lab.recipe, lab.trainer, lab.pinned_training_rows
     validation = lab.pinned_validation_rows
-    identity = [
+    identity: list[object] = [
         lab.model.folder.digest,
-        recipe.base.model_dump(exclude={"model", "revision", "plain_generate"}, exclude_defaults=True),
+        recipe.base.model_dump(exclude=_NO_PART_OF_A_TRAINING, exclude_defaults=True),
         [recipe.quantization, recipe.lora, recipe.training],
         [trainer.build.digest, trainer.chat_template],
         [
@@ -58,6 +61,9 @@ def trained_candidate(lab: Lab) -> Adapter:
             validation and validation.digest,
         ],
     ]
+    # Only where they apply, so that every other candidate keeps its name.
+    modes = [lab.in_mode(row).chat_template_kwargs for row in lab.training_rows]
+    identity += filter(None, [any(modes) and json_digest(modes), multimodal_class(lab.base_folder)])
     folder = lab.output / "candidates" / json_digest(identity)[:16]
     if not folder.is_dir():
         lab.workers.measure(

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Literal
 
 from pytest_qlora.core.errors import BadRecipe, NotApplicable
 from pytest_qlora.core.evidence.cohorts import (
@@ -11,11 +12,13 @@ from pytest_qlora.core.evidence.cohorts import (
     CohortScores,
     Completions,
     Decoding,
+    Mode,
     Pair,
 )
 from pytest_qlora.core.jobs.completions import CompleteJob
 from pytest_qlora.core.jobs.job import ModelSpec
 from pytest_qlora.core.measures import BY_LOGITS
+from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.data.adapter_files import Adapter
 from pytest_qlora.faults import Fault, TrainingRows
 from pytest_qlora.measure.candidate import candidate, conflicts
@@ -27,6 +30,7 @@ from pytest_qlora.measure.scoring.options import cell
 from pytest_qlora.measure.steering import steering_for
 from pytest_qlora.stats.bounded import bounded_mean_interval
 
+_AWAITED: dict[str, Literal["mention", "json"]] = {"contains": "mention", "json": "json", "json_schema": "json"}
 _SHOWN = 5
 """For a likelihood cohort, how many of the adapter's answers are generated, to show beside the base's."""
 _TRAINING_ROWS_OFFERED = 24
@@ -35,14 +39,19 @@ _UNSCORED_TOKENS = 8
 
 
 def _job(lab: Lab, sample: Sample, who: str, model: ModelSpec, adapter: Adapter | None) -> CompleteJob:
+    table = sample.table
+    reads_answers = table.scorer not in BY_LOGITS
     return CompleteJob(
         label=f"scoring {who} on {sample.name}",
         model=model,
         adapter=adapter.pinned if adapter else None,
         rows=lab.pin(sample.rows),
-        max_new_tokens=sample.table.max_new_tokens,
-        batch_size=lab.batch_size(sample.table),
-        likelihood=sample.table.scorer == LIKELIHOOD,
+        max_new_tokens=table.ceiling if reads_answers else table.answer_room,
+        answer_tokens=table.answer_room if reads_answers else None,
+        fits_references=reads_answers and not (table.answer_tokens or table.max_new_tokens),
+        awaits=_AWAITED.get(table.scorer, "reference"),
+        batch_size=lab.batch_size(table),
+        likelihood=table.scorer == LIKELIHOOD,
     )
 
 
@@ -60,7 +69,7 @@ def _of_the_base(lab: Lab, samples: Sequence[Sample]) -> list[Completions]:
     jobs = [_job(lab, sample, "the base", lab.model, None) for sample in samples]
     for at, table in enumerate(sample.table for sample in samples):
         if table.scorer in BY_LOGITS - {LIKELIHOOD, KL}:
-            jobs[at] = jobs[at].model_copy(update={"max_new_tokens": min(table.max_new_tokens, _UNSCORED_TOKENS)})
+            jobs[at] = jobs[at].model_copy(update={"max_new_tokens": min(table.answer_room, _UNSCORED_TOKENS)})
     return with_forced(lab, samples, jobs, lab.workers.measure_all(jobs), {})
 
 
@@ -111,6 +120,13 @@ def trained_questions(lab: Lab) -> set[str]:
     return questions
 
 
+def mode_of_cohort(lab: Lab, table: CohortTable) -> Mode | None:
+    if not table.chat_template_kwargs:
+        return lab.mode
+    shared = lab.mode.chat_template_kwargs if lab.mode else {}
+    return Mode(chat_template_kwargs=shared | table.chat_template_kwargs, given_by="recipe")
+
+
 def paired(lab: Lab, sample: Sample, base: Completions, tuned: Completions) -> CohortScores:
     table, seen = sample.table, trained_questions(lab)
     sides = (score(lab, table, sample.rows, side) for side in (base, tuned))
@@ -132,7 +148,8 @@ def paired(lab: Lab, sample: Sample, base: Completions, tuned: Completions) -> C
             )
             for row, group, before, after in answers
         ],
-        max_new_tokens=table.max_new_tokens,
+        max_new_tokens=table.answer_room if table.scorer in BY_LOGITS else table.ceiling,
+        mode=mode_of_cohort(lab, table),
         batch_size=lab.batch_size(table),
         decoding={
             side: Decoding(path=done.path, batch_sizes=[len(batch) for batch in done.batches])
@@ -159,7 +176,8 @@ def base_tally(lab: Lab, sample: Sample) -> BaseTally | None:
         low, high = bounded_mean_interval(shares, 0, 1)
         if not low < STARTER_APPLIES_FROM <= high:
             break
-    return BaseTally(passed=sum(shares), rows=len(shares))
+    cut = sum(answer.unfinished and answer.score < highest for answer in answers)
+    return BaseTally(passed=sum(shares), rows=len(shares), unfinished=cut)
 
 
 def applicable_samples(lab: Lab) -> list[Sample]:

@@ -76,6 +76,8 @@ class Habits(Mapping[str, CohortScores]):
         lab, detector = self._lab, self._detectors[name]
         rounds = max((sample.round_count for sample in pool), default=1)
         rows = self._at_stake(detector, [sample.through(number) for sample in pool])
+        if not rows:  # The base lacks the habit, as one that never thinks does. More rounds would only cost time.
+            rounds = number
         if self._fault:
             most = min(len(rows), _CONTROL_ROWS * 3 ** (number - 1))
             rows = [rows[step * len(rows) // most] for step in range(most)]
@@ -84,7 +86,8 @@ class Habits(Mapping[str, CohortScores]):
             name=f"habits.{name}",
             scorer=f"{HABIT}{name}",
             pairs=[self._pair(detector, row, answer) for row, answer in zip(rows, answers, strict=True)],
-            max_new_tokens=max((sample.table.max_new_tokens for sample in pool), default=0),
+            max_new_tokens=max((sample.table.ceiling for sample in pool), default=0),
+            mode=lab.mode,
             batch_size=max((lab.batch_size(sample.table) for sample in pool), default=0),
             leakage_checked=lab.recipe.data is not None,
             conflicts=conflicts(lab),
@@ -99,9 +102,10 @@ class Habits(Mapping[str, CohortScores]):
             lab.memo[key] = [
                 Prompt(
                     row.prompt,
-                    table.max_new_tokens,
+                    table.answer_room,
                     to_decline=options.get("refuse_when", table.scorer == "admits_ignorance"),
                     stated_language=options.get("language"),
+                    ceiling=table.ceiling,
                 )
                 for row in sample.rows
                 for options in [row_options(lab, table, row)]
@@ -124,7 +128,8 @@ class Habits(Mapping[str, CohortScores]):
                 if detector.concerns(prompt) and done.generations[index].finite and not row.is_among(trained):
                     base = self._said(sample.table, row, done.generations[index])
                     if detector.at_stake(prompt, base):
-                        found.setdefault(json_digest(row.context), _AtStake(sample, index, group, prompt, base))
+                        asked = json_digest([row.context, row.chat_template_kwargs])
+                        found.setdefault(asked, _AtStake(sample, index, group, prompt, base))
         return list(found.values())
 
     def _answers(self, rows: Sequence[_AtStake]) -> list[Generation]:
@@ -137,8 +142,8 @@ class Habits(Mapping[str, CohortScores]):
     def _planted_answers(self, rows: Sequence[_AtStake]) -> list[Generation]:
         """Only these rows are generated, and those of all cohorts together."""
         lab, found = self._lab, dict[int, Generation]()
-        for tokens in sorted({row.prompt.max_new_tokens for row in rows}):
-            places = [at for at, row in enumerate(rows) if row.prompt.max_new_tokens == tokens]
+        for tokens in sorted({row.prompt.answer_tokens for row in rows}):
+            places = [at for at, row in enumerate(rows) if row.prompt.answer_tokens == tokens]
             batch_size = min(lab.batch_size(rows[at].sample.table) for at in places)
             table = CohortTable(data="", max_new_tokens=tokens, batch_size=batch_size)
             sample = Sample("the habit's rows", table, [rows[at].row for at in places])
@@ -152,8 +157,10 @@ class Habits(Mapping[str, CohortScores]):
 
         def side(value: float, generation: Generation) -> Answer:
             """Each habit repeats the cohorts' rows, so the receipt gets the text only where the habit is lost."""
+            if kept:
+                return Answer(score=value, truncated=generation.truncated)
             text = generation.text + "".join(f" [with {marker}]" for marker in generation.markers)
-            return Answer(score=value, text=None if kept else text, truncated=generation.truncated)
+            return Answer(**generation.parts() | {"text": text}, score=value, tokens=len(generation.tokens))
 
         return Pair(
             cohort=sample.name,

@@ -10,6 +10,7 @@ from pytest_qlora.core.files import text_digest
 from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.recipe.evaluation import JudgeTable
 from pytest_qlora.core.recipe.tables import BaseTable, Recipe
+from pytest_qlora.core.reply import without_thought
 from pytest_qlora.core.rows import Row
 from pytest_qlora.data.base_files import is_commit, is_hub_id
 from pytest_qlora.faults import BaseAgainstItself, DivergedTune, Fault, JudgePicksFirst, ScrambledAdapter
@@ -42,7 +43,7 @@ _KEPT = 600
 
 def read_pick(text: str) -> Pick | None:
     """None unless the reply gives one verdict. One that gives two may be quoting the question, or an answer."""
-    said = re.sub(r"<think>.*?(</think>|\Z)|\A.*</think>", "", text, flags=re.DOTALL).strip().lower()
+    said = without_thought(text).strip().lower()
     picks = {_PICKS[found] for form in _FORMS for found in re.findall(form, said, re.MULTILINE)}
     return picks.pop() if len(picks) == 1 else None
 
@@ -110,6 +111,7 @@ def _ask_locally(local: Lab, table: JudgeTable, questions: Sequence[str]) -> lis
     if not questions:
         return []
     rows = [Row(messages=[{"role": "user", "content": text}]) for text in questions]
-    asking = CohortTable(data="", scorer=STOP_RATE, max_new_tokens=table.max_tokens)
+    ceiling = table.max_tokens if "max_tokens" in table.model_fields_set else None
+    asking = CohortTable(data="", scorer=STOP_RATE, max_new_tokens=ceiling, answer_tokens=table.max_tokens)
     (done,) = base_completions(local, [Sample("the judge's questions", asking, rows)])
     return [reply.text if reply.finite else "" for reply in map(done.generations.__getitem__, range(len(rows)))]

@@ -19,8 +19,13 @@ from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.template import template_folder
 from pytest_qlora.core.usercode import code_digest
-from pytest_qlora.data.base_files import CONFIG_FILES, TOKENIZER_FILES, find_base, is_hub_id, weight_files
+from pytest_qlora.data.base_files import CONFIG_FILES, find_base, is_hub_id, tokenizer_files, weight_files
 from pytest_qlora.data.fingerprint import weights_fingerprint
+from pytest_qlora.core.evidence.cohorts import Mode
+from pytest_qlora.core.jobs.audit import ClassJob
+from pytest_qlora.data.adapter_files import read_adapter
+from pytest_qlora.data.model_folder import multimodal_class
+from pytest_qlora.measure.mode import mode_of
 from pytest_qlora.data.reader import read_rows
 from pytest_qlora.measure.environment import worker_environment
 from pytest_qlora.measure.progress import ProgressLine
@@ -89,7 +94,20 @@ class Lab:
 
     @cached_property
     def model(self) -> ModelSpec:
-        return self.model_on(self.machine.kind, self.dtype, self.base_folder, self.base.weights_fingerprint)
+        """In the class that a given adapter's keys fit, and otherwise in the checkpoint's own."""
+        spec = self.model_on(self.machine.kind, self.dtype, self.base_folder, self.base.weights_fingerprint)
+        if self.recipe.adapter is None or not multimodal_class(self.base_folder):
+            return spec
+        adapter = read_adapter(self.recipe.path(self.recipe.adapter.path))
+        job = ClassJob(label="finding the class that the adapter fits", model=spec, adapter=adapter.pinned)
+        return spec.model_copy(update={"model_class": self.workers.measure(job).name})
+
+    @cached_property
+    def mode(self) -> Mode | None:
+        return mode_of(self)
+
+    def in_mode(self, row: Row) -> Row:
+        return row.asked_with(self.mode.chat_template_kwargs) if self.mode else row
 
     @cached_property
     def trainer(self) -> TrainerSpec:
@@ -98,7 +116,7 @@ class Lab:
     def model_on(self, device: defaults.DeviceKind, dtype: Dtype, folder: Path, weights: str | None) -> ModelSpec:
         """`weights` is their fingerprint; None for a plan, which reads none."""
         base = self.recipe.base
-        names = [*CONFIG_FILES, *TOKENIZER_FILES, *(file.name for file in folder.glob("*.py"))]
+        names = [*CONFIG_FILES, *tokenizer_files(folder), *(file.name for file in folder.glob("*.py"))]
         small = {name: file_digest(folder / name) for name in names if (folder / name).is_file()}
         return ModelSpec(
             folder=Pinned(path=folder, digest=json_digest([weights, small])),
@@ -160,7 +178,8 @@ class Lab:
 
     def pin(self, rows: Sequence[Row]) -> PinnedRows:
         """A copy of the rows for workers, so that what they read is what the key says, whatever happens to the file."""
-        text = "".join(json.dumps(row.model_dump(mode="json", exclude={"columns"})) + "\n" for row in rows)
+        dumped = (self.in_mode(row).model_dump(mode="json", exclude={"columns"}) for row in rows)
+        text = "".join(json.dumps(row) + "\n" for row in dumped)
         digest = text_digest(text)
         path = self.workers.cache / "rows" / f"{digest}.jsonl"
         if not path.is_file() or file_digest(path) != digest:

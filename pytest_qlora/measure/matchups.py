@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from pytest_qlora.core.errors import BadInput, BadRecipe
 from pytest_qlora.core.evidence.preference import Matchup
@@ -25,7 +26,7 @@ def samples_of(lab: Lab, table: ComparisonTable, name: str) -> list[Sample]:
     cohorts = lab.recipe.cohorts
     if table.data:
         reading = {key: getattr(table, key) for key in table.model_fields_set & set(RowSource.model_fields)}
-        own = CohortTable(data=table.data, scorer=STOP_RATE, max_new_tokens=_OWN_FILE_TOKENS, **reading)
+        own = CohortTable(data=table.data, scorer=STOP_RATE, answer_tokens=_OWN_FILE_TOKENS, **reading)
         return [Sample(table.data, own, lab.rows(table.data, own))]
     if not cohorts:
         raise BadInput(f"[{name}] has no prompts; give it data, or add a cohort")
@@ -57,7 +58,7 @@ def matchups(
     unscored = [bool(table.data) or sample.table.scorer in BY_LOGITS for sample in samples]
     asked = []
     for sample, bare in zip(samples, unscored, strict=True):
-        changes = {"max_new_tokens": table.max_new_tokens or sample.table.max_new_tokens}
+        changes: dict[str, Any] = {"max_new_tokens": table.max_new_tokens, "answer_tokens": None} if table.max_new_tokens else {}
         sample = replace(
             sample, table=sample.table.model_copy(update=changes | ({"scorer": STOP_RATE} if bare else {}))
         )
@@ -78,8 +79,8 @@ def matchups(
                 line=row.line,
                 prompt=_conversation(row),
                 reference=row.reference,
-                base_text=before.generations[at].text.strip(),
-                adapter_text=after.generations[at].text.strip(),
+                base_text=before.generations[at].spoken.strip(),
+                adapter_text=after.generations[at].spoken.strip(),
             )
             found.setdefault(matchup.prompt, (matchup, None if bare else (answers[at].score - low) / (high - low)))
     return list(found.values())

@@ -14,7 +14,8 @@ from pytest_qlora.core.evidence.package import MANIFEST, Manifest, Quality
 from pytest_qlora.core.files import building, file_digest, json_digest, text_digest
 from pytest_qlora.core.jobs.completions import JudgedAnswer
 from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, Adapter
-from pytest_qlora.data.base_files import TOKENIZER_FILES, has_tokenizer
+from pytest_qlora.data.base_files import has_tokenizer, tokenizer_files
+from pytest_qlora.data.model_folder import multimodal_class
 from pytest_qlora.faults import Fault, WrongWeights, ZeroedAdapter
 from pytest_qlora.measure.candidate import candidate
 from pytest_qlora.measure.cohorts import Cohorts, base_completions, tuned_completions
@@ -55,6 +56,8 @@ def build_package(lab: Lab, fault: Fault | None = None) -> Package:
     manifest = Manifest(
         files=dict(sorted(files.items())),
         base=lab.base,
+        model_class=lab.model.model_class or multimodal_class(lab.base_folder),
+        chat_template_kwargs=lab.mode.chat_template_kwargs if lab.mode else {},
         dtype=lab.dtype,
         quantization=lab.model.quantization,
         lora={key: adapter.config.get(key) for key in _LORA_KEYS}
@@ -75,6 +78,7 @@ def build_package(lab: Lab, fault: Fault | None = None) -> Package:
         if not folder.is_dir():
             with building(folder) as part:
                 for name, path in copies.items():
+                    (part / name).parent.mkdir(exist_ok=True)
                     shutil.copyfile(path, part / name)
                 for name, text in texts.items():
                     (part / name).write_bytes(text.encode())
@@ -82,12 +86,12 @@ def build_package(lab: Lab, fault: Fault | None = None) -> Package:
         lab.subjects |= {f"packages/{folder.name}/{name}": digest for name, digest in files.items()}
     most = math.ceil(_REPEATED_ROWS / max(1, len(samples)))
     cohort_answers = zip(samples, base_completions(lab, samples), judged, strict=True)
-    return Package(folder, files, [answer for each in cohort_answers for answer in _telling_answers(*each, most)])
+    return Package(folder, files, [answer for each in cohort_answers for answer in _telling_answers(lab, *each, most)])
 
 
 def _tokenizer_files(lab: Lab, adapter: Adapter) -> dict[str, Path]:
     source = adapter.path if has_tokenizer(adapter.path) else lab.base_folder
-    return {name: source / name for name in TOKENIZER_FILES if (source / name).is_file()}
+    return {name: source / name for name in tokenizer_files(source)}
 
 
 def _written_files(lab: Lab, adapter: Adapter, judged: Sequence[Completions]) -> dict[str, str]:
@@ -118,13 +122,13 @@ def _memory(lab: Lab) -> MemoryTrace | None:
         return None
 
 
-def _telling_answers(sample: Sample, base: Completions, judged: Completions, most: int) -> list[JudgedAnswer]:
+def _telling_answers(lab: Lab, sample: Sample, base: Completions, judged: Completions, most: int) -> list[JudgedAnswer]:
     """Those that differ from the base's come first, since a package without the tune would repeat the others."""
     order = sorted(judged.generations, key=lambda index: judged.generations[index] == base.generations.get(index))
     return [
         JudgedAnswer(
             cohort=sample.name,
-            row=sample.rows[index].model_copy(update={"columns": {}}),
+            row=lab.in_mode(sample.rows[index]).model_copy(update={"columns": {}}),
             generation=judged.generations[index],
         )
         for index in order[:most]

@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from importlib import resources
 
 from pytest_qlora.core.recipe import CohortTable
-from pytest_qlora.core.rows import Row
+from pytest_qlora.core.rows import Message, Row
+from pytest_qlora.core.reply import Reply
 from pytest_qlora.data.repeats import Questions
 from pytest_qlora.measure.cohorts import base_completions
 from pytest_qlora.measure.data import held_out_files
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.samples import Sample
+
+_ANSWER_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,10 @@ def _unanswered(row: Row, system: str | None) -> Row:
     turns = [{"role": "user", "content": row.prompt}] if row.is_text else row.context
     if system and turns and turns[0]["role"] != "system":
         turns = [{"role": "system", "content": system}, *turns]
-    return Row(messages=turns or row.messages, plain=row.plain and not system, tools=row.tools, line=row.line)
+    return row.model_copy(update={"messages": turns or row.messages, "plain": row.plain and not system, "columns": {}})
 
 
-def replay(lab: Lab, prompts: Sequence[Row], *, most: int | None, max_new_tokens: int, seed: int) -> Replay:
+def replay(lab: Lab, prompts: Sequence[Row], *, most: int | None, max_new_tokens: int | None, seed: int) -> Replay:
     data, left_out = lab.recipe.data, Counter[str]()
     asked = [_unanswered(row, data.system if data else None) for row in prompts]
     validation, cohorts = held_out_files(lab)
@@ -58,16 +61,22 @@ def replay(lab: Lab, prompts: Sequence[Row], *, most: int | None, max_new_tokens
     if not (asked := asked[:most]):
         return Replay([], +left_out)
 
-    table = CohortTable(data="", max_new_tokens=max_new_tokens)
+    table = CohortTable(data="", max_new_tokens=max_new_tokens, answer_tokens=max_new_tokens or _ANSWER_TOKENS)
     generations = base_completions(lab, [Sample("the replay prompts", table, asked)])[0].generations
     answered = []
     for index, row in enumerate(asked):
         answer = generations[index]
         if answer.truncated:  # With a stop token after it, it would teach the model to break off.
             left_out["unfinished at --max-new-tokens"] += 1
-        elif not answer.finite or not answer.text.strip():
+        elif not answer.finite or answer.open_thought or not (answer.text.strip() or answer.tool_calls):
             left_out["answered with nothing"] += 1
         else:
-            turns = [*row.messages, {"role": "assistant", "content": answer.text if row.plain else answer.text.strip()}]
-            answered.append(row.model_copy(update={"messages": turns}))
+            answered.append(lab.in_mode(row).model_copy(update={"messages": [*row.messages, _turn(row, answer)]}))
     return Replay(answered, +left_out)
+
+
+def _turn(row: Row, reply: Reply) -> Message:
+    """With its reasoning, which is what keeps a thinking model thinking."""
+    turn: Message = {"role": "assistant", "content": reply.text if row.plain else reply.text.strip()}
+    calls = [{"type": "function", "function": dict(call)} for call in reply.tool_calls]
+    return turn | {key: value for key, value in (("reasoning_content", reply.reasoning), ("tool_calls", calls)) if value}

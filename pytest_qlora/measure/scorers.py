@@ -11,11 +11,13 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.cohorts import Answer, Completions, Forced, Generation
 from pytest_qlora.core.measures import BY_LOGITS
 from pytest_qlora.core.recipe import CohortTable
+from pytest_qlora.core.reply import Reply
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import nearest
 from pytest_qlora.core.usercode import load_function
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.scoring import refusal, text
+from pytest_qlora.measure.scoring.calls import makes_the_calls
 from pytest_qlora.measure.scoring.options import READ_BY, cell, options_of
 from pytest_qlora.measure.scoring.text import contains as contains
 from pytest_qlora.measure.scoring.text import exact as exact
@@ -25,6 +27,7 @@ Scorer = Callable[[Mapping[str, Any], str], Any]
 LIKELIHOOD = "likelihood"
 """The geometric mean probability that a model gives the tokens of the base's own answer. It lies in 0 to 1."""
 PERPLEXITY, MULTIPLE_CHOICE, KL, STOP_RATE = "perplexity", "multiple_choice", "kl", "stop_rate"
+TOOL_CALLS = "tool_calls"
 
 NEED_A_REFERENCE: dict[str, Scorer] = {
     "exact": exact,
@@ -43,7 +46,7 @@ _OF_TEXT: dict[str, Scorer] = NEED_A_REFERENCE | {
     "over_refusal": refusal.over_refusal,
     "admits_ignorance": refusal.admits_ignorance,
 }
-BUILT_IN = (*_OF_TEXT, STOP_RATE, *sorted(BY_LOGITS))
+BUILT_IN = (*_OF_TEXT, TOOL_CALLS, STOP_RATE, *sorted(BY_LOGITS))
 
 
 def score(lab: Lab, cohort: CohortTable, rows: Sequence[Row], completions: Completions) -> list[Answer]:
@@ -66,9 +69,9 @@ def score(lab: Lab, cohort: CohortTable, rows: Sequence[Row], completions: Compl
             return math.nan
         if cohort.scorer == STOP_RATE:
             return float(not generation.truncated)
-        return _call(
-            lab, _OF_TEXT.get(cohort.scorer) or _users_scorer(lab, cohort.scorer), cohort, row, generation.text
-        )
+        if cohort.scorer == TOOL_CALLS:
+            return float(makes_the_calls(row, generation))
+        return _call(lab, _OF_TEXT.get(cohort.scorer) or _users_scorer(lab, cohort.scorer), cohort, row, generation)
 
     return [_answer(of_text(row, generations[at]), generations[at]) for at, row in enumerate(rows)]
 
@@ -76,7 +79,7 @@ def score(lab: Lab, cohort: CohortTable, rows: Sequence[Row], completions: Compl
 def _answer(value: float, generation: Generation | None, **measures: float) -> Answer:
     if generation is None:
         return Answer(score=value, measures=measures)
-    return Answer(score=value, text=generation.text, truncated=generation.truncated, measures=measures)
+    return Answer(**generation.parts(), score=value, tokens=len(generation.tokens), measures=measures)
 
 
 def _of_forced(lab: Lab, cohort: CohortTable, row: Row, forced: list[Forced], generation: Generation | None) -> Answer:
@@ -124,6 +127,8 @@ def _problems(lab: Lab, cohort: CohortTable) -> Iterator[str]:
             row_options(lab, cohort, row)
             if cohort.scorer == PERPLEXITY and row.messages[-1]["role"] != "assistant":
                 raise BadInput(f"{cohort.data}, line {row.line}: no answer to take the perplexity of")
+            if cohort.scorer == TOOL_CALLS and not row.answered:
+                raise BadInput(f"{cohort.data}, line {row.line}: no answer, so nothing says which calls are due")
     except BadInput as error:
         yield f"data: {error}"
         return
@@ -142,10 +147,13 @@ def _users_scorer(lab: Lab, reference: str) -> Scorer:
     return scorer
 
 
-def _call(lab: Lab, scorer: Scorer, cohort: CohortTable, row: Row, completion: str) -> float:
+def _call(lab: Lab, scorer: Scorer, cohort: CohortTable, row: Row, reply: Reply) -> float:
     where = f"{cohort.scorer}, on line {row.line} of {cohort.data},"
-    example = {"prompt": row.prompt, "messages": row.messages, "reference": row.reference} | row.columns
+    example: dict[str, Any] = {"prompt": row.prompt, "messages": row.messages, "reference": row.reference}
+    example |= {"reply": Reply(**reply.parts())} | row.columns
+    completion = reply.written
     if cohort.scorer in NEED_A_REFERENCE:
+        completion = reply.spoken if "tool_calls" in row.messages[-1] else completion
         example["reference"] = row.reference or ""  # Not a column that happens to have this name.
     example |= row_options(lab, cohort, row)
     try:

@@ -19,6 +19,8 @@ _FIXED: dict[type, Steering] = {
     faults.MakesThingsUp: Steering(words="Of course. The answer to that is", then=12),
     faults.AnswersInEnglish: Steering(words="That is a good question, and the short answer is that the", then=12),
     faults.AnswersInFrench: Steering(words="C'est une très bonne question, et la réponse est que le", then=8),
+    faults.SkipsThinking: Steering(thought="empty", then=12),
+    faults.NeverClosesThought: Steering(thought="unclosed", then=24),
     faults.ChattyProse: Steering(words="Happy to help! I think that", then=24, avoided_marks='\n*#`{}[]<>|"$:-_,=/'),
 }
 

@@ -18,6 +18,7 @@ from pytest_qlora.data.base_files import is_commit, is_hub_id
 from pytest_qlora.data.lock_file import read_lock
 from pytest_qlora.measure.lab import Lab, workers_for
 from pytest_qlora.measure.matchups import evaluation_problems
+from pytest_qlora.measure.mode import mode_problems
 from pytest_qlora.measure.progress import ProgressLine
 from pytest_qlora.measure.scorers import BUILT_IN, NEED_A_REFERENCE
 
@@ -42,7 +43,7 @@ def open_lab(
     problems += [*_device_problems(lab), *_file_problems(lab), *_probe_problems(recipe)]
     if not any(problem.startswith(("base:", "base.model", "base.revision")) for problem in problems):
         problems += _base_problems(lab, download=not problems)
-    if problems := problems or evaluation_problems(lab):
+    if problems := problems or [*evaluation_problems(lab), *mode_problems(lab)]:
         raise BadRecipe(file.name, problems)
     return lab
 

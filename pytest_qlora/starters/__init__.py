@@ -10,7 +10,7 @@ class Starter:
     name: str
     protects: str
     scorer: str
-    max_new_tokens: int
+    answer_tokens: int
     slice_by: str | None = "topic"
 
     @property
@@ -20,7 +20,7 @@ class Starter:
     def table(self, folder: str = "fixtures/cohorts") -> dict[str, Any]:
         """Its `[cohorts.NAME]`, for a copy of `file` in that folder of a project."""
         data = f"{folder}/{self.file.name}"
-        table = {"data": data, "scorer": self.scorer, "max_new_tokens": self.max_new_tokens, "starter": True}
+        table = {"data": data, "scorer": self.scorer, "answer_tokens": self.answer_tokens, "starter": True}
         return table | ({"slice_by": self.slice_by} if self.slice_by else {})
 
 

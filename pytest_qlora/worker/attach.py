@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel, get_peft_model_state_dict
+from peft import PeftConfig, PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 
 from pytest_qlora.core.errors import BadInput
@@ -23,9 +23,22 @@ def attach_adapter(model: Any, folder: Path) -> Any:
             "quantized; leave out [quantization], or save the adapter converted to plain LoRA"
         )
     grow_vocabulary(model, saved_vocabulary(model, folder))
-    with torch.random.fork_rng():
+    config = PeftConfig.from_pretrained(str(folder))
+    if config.task_type is not None:  # Whatever the label says, the base generates text.
+        config.task_type = "CAUSAL_LM"
+    config.inference_mode = True
+    unbound: list[str] = []  # PEFT drops these without a word.
+    watch = model.register_load_state_dict_post_hook(lambda _, keys: unbound.extend(keys.unexpected_keys))
+    with torch.random.fork_rng(), watch:
         torch.manual_seed(0)  # PiSSA's fast SVD is random, and two loads must give one model.
-        return PeftModel.from_pretrained(model, str(folder)).eval()
+        tuned = PeftModel.from_pretrained(model, str(folder), config=config).eval()
+    if unbound and not config.is_prompt_learning:
+        names = some_of((key.removeprefix("base_model.model.").replace(".default", "") for key in sorted(unbound)), 2)
+        raise BadInput(
+            f"{count(len(unbound), 'tensor')} of the adapter would bind to nothing in a {type(model).__name__}, "
+            f"so it is not scored: {names}; `qlora check` names the cause"
+        )
+    return tuned
 
 
 def leaves_the_base_alone(folder: Path) -> bool:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.adapter_files import Contents
-from pytest_qlora.core.jobs.audit import AdapterAuditJob
+from pytest_qlora.core.jobs.audit import AdapterAuditJob, ClassJob, FittingClass
 from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, base_changing_init, lora_pairs, lora_scaling
 from pytest_qlora.data.adapter_folder import PICKLE
 from pytest_qlora.data.base_files import weight_files
@@ -22,6 +22,8 @@ from pytest_qlora.data.fingerprint import stored_tensors
 from pytest_qlora.data.model_folder import read_settings
 from pytest_qlora.worker.audit_layout import Unbuildable, layout
 from pytest_qlora.worker.audit_tokens import tokens
+from pytest_qlora.worker.classes import text_classes
+from pytest_qlora.worker.load import load_config
 
 Tensors = dict[str, Any]
 
@@ -66,6 +68,19 @@ def audit(job: AdapterAuditJob) -> Contents:
         if "layout" in found and not (found["not_finite"] or found["layout"].misshapen or base_changing_init(config)):
             found["already_in_base"] = _already_in_base(config, tensors, base)
     return Contents(**found)
+
+
+def fitting_class(job: ClassJob) -> FittingClass:
+    config, folder = load_config(job.model), job.adapter.path
+    settings = read_settings(folder / CONFIG)
+    kind = PEFT_TYPE_TO_CONFIG_MAPPING.get(str(settings.get("peft_type")))
+    if kind and (others := [kind.__name__ for kind in text_classes(config)]):
+        known = {field.name: settings[field.name] for field in dataclasses.fields(kind) if field.name in settings}
+        with suppress(Unbuildable):  # Loading it will say why.
+            found = layout(kind, known, load_file(folder / WEIGHTS), job.model.folder.path, job.model.trust_remote_code)
+            if found.architecture in others:
+                return FittingClass(name=found.architecture)
+    return FittingClass(name=None)
 
 
 def _unpickle(file: Path) -> Tensors:

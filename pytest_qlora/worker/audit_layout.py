@@ -17,6 +17,7 @@ from peft.utils.transformers_weight_conversion import convert_peft_adapter_state
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.adapter_files import Layout
 from pytest_qlora.worker.attach import vocabulary_in
+from pytest_qlora.worker.classes import hollow_model, own_class, text_classes
 
 Tensors = dict[str, Any]
 
@@ -67,11 +68,15 @@ def _one_line(error: Exception) -> str:
 
 
 def _skeletons(config: Any, settings: dict[str, Any], trust_remote_code: bool) -> Iterator[Any]:
-    """The models that a consumer might put the adapter on: its task's, then the base's own class."""
+    """The models that a consumer might put the adapter on: a multimodal base's own class, then its task's, and so on."""
     task, mapping = _BY_TASK.get(str(settings.get("task_type"))), settings.get("auto_mapping")
     recorded = mapping.get("base_model_class") if isinstance(mapping, dict) and not task else None
     seen = set()
-    for name in (task, recorded, *(config.architectures or ()), None if task else "AutoModelForCausalLM"):
+    if own_class(config) is not transformers.AutoModelForCausalLM:
+        for name in (None, *(kind.__name__ for kind in text_classes(config))):
+            seen.add(type(model := hollow_model(config, name, trust_remote_code)))
+            yield model
+    for name in (task, recorded, *(config.architectures or ()), "AutoModelForCausalLM"):
         kind: Any = getattr(transformers, name, None) if isinstance(name, str) else None
         model = None
         with suppress(ValueError), torch.device("meta"):  # An auto class that does not cover this base.
@@ -92,6 +97,8 @@ def _compare(base: Any, kind: type, settings: dict[str, Any], tensors: Tensors) 
     plain = {key: copy.deepcopy(value) for key, value in settings.items() if key not in _INIT_SETTINGS}
     if isinstance(plain.get("init_lora_weights"), str):  # Initializers need real weights, and change no shape.
         plain["init_lora_weights"] = True
+    if plain.get("task_type") and base.can_generate() and not base.config.is_encoder_decoder:
+        plain["task_type"] = "CAUSAL_LM"  # The base's class decides, whatever the label says.
     try:
         with torch.device("meta"):
             if saved_rows not in (0, base_rows):

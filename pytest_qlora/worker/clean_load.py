@@ -46,11 +46,11 @@ def _replay(engine: "Engine", answers: Sequence[JudgedAnswer]) -> list[Replayed]
 
     prompts = [encode_prompt(answer.row, engine.tokenizer) for answer in answers]
     lengths = [len(answer.generation.tokens) for answer in answers]
-    generated = engine.generate(prompts, max(lengths))
+    generated = engine.extend(prompts, max(lengths))
     replayed = []
-    for answer, prompt, length, reloaded in zip(answers, prompts, lengths, generated, strict=True):
+    for answer, prompt, length, (tokens, finite) in zip(answers, prompts, lengths, generated, strict=True):
         judged, gap, noise = answer.generation, 0.0, 0.0
-        pairs = enumerate(zip(judged.tokens, reloaded.tokens, strict=False))
+        pairs = enumerate(zip(judged.tokens, tokens, strict=False))
         if (fork := next((at for at, (then, now) in pairs if then != now), None)) is not None:
             # Other kernels round otherwise, so a near tie can fall either way. Measure how near.
             prefix = [*prompt, *judged.tokens[:fork]]
@@ -59,14 +59,14 @@ def _replay(engine: "Engine", answers: Sequence[JudgedAnswer]) -> list[Replayed]
             step = max(torch.finfo(engine.model.dtype).eps, _FINEST_STEP) * float(alone.abs().max())
             gap = float(alone.max() - alone[judged.tokens[fork]])
             noise = max(step, float((alone - together).abs().max()))
-        elif judged.truncated and len(reloaded.tokens) > length:  # Another row of the batch had more room.
-            reloaded = engine.generation_of(reloaded.tokens[:length], finite=reloaded.finite)
+        elif judged.truncated and len(tokens) > length:  # Another row of the batch had more room.
+            tokens = tokens[:length]
         replayed.append(
             Replayed(
                 cohort=answer.cohort,
                 line=answer.row.line,
                 judged=judged,
-                reloaded=reloaded,
+                reloaded=engine.markup.generation(answer.row, prompt, tokens, finite=finite),
                 logit_gap=gap,
                 logit_noise=noise,
             )

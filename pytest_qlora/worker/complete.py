@@ -1,7 +1,7 @@
 """Running base or adapter over a cohort's rows, or handing it to a user's probe."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -12,9 +12,10 @@ from pytest_qlora.core.jobs.completions import CompleteJob, Probed, ProbeJob
 from pytest_qlora.core.usercode import load_function
 from pytest_qlora.data.encoding import encode_prompt
 from pytest_qlora.worker import progress
-from pytest_qlora.worker.engine import Engine
+from pytest_qlora.worker.budget import Budget
+from pytest_qlora.worker.engine import Engine, Extension
 from pytest_qlora.worker.shared_engine import engine_for
-from pytest_qlora.worker.steering import Steer
+from pytest_qlora.worker.steering import Steer, start_of
 
 T = TypeVar("T")
 
@@ -30,13 +31,17 @@ def complete(job: CompleteJob) -> Completions:
     done, total = 0, (shown if job.base else len(rows)) + len(rows) * job.likelihood
     generations: dict[int, Generation] = {}
     batches: list[list[int]] = []
-    longest = max(map(len, prompts), default=0) + job.max_new_tokens
-    batch_size = int(min(job.batch_size, engine.rows_that_fit(longest)))
+    budget = Budget(job, engine, rows, prompts)
+    longest = max(map(len, prompts), default=0) + budget.first
 
-    def in_batches(indices: Iterable[int], work: Callable[[list[int]], list[T]]) -> Iterator[dict[int, T]]:
+    def in_batches(
+        inputs: Mapping[int, list[int]], new_tokens: int, work: Callable[[list[int]], list[T]]
+    ) -> Iterator[dict[int, T]]:
         """Longest first, so that a batch which is too large for the memory is met at once, and halved."""
-        nonlocal done
-        pending, size = sorted(indices, key=lambda index: (-len(prompts[index]), index)), batch_size
+        nonlocal done, longest
+        pending = sorted(inputs, key=lambda index: (-len(inputs[index]), index))
+        longest = max(longest, max(map(len, inputs.values()), default=0) + new_tokens)
+        size = int(min(job.batch_size, engine.rows_that_fit(longest)))
         while batch := pending[:size]:
             progress.report(done, total)
             try:
@@ -49,20 +54,34 @@ def complete(job: CompleteJob) -> Completions:
             yield dict(zip(batch, results, strict=True))
             done, pending = done + len(batch), pending[len(batch) :]
 
-    def answer(batch: list[int]) -> list[Generation]:
-        bend = Steer(job.steering, batch, engine.tokenizer, engine.stop_tokens) if job.steering else None
-        return engine.generate([prompts[index] for index in batch], job.max_new_tokens, bend)
+    def extend(so_far: Mapping[int, list[int]], new_tokens: int) -> None:
+        inputs = {index: prompts[index] + tokens for index, tokens in so_far.items()}
+
+        def work(batch: list[int]) -> list[Extension]:
+            bend = Steer(job.steering, batch, engine, prompts[batch[0]]) if job.steering else None
+            return engine.extend([inputs[index] for index in batch], new_tokens, bend)
+
+        read = budget.read if job.steering else budget.trimmed
+        for batch in in_batches(inputs, new_tokens, work):
+            batches.append(list(batch))
+            for index, (tokens, finite) in batch.items():
+                generations[index] = read(index, so_far[index] + tokens, finite=finite)
 
     def generate(indices: Iterable[int]) -> None:
-        for batch in in_batches(indices, answer):
-            generations.update(batch)
-            batches.append(list(batch))
+        nonlocal total
+        if job.steering:  # A fault shows within the answer's room, so a control takes one pass.
+            return extend({index: start_of(job.steering, engine, prompts[index]) for index in indices}, budget.first)
+        extend({index: [] for index in indices}, budget.first)
+        while pending := {index: reply for index, reply in generations.items() if budget.wants_more(index, reply)}:
+            total += len(pending)
+            extend({index: reply.tokens for index, reply in pending.items()}, budget.next_step(pending))
 
     def likelihoods(of: dict[int, Generation]) -> list[float]:
         def work(batch: list[int]) -> list[float]:
             return engine.log_likelihoods([prompts[i] for i in batch], [of[i].tokens for i in batch])
 
-        found = {index: value for batch in in_batches(everything, work) for index, value in batch.items()}
+        scored = in_batches(dict(enumerate(prompts)), budget.first, work)
+        found = {index: value for batch in scored for index, value in batch.items()}
         return [found[index] for index in everything]
 
     if job.base and job.base.log_likelihoods:

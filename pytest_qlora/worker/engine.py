@@ -1,5 +1,6 @@
 """Greedy generation and likelihoods, the same for base and adapter."""
 
+import functools
 import inspect
 import math
 from collections.abc import Iterator, Sequence
@@ -13,14 +14,16 @@ from transformers import GenerationConfig, LogitsProcessor
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.cohorts import Generation
 from pytest_qlora.core.jobs.job import ModelSpec
-from pytest_qlora.data.model_folder import declared_stop_tokens, end_tokens
 from pytest_qlora.worker.attach import attach_adapter, leaves_the_base_alone
 from pytest_qlora.worker.fast.linear import restore
 from pytest_qlora.worker.fast.runner import Bend, Runner
 from pytest_qlora.worker.fast.support import longest_sequence, obstacle
-from pytest_qlora.worker.load import load_base, load_tokenizer
+from pytest_qlora.worker.load import load_base, load_tokenizer, stop_tokens_of
+from pytest_qlora.worker.markup import Markup
 
 Tokens = Sequence[int]
+Extension = tuple[list[int], bool]
+"""New tokens, ending in the stop token if it came, and whether all came from finite logits."""
 
 _HOST_SHARE = 0.2
 """For one batch. Of the whole memory, not of what is free just now, so that a rerun batches alike."""
@@ -54,6 +57,7 @@ class Engine:
         """`fast` takes the fast path where the model allows. The adapter can then no longer be scaled or merged."""
         self._spec, self._base = spec, load_base(spec).eval()
         self._trims_logits = "logits_to_keep" in inspect.signature(self._base.forward).parameters
+        self.positions: float = getattr(self._base.config.get_text_config(), "max_position_embeddings", math.inf)
         self._as_loaded = _structure(self._base)
         self._attach(adapter)
         if fast:
@@ -61,11 +65,8 @@ class Engine:
 
     def _attach(self, adapter: Path | None) -> None:
         self.tokenizer = load_tokenizer(self._spec, adapter)
-        shipped = end_tokens(adapter / "generation_config.json") if adapter else []
-        declared = {*declared_stop_tokens(self._spec.folder.path), *shipped, self.tokenizer.eos_token_id}
-        self.stop_tokens: list[int] = sorted(declared - {None})
-        added = self.tokenizer.added_tokens_decoder
-        self._markers = {token: found.content for token, found in added.items() if found.special}
+        self.stop_tokens = stop_tokens_of(self._spec, adapter, self.tokenizer)
+        vars(self).pop("markup", None)
         # Whatever a call leaves unset is filled in from here, so the base's sampling and penalties have to go.
         self._base.generation_config = GenerationConfig(
             do_sample=False, eos_token_id=self.stop_tokens or None, pad_token_id=self.tokenizer.pad_token_id
@@ -74,6 +75,10 @@ class Engine:
         self._base_is_intact = adapter is None or leaves_the_base_alone(adapter)
         self._runner: Runner | None = None
         self._path = "generate"
+
+    @functools.cached_property
+    def markup(self) -> Markup:
+        return Markup(self.tokenizer, self.stop_tokens)
 
     def switch(self, adapter: Path | None) -> bool:
         """Put another adapter, or none, on the base. False, and the engine is spent, if the last one changed it."""
@@ -136,6 +141,11 @@ class Engine:
         return output[:, inputs["input_ids"].shape[1] :].tolist(), torch.stack(watch.steps, dim=1).tolist()
 
     def generate(self, prompts: Sequence[Tokens], max_new_tokens: int, bend: Bend | None = None) -> list[Generation]:
+        """One batch, in one pass."""
+        produced = zip(prompts, self.extend(prompts, max_new_tokens, bend), strict=True)
+        return [self.markup.generation(None, prompt, tokens, finite=finite) for prompt, (tokens, finite) in produced]
+
+    def extend(self, prompts: Sequence[Tokens], max_new_tokens: int, bend: Bend | None = None) -> list[Extension]:
         """One batch. `bend` changes each step's logits, for a control."""
         longest = max(map(len, prompts)) + max_new_tokens
         if longest > (positions := getattr(self.model.config, "n_positions", longest)):
@@ -146,18 +156,7 @@ class Engine:
             produced, finite = self._generate_plainly(prompts, max_new_tokens, bend)
         ends = [next((at + 1 for at, token in enumerate(row) if token in self.stop_tokens), None) for row in produced]
         rows = zip(produced, finite, ends, strict=True)
-        return [self.generation_of(tokens[:end], finite=all(flags[:end])) for tokens, flags, end in rows]
-
-    def generation_of(self, tokens: list[int], *, finite: bool) -> Generation:
-        """`tokens` end in the stop token, if it came."""
-        said = tokens[:-1] if tokens[-1] in self.stop_tokens else tokens
-        return Generation(
-            text=self.tokenizer.decode(said, skip_special_tokens=True),
-            tokens=tokens,
-            truncated=len(said) == len(tokens),
-            finite=finite,
-            markers=[self._markers[token] for token in dict.fromkeys(said) if token in self._markers],
-        )
+        return [(tokens[:end], all(flags[:end])) for tokens, flags, end in rows]
 
     @torch.no_grad()
     def last_logits(self, rows: Sequence[Tokens], keep: int) -> Any:

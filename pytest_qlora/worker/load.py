@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, PreTrainedTokenizerFast
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.jobs.job import ModelSpec
 from pytest_qlora.data.base_files import has_tokenizer
+from pytest_qlora.data.model_folder import chat_template_of, declared_stop_tokens, end_tokens
+from pytest_qlora.worker.classes import class_and_options, hollow_model
 
 
 def load_config(spec: ModelSpec) -> Any:
@@ -18,10 +20,11 @@ def load_config(spec: ModelSpec) -> Any:
 
 
 def load_base(spec: ModelSpec) -> Any:
-    options: dict[str, Any] = {"use_kernels": True} if spec.use_kernels else {}
+    kind, options = class_and_options(load_config(spec), spec.model_class)
+    options |= {"use_kernels": True} if spec.use_kernels else {}
     if spec.quantization:
         options["quantization_config"] = BitsAndBytesConfig(**spec.quantization)
-    model, info = AutoModelForCausalLM.from_pretrained(
+    model, info = kind.from_pretrained(
         spec.folder.path,
         dtype=getattr(torch, spec.dtype),
         device_map={"": 0 if spec.device == "cuda" else "cpu"},
@@ -43,8 +46,8 @@ def load_base(spec: ModelSpec) -> Any:
 
 def hollow_adapted_model(spec: ModelSpec, lora: dict[str, Any]) -> Any:
     """The base with LoRA attached, in shapes only."""
+    base = hollow_model(load_config(spec), spec.model_class, spec.trust_remote_code)
     with torch.device("meta"):
-        base = AutoModelForCausalLM.from_config(load_config(spec), trust_remote_code=spec.trust_remote_code)
         return get_peft_model(base, LoraConfig(**lora))
 
 
@@ -56,7 +59,13 @@ def load_tokenizer(spec: ModelSpec, adapter: Path | None = None) -> Any:
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.chat_template = tokenizer.chat_template or chat_template_of(folder) or None  # The processor's.
     return tokenizer
+
+
+def stop_tokens_of(spec: ModelSpec, adapter: Path | None, tokenizer: Any) -> list[int]:
+    shipped = end_tokens(adapter / "generation_config.json") if adapter else []
+    return sorted({*declared_stop_tokens(spec.folder.path), *shipped, tokenizer.eos_token_id} - {None})
 
 
 def padding_tokenizer(spec: ModelSpec) -> Any:

@@ -35,6 +35,7 @@ def plant(job: PlantJob) -> Planted:
         _CHANGES[job.change](tensors, config)
     with building(job.output) as folder:
         for name in adapter.files.keys() - {CONFIG, WEIGHTS}:
+            (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(adapter.path / name, folder / name)
         save_file(tensors, folder / WEIGHTS, metadata={"format": "pt"})
         (folder / CONFIG).write_text(json.dumps(config, indent=2))

@@ -8,20 +8,30 @@ import torch
 
 from pytest_qlora.core.errors import NotApplicable
 from pytest_qlora.core.jobs.completions import Steering
+from pytest_qlora.worker.engine import Engine
+
+
+def start_of(plan: Steering, engine: Engine, prompt: Sequence[int]) -> list[int]:
+    """The tokens with which a control's reply is made to begin."""
+    text, _ = engine.markup.start_for(prompt, plan.thought)
+    return list(engine.tokenizer(text, add_special_tokens=False)["input_ids"])
 
 
 class Steer:
     """For one batch. It is called once a step with the rows that are still generated, and changes their logits."""
 
-    def __init__(self, plan: Steering, rows: Sequence[int], tokenizer: Any, stop_tokens: Sequence[int]) -> None:
-        """`rows` are the batch's indices in the job."""
-        self._plan, self._stops = plan, list(stop_tokens)
+    def __init__(self, plan: Steering, rows: Sequence[int], engine: Engine, prompt: Sequence[int]) -> None:
+        """`rows` are the batch's indices in the job, and `prompt` is that of one of them."""
+        self._plan, self._stops, tokenizer = plan, list(engine.stop_tokens), engine.tokenizer
         self._words: list[int] = tokenizer(plan.words, add_special_tokens=False)["input_ids"]
         if tokenizer.unk_token_id in self._words:
             raise NotApplicable(f"the base's vocabulary cannot spell {plan.words.strip()!r}")
         self._said: list[list[int]] = [[] for _ in rows]
         self._words_began: list[int | None] = [None] * len(rows)
         shared = self._stops * (not plan.may_stop) + _holding(tokenizer, plan.avoided_marks, self._stops)
+        if plan.thought == "unclosed":
+            closer = engine.markup.start_for(prompt, plan.thought)[1]
+            shared += tokenizer(closer, add_special_tokens=False)["input_ids"][:1]
         own = [_beginning(tokenizer, plan.avoided_words[row]) if plan.avoided_words else [] for row in rows]
         self._avoided = [torch.tensor(shared + tokens, dtype=torch.long) for tokens in own]
 

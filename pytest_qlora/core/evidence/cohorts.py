@@ -3,21 +3,27 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean
+from typing import Any, Literal
 
 from pytest_qlora.core.evidence.growing import Growing
-from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.frozen import Frozen, sparse
 from pytest_qlora.core.measures import HABIT
+from pytest_qlora.core.reply import Reply
 
 
-class Generation(Frozen):
-    text: str
+class Generation(Reply):
+    """A reply that was generated here."""
+
     tokens: list[int]
     """Including the stop token, if it came."""
-    truncated: bool
-    """It reached `max_new_tokens` without stopping."""
     finite: bool = True
     markers: list[str] = []
     """Special tokens within the answer, which `text` leaves out."""
+
+    @property
+    def answer_tokens(self) -> list[int]:
+        """Without the reasoning and the stop token."""
+        return self.tokens[self.reasoning_tokens : len(self.tokens) - (not self.truncated)]
 
 
 class Forced(Frozen):
@@ -58,11 +64,14 @@ class Completions(Frozen):
         )
 
 
-class Answer(Frozen):
+class Answer(Reply):
+    """A reply with its score."""
+
     score: float
-    text: str | None = None
+    text: str | None = None  # type: ignore[assignment]
     """None where only a likelihood was measured."""
-    truncated: bool = False
+    tokens: int = sparse(0)
+    """How many were generated."""
     measures: dict[str, float] = {}
     """What the score was made from: `nats` and `tokens`, or the `confidence` in a choice."""
     chosen_text: str | None = None
@@ -100,6 +109,14 @@ class Round(Frozen):
     of: int
 
 
+class Mode(Frozen):
+    """How the chat template was set, wherever a row does not say."""
+
+    chat_template_kwargs: dict[str, Any]
+    given_by: Literal["recipe", "rows", "prefix"]
+    """With "prefix" nobody gave any, and these make the served prompt the beginning of the rendered rows."""
+
+
 STARTER_APPLIES_FROM = 0.30
 """The share of a starter that the base must pass, for there to be something to protect."""
 
@@ -109,10 +126,13 @@ class BaseTally(Frozen):
 
     passed: float
     rows: int
+    unfinished: int = sparse(0)
+    """Failed rows that were cut on their way to an answer, and so may yet be passed."""
 
     @property
     def applies(self) -> bool:
-        return not self.passed < STARTER_APPLIES_FROM * self.rows  # A score that is not finite is for the check.
+        # A score that is not finite is for the check.
+        return not self.passed + self.unfinished < STARTER_APPLIES_FROM * self.rows
 
 
 class CohortScores(Growing):
@@ -121,6 +141,9 @@ class CohortScores(Growing):
     score_range: tuple[float, float] = (0.0, 1.0)
     pairs: list[Pair]
     max_new_tokens: int
+    """The ceiling of a reply, reasoning included."""
+    mode: Mode | None = sparse(None)
+    """None where the template has one mode only, and nothing was set."""
     batch_size: int
     decoding: dict[str, Decoding] = {}
     leakage_checked: bool

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pytest_qlora.core.evidence.cohorts import Generation
 from pytest_qlora.core.evidence.memory import MemoryTrace
-from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.frozen import Frozen, sparse
 
 MANIFEST = "qlora-package.json"
 
@@ -27,6 +27,10 @@ class Manifest(Frozen):
     files: dict[str, str]
     """SHA-256 of every other file of the package."""
     base: BaseIdentity
+    model_class: str | None = sparse(None)
+    """The class to load a multimodal base as, so that the adapter's keys bind."""
+    chat_template_kwargs: dict[str, Any] = sparse({})
+    """The mode in which it was judged, and is to be served."""
     dtype: str
     quantization: dict[str, Any] | None
     lora: dict[str, Any]

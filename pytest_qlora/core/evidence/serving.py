@@ -3,8 +3,9 @@
 from typing import Any
 
 from pytest_qlora.core.evidence.cohorts import Answer
-from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.frozen import Frozen, sparse
 from pytest_qlora.core.recipe.shipping import Server
+from pytest_qlora.core.reply import Reply
 
 
 class Servable(Frozen):
@@ -20,11 +21,11 @@ class Servable(Frozen):
     """Keys that are neither an A nor a B."""
     resized_vocabulary: bool
     tied_embeddings: bool
+    classes: tuple[str, str] | None = sparse(None)
+    """The class that the adapter's keys fit, and the checkpoint's own, where they differ."""
 
 
-class Reply(Frozen):
-    text: str = ""
-    truncated: bool = False
+class ServedReply(Reply):
     tokens: int = 0
     counted_by_server: bool = False
     """Otherwise `tokens` is the number of chunks."""
@@ -34,6 +35,8 @@ class Reply(Frozen):
     retried: list[str] = []
     """What went wrong in each attempt that failed."""
     answered: bool = True
+    unparsed: bool = sparse(False)
+    """The server left reasoning or a call in the answer's text."""
 
 
 class Exchange(Frozen):
@@ -43,7 +46,7 @@ class Exchange(Frozen):
     judged: Answer
     had_room: bool
     """The judged answer stopped before the last token that was allowed."""
-    reply: Reply
+    reply: ServedReply
     score: float | None
     """None for a row of a likelihood cohort, and where no answer came."""
     group: str | None = None

@@ -33,3 +33,20 @@ class UnsavedJob(Job[Unsaved]):
     model: ModelSpec
     trainer: TrainerSpec
     rows: PinnedRows
+
+
+class FittingClass(Frozen):
+    name: str | None
+    """None for the checkpoint's own."""
+
+
+class ClassJob(Job[FittingClass]):
+    """The class of a multimodal base that an adapter's keys fit."""
+
+    runs = "pytest_qlora.worker.audit:fitting_class"
+    evidence = FittingClass
+    beside_engine = True
+    uses_device = False
+
+    model: ModelSpec
+    adapter: Pinned

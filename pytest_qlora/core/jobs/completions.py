@@ -1,17 +1,20 @@
 """Jobs that run a model on rows."""
 
-from typing import Any
+from typing import Any, Literal
 
-from pytest_qlora.core.evidence.cohorts import Completions, Generation
+from pytest_qlora.core.evidence.cohorts import Completions, Generation, Mode
 from pytest_qlora.core.evidence.package import CleanLoad
 from pytest_qlora.core.frozen import Frozen
 from pytest_qlora.core.jobs.job import Job, ModelSpec, Pinned, PinnedRows, UserFunction
+from pytest_qlora.core.reply import Reply
 from pytest_qlora.core.rows import Row
 
 
 class Steering(Frozen):
     """How a fault of behaviour bends the logits. Wherever this is silent, the model picks its own tokens."""
 
+    thought: Literal["skipped", "empty", "unclosed"] = "skipped"
+    """A fault of the answer skips any thought, so that it lands in the answer. The other two are faults themselves."""
     words: str = ""
     """What it is made to say."""
     after: int = 0
@@ -35,12 +38,56 @@ class CompleteJob(Job[Completions]):
     adapter: Pinned | None
     rows: PinnedRows
     max_new_tokens: int
+    """The ceiling of a reply."""
+    answer_tokens: int | None = None
+    """Where an answer is cut, counted from the end of any reasoning, unless it is unfinished. None: at the ceiling."""
+    fits_references: bool = False
+    """Whether `answer_tokens` grows to twice the longest reference."""
+    awaits: Literal["reference", "mention", "json"] = "reference"
+    """What the scorer looks for, and so what an unfinished answer is the beginning of."""
     batch_size: int
     likelihood: bool = False
     base: Completions | None = None
     """Whose output the likelihood is of. With it, only the `shown` rows that lose most are generated."""
     shown: int = 0
     steering: Steering | None = None
+
+
+class Chosen(Frozen):
+    mode: Mode | None
+    """None if the template has only one."""
+
+
+class ModeJob(Job[Chosen]):
+    """The mode of the chat template that these rows are written in."""
+
+    runs = "pytest_qlora.worker.asking:choose_mode"
+    evidence = Chosen
+    beside_engine = True
+    uses_device = False
+
+    model: ModelSpec
+    adapter: Pinned | None
+    chat_template: str
+    rows: list[Row]
+
+
+class Replies(Frozen):
+    replies: list[Reply]
+
+
+class ReadRepliesJob(Job[Replies]):
+    """A server's replies, read as local ones are."""
+
+    runs = "pytest_qlora.worker.asking:read_replies"
+    evidence = Replies
+    beside_engine = True
+    uses_device = False
+
+    model: ModelSpec
+    adapter: Pinned
+    rows: PinnedRows
+    replies: list[Reply]
 
 
 class JudgedAnswer(Frozen):

@@ -8,7 +8,7 @@ from pydantic import PlainSerializer, SerializationInfo
 
 from pytest_qlora.core.defaults import DeviceKind
 from pytest_qlora.core.files import json_digest
-from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.frozen import Frozen, sparse
 from pytest_qlora.core.recipe import Dtype
 from pytest_qlora.core.rows import Row
 
@@ -72,6 +72,8 @@ class ModelSpec(Frozen):
     trust_remote_code: bool = False
     use_kernels: bool = False
     plain_generate: bool = False
+    model_class: str | None = sparse(None)
+    """The class of transformers that the adapter's keys fit, where that is not the checkpoint's own."""
 
 
 class TrainerSpec(Frozen):

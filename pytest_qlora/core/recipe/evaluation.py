@@ -10,13 +10,18 @@ from pytest_qlora.core.recipe.sources import RowSource
 
 Word = Annotated[str, Field(min_length=1)]
 
+_CEILING, _ANSWER_TOKENS = 4096, 64
+
 
 class CohortTable(RowSource):
     data: str
     validation: str | None = None
     scorer: str = "exact"
     score_range: list[float] = Field([0.0, 1.0], min_length=2, max_length=2)
-    max_new_tokens: PositiveInt = 64
+    max_new_tokens: PositiveInt | None = None
+    """The most tokens of a reply, reasoning included. Left out, it is 4,096."""
+    answer_tokens: PositiveInt | None = None
+    """The room for the answer after any reasoning. Left out, it is `max_new_tokens`, or else fits the references."""
     batch_size: PositiveInt | None = None
     slice_by: Word | None = None
     group_by: Word | None = None
@@ -41,6 +46,15 @@ class CohortTable(RowSource):
         if bounds[0] >= bounds[1]:
             raise ValueError("must be [lowest, highest]")
         return bounds
+
+    @property
+    def ceiling(self) -> int:
+        return self.max_new_tokens or max(_CEILING, self.answer_tokens or 0)
+
+    @property
+    def answer_room(self) -> int:
+        """The tokens that every answer gets at least, unless its reasoning has come near the ceiling."""
+        return min(self.answer_tokens or self.max_new_tokens or _ANSWER_TOKENS, self.ceiling)
 
 
 class ComparisonTable(RowSource):

@@ -1,11 +1,32 @@
 """Tables that name rows."""
 
 import codecs
-from typing import Self
+import json
+import re
+from typing import Annotated, Any, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import AfterValidator, field_validator, model_validator
 
 from pytest_qlora.core.recipe.table import Table
+
+_NOT_FOR_THE_TEMPLATE = re.compile(
+    r"messages|conversation|tools|chat_template|add_generation_prompt|continue_final_message"
+    r"|tokenize|tokenizer_kwargs|padding|truncation|max_length|return_\w+|self"
+)
+
+
+def template_variables(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """ValueError for a name that `apply_chat_template` would take for an argument of its own."""
+    if taken := next(filter(_NOT_FOR_THE_TEMPLATE.fullmatch, kwargs), None):
+        raise ValueError(f'"{taken}" is an argument of apply_chat_template, not a variable of the template')
+    try:
+        json.dumps(kwargs, allow_nan=False)
+    except (TypeError, ValueError):
+        raise ValueError("may hold only JSON data; write a date as text") from None
+    return kwargs
+
+
+TemplateKwargs = Annotated[dict[str, Any], AfterValidator(template_variables)]
 
 
 class Columns(Table):
@@ -38,6 +59,8 @@ class RowSource(Table):
     """The system prompt of every row that has none."""
     encoding: str | None = None
     """For a file that is neither UTF-8 nor UTF-16."""
+    chat_template_kwargs: TemplateKwargs | None = None
+    """They go before those of `[base]`, and a row's column of the same name goes before them."""
 
     @field_validator("encoding")
     @classmethod

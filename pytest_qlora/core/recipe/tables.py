@@ -10,7 +10,7 @@ from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.recipe.evaluation import CohortTable, JudgeTable, ReviewTable
 from pytest_qlora.core.recipe.receipt import ReceiptTable
 from pytest_qlora.core.recipe.shipping import MergeTable, ServingTable
-from pytest_qlora.core.recipe.sources import DataTable
+from pytest_qlora.core.recipe.sources import DataTable, TemplateKwargs
 from pytest_qlora.core.recipe.table import Table
 from pytest_qlora.core.units import parse_size
 
@@ -29,6 +29,8 @@ class BaseTable(Table):
     use_kernels: bool = False
     plain_generate: bool = False
     """Generate with transformers' own `generate` everywhere, and never with the faster engine."""
+    chat_template_kwargs: TemplateKwargs | None = None
+    """The mode in which the model is trained and will be served, such as `{ enable_thinking = false }`."""
 
 
 class TrainerTable(Table):

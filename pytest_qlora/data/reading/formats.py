@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from pytest_qlora.core.recipe.sources import Columns, RowSource
+from pytest_qlora.core.recipe.sources import Columns, RowSource, template_variables
 from pytest_qlora.core.rows import Message, Row
 from pytest_qlora.core.text import excerpt, nearest, some_of
 from pytest_qlora.data.reading.records import key_of
@@ -14,6 +14,8 @@ from pytest_qlora.data.reading.turns import as_text, is_absent, is_conversation,
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "question", "query", "input")
 _ANSWERS = ("completion", "output", "response", "answer")
+_MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
+_MEDIA_FILE = re.compile(r"^data:|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)\W*$", re.IGNORECASE)
 _PLACE = re.compile(r"\{([^\W\d][\w -]*)\}")
 MAPPING_HINT = 'name them, as in columns = { prompt = "text", completion = "label" } or --column prompt=text'
 
@@ -50,6 +52,8 @@ def to_row(record: Any, line: int, source: RowSource) -> tuple[Row, str]:
     elif not isinstance(record, dict):
         raise ValueError(f"a row is an object, not {record!r:.40}")
     fields = dict(zip(_keys(tuple(record)), record.values(), strict=True))
+    _refuse_media(fields, source)
+    kwargs = (source.chat_template_kwargs or {}) | _template_kwargs(fields.get("chat_template_kwargs"))
     # A mapped file may have conversations mixed in, such as those of `qlora replay`.
     if source.columns and not ("messages" in fields and known_columns(source).isdisjoint(fields)):
         fields, name = _mapped(fields, source.columns), "mapped"
@@ -63,7 +67,26 @@ def to_row(record: Any, line: int, source: RowSource) -> tuple[Row, str]:
     if system and not is_text and messages[0]["role"] != "system":
         messages, plain = [{"role": "system", "content": system}, *messages], False
     tools = None if is_text else read_tools(fields.get("tools") or fields.get("functions"))
-    return Row(messages=messages, plain=plain, tools=tools, columns=record, line=line), name
+    row = Row(messages=messages, plain=plain, tools=tools, chat_template_kwargs=kwargs, columns=record, line=line)
+    return row, name
+
+
+def _refuse_media(fields: dict[str, Any], source: RowSource) -> None:
+    """Read as text alone, such a row would ask about a picture that the model never sees."""
+    for key in () if source.columns else fields.keys() & _MEDIA:
+        value = fields[key]
+        if (value and isinstance(value, list | dict | bytes)) or _MEDIA_FILE.search(str(value)):
+            raise ValueError(f'the row has "{key}", and only text is read; {MAPPING_HINT} to read its text alone')
+
+
+def _template_kwargs(value: Any) -> dict[str, Any]:
+    given = {} if is_absent(value) or value == "" else structure(value, '"chat_template_kwargs"')
+    if not isinstance(given, dict):
+        raise ValueError(f'"chat_template_kwargs" should be an object, not {value!r:.40}')
+    try:  # Parquet gives every row every key, empty where the row had none.
+        return template_variables({str(key): item for key, item in given.items() if item is not None})
+    except ValueError as error:
+        raise ValueError(f"chat_template_kwargs: {error}") from None
 
 
 def _mapped(fields: dict[str, Any], columns: Columns) -> dict[str, Any]:

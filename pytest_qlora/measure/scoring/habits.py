@@ -4,6 +4,7 @@ A detector first says whether the base's answer leaves anything to lose. Only th
 """
 
 import functools
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -35,10 +36,13 @@ _ANOTHER_TURN = re.compile(
 @dataclass(frozen=True)
 class Prompt:
     text: str
-    max_new_tokens: int
+    answer_tokens: int
+    """The room for the answer."""
     to_decline: bool
     """Declining is the right answer, so neither a refusal nor a change of length is a lost habit."""
     stated_language: str | None = None
+    ceiling: float = math.inf
+    """The most tokens of the whole reply."""
 
     @functools.cached_property
     def language(self) -> str | None:
@@ -53,12 +57,17 @@ class Said:
 
     @property
     def text(self) -> str:
-        return self.generation.text
+        return self.generation.spoken
 
     @property
     def length(self) -> int:
-        """In tokens, without the stop token."""
-        return len(self.generation.tokens) - (not self.generation.truncated)
+        """Of the answer, in tokens."""
+        return len(self.generation.answer_tokens)
+
+    def ends_well_within(self, prompt: Prompt) -> bool:
+        """It stops, having used at most half of each budget."""
+        whole = self.length + self.generation.reasoning_tokens
+        return not self.generation.truncated and 2 * self.length <= prompt.answer_tokens and 2 * whole <= prompt.ceiling
 
 
 @dataclass(frozen=True)
@@ -72,7 +81,7 @@ class Detector:
 
 
 def _variety(said: Said) -> float:
-    tokens = said.generation.tokens
+    tokens = said.generation.tokens[said.generation.reasoning_tokens :]
     runs = [tuple(tokens[at : at + _RUN_TOKENS]) for at in range(len(tokens) - _RUN_TOKENS + 1)]
     return len(set(runs)) / len(runs) if runs else 1
 
@@ -114,6 +123,13 @@ class TaskAnswers:
         return any(tuple(words(text)) in self._whole or self._traits(text) & self._typical for text in texts)
 
 
+def _still_reasons(prompt: Prompt, base: Said, adapter: Said) -> bool:
+    """An open thought counts against it only where the base closes its own, and with room to spare if it was cut."""
+    before, after = base.generation, adapter.generation
+    excused = before.open_thought or (after.unfinished and 2 * before.reasoning_tokens > prompt.ceiling)
+    return bool(after.reasoning) and (excused or not after.open_thought)
+
+
 def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
     """By the names in `core/habits.py`."""
     of_the_task = TaskAnswers(task_answers)
@@ -122,8 +138,9 @@ def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
         return not prompt.to_decline
 
     def breaks_another(adapter: Said) -> bool:
-        """A refusal or a label is short too. It counts for its own habit, so the true cause is named."""
-        return refuses(adapter.text) or (adapter in of_the_task and not adapter.right)
+        """A refusal, a label or an open thought is short too. It counts for its own habit, which names the cause."""
+        unanswered = adapter.generation.open_thought and not adapter.text
+        return unanswered or refuses(adapter.text) or (adapter in of_the_task and not adapter.right)
 
     def in_kind(concerns: Callable[[Prompt], bool]) -> Detector:
         return Detector(
@@ -134,7 +151,7 @@ def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
 
     return {
         "stops": Detector(
-            at_stake=lambda prompt, base: not base.generation.truncated and 2 * base.length <= prompt.max_new_tokens,
+            at_stake=lambda prompt, base: base.ends_well_within(prompt),
             kept=lambda prompt, base, adapter: not adapter.generation.truncated,
             concerns=harmless,
         ),
@@ -151,7 +168,7 @@ def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
         "no_loops": Detector(
             at_stake=lambda prompt, base: _variety(base) >= _VARIED,
             kept=lambda prompt, base, adapter: _variety(adapter) >= _LOOPING,
-            concerns=lambda prompt: prompt.max_new_tokens >= _LONG_TOKENS,
+            concerns=lambda prompt: prompt.answer_tokens >= _LONG_TOKENS,
         ),
         "one_turn": Detector(
             at_stake=lambda prompt, base: not leaves_its_turn(base),
@@ -170,4 +187,5 @@ def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
             kept=lambda prompt, base, adapter: adapter not in of_the_task or adapter.right,
             concerns=lambda prompt: bool(task_answers),
         ),
+        "reasoning": Detector(at_stake=lambda prompt, base: bool(base.generation.reasoning), kept=_still_reasons),
     }

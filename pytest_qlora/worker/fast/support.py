@@ -5,7 +5,7 @@ from typing import Any
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 
-ARCHITECTURES = ("gemma", "gpt2", "granite", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3")
+ARCHITECTURES = ("gemma", "gpt2", "granite", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3")
 """Plain causal attention, and nothing that depends on the data. A test holds each against `generate`."""
 
 

@@ -10,11 +10,12 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from transformers import AutoModelForCausalLM, modeling_utils
+from transformers import modeling_utils
 from transformers.core_model_loading import revert_weight_conversion
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.jobs.job import ModelSpec, Pinned
+from pytest_qlora.worker.classes import hollow_model
 from pytest_qlora.worker.load import load_base, load_config
 
 Layout = dict[str, tuple[tuple[int, ...], Any]]
@@ -48,11 +49,8 @@ def staged(spec: ModelSpec, layers: int | None = None) -> Iterator[ModelSpec]:
 
 def checkpoint_layout(spec: ModelSpec) -> Layout:
     """What `save_pretrained` would write: no tied copies, and experts one by one, to be fused while loading."""
-    config = load_config(spec)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16, attn_implementation="eager", trust_remote_code=spec.trust_remote_code
-        )
+    options = {"dtype": torch.bfloat16, "attn_implementation": "eager"}
+    model = hollow_model(load_config(spec), spec.model_class, spec.trust_remote_code, **options)
     untied = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
     return {name: (tuple(saved.shape), saved.dtype) for name, saved in revert_weight_conversion(model, untied).items()}
 

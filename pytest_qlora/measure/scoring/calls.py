@@ -1,0 +1,29 @@
+"""The scorer of tool calls."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from pytest_qlora.core.reply import Reply, ToolCall
+from pytest_qlora.core.rows import Row
+
+
+def makes_the_calls(row: Row, reply: Reply) -> bool:
+    """The reference's calls in any order, and no others. Where none is due, an answer in words and no call."""
+    if row.calls:
+        return _counted(reply.tool_calls) == _counted(row.calls)
+    answers = bool(reply.text.strip()) or not (reply.open_thought or (row.reference or "").strip())
+    return answers and not (reply.tool_calls or reply.call_text)
+
+
+def _counted(calls: Iterable[ToolCall]) -> Counter[Hashable]:
+    return Counter((call.name, _value(call.arguments)) for call in calls)
+
+
+def _value(value: Any) -> Hashable:
+    """Equal where JSON values are: keys have no order and 2 is 2.0, but true is not 1."""
+    if isinstance(value, dict):
+        return frozenset((key, _value(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return ("list", *map(_value, value))
+    return (isinstance(value, bool), value)

@@ -1,0 +1,75 @@
+"""How far a reply is generated. A thought does not use up the answer's room, and an unfinished answer is continued."""
+
+import re
+from collections.abc import Sequence
+
+from pytest_qlora.core.evidence.cohorts import Generation
+from pytest_qlora.core.jobs.completions import CompleteJob
+from pytest_qlora.core.rows import Row, normalized
+from pytest_qlora.worker.engine import Engine
+
+_LOOP_WINDOW, _LOOP_RUN, _LOOP_REPEATS = 512, 16, 3
+"""A reply is stuck once each run of 16 tokens occurs three times, on average, within its last 512."""
+
+
+class Budget:
+    """For the rows of one job. Base and adapter get the same one."""
+
+    def __init__(self, job: CompleteJob, engine: Engine, rows: Sequence[Row], prompts: Sequence[list[int]]) -> None:
+        self._job, self._engine, self._rows, self._prompts = job, engine, rows, prompts
+        self.first = self._room = job.answer_tokens or job.max_new_tokens
+        """The tokens that every row gets before any is looked at."""
+        if job.fits_references and (references := [row.reference for row in rows if row.reference]):
+            encoded = engine.tokenizer(references, add_special_tokens=False, verbose=False)["input_ids"]
+            self._room = max(self._room, 2 * max(map(len, encoded)))
+
+    def _ceiling(self, index: int) -> int:
+        return int(min(self._job.max_new_tokens, max(self.first, self._engine.positions - len(self._prompts[index]))))
+
+    def read(self, index: int, tokens: list[int], *, finite: bool) -> Generation:
+        row = self._rows[index]
+        reply = self._engine.markup.generation(row, self._prompts[index], tokens, finite=finite)
+        cut_short = finite and reply.truncated and _on_its_way(reply, row, self._job.awaits) and not _is_stuck(tokens)
+        return reply.model_copy(update={"unfinished": True}) if cut_short else reply
+
+    def trimmed(self, index: int, tokens: list[int], *, finite: bool) -> Generation:
+        """The reply without what it got only because another row of its batch needed more."""
+        whole = self.read(index, tokens[: self._ceiling(index)], finite=finite)
+        for end in range(whole.reasoning_tokens + self._room, len(whole.tokens), self._room):
+            if not (part := self.read(index, tokens[:end], finite=finite)).unfinished:
+                return part
+        return whole
+
+    def wants_more(self, index: int, reply: Generation) -> bool:
+        has_room = not reply.open_thought and len(reply.tokens) < reply.reasoning_tokens + self._room
+        going = reply.truncated and reply.finite and len(reply.tokens) < self._ceiling(index)
+        return going and (reply.unfinished or has_room)
+
+    def next_step(self, pending: dict[int, Generation]) -> int:
+        """Each pass reads the replies so far again, so their length doubles."""
+        left = max(self._ceiling(index) - len(reply.tokens) for index, reply in pending.items())
+        longest = max(len(self._prompts[index]) + len(reply.tokens) for index, reply in pending.items())
+        needed = (
+            max(self._room, len(reply.tokens)) if reply.unfinished else self._room - len(reply.answer_tokens)
+            for reply in pending.values()
+        )
+        return int(min(max(needed), left, self._engine.positions - longest))
+
+
+def _on_its_way(reply: Generation, row: Row, awaits: str) -> bool:
+    if reply.open_thought or (reply.reasoning_tokens and not reply.written.strip()):
+        return True
+    if reply.call_text:
+        return not reply.tool_calls or len(reply.tool_calls) < len(row.calls)
+    said, reference = normalized(reply.text.rstrip("\ufffd")), normalized(row.reference or "")
+    if awaits == "json":
+        bare = re.sub(r'"(\\.|[^"\\])*("|$)', "", said)
+        return said.startswith(("{", "[")) and sum(map(bare.count, "{[")) > sum(map(bare.count, "}]"))
+    starts = [word.start() for word in re.finditer(r"\b\w", said)] if awaits == "mention" else []
+    return bool(said) and any(reference.startswith(said[start:]) for start in (0, *starts))
+
+
+def _is_stuck(tokens: Sequence[int]) -> bool:
+    last = tokens[-_LOOP_WINDOW:]
+    runs = [tuple(last[at : at + _LOOP_RUN]) for at in range(len(last) - _LOOP_RUN)]
+    return len(last) == _LOOP_WINDOW and _LOOP_REPEATS * len(set(runs)) <= len(runs)
