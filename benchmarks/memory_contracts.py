@@ -22,7 +22,7 @@ import tomlkit
 from pytest_qlora.cli.sweep import parse_values
 from pytest_qlora.core.files import building
 from pytest_qlora.core.recipe import read_tables
-from pytest_qlora.data.base_files import TOKENIZER_FILES, find_base
+from pytest_qlora.data.base_files import find_base, tokenizer_files
 
 ROOT = Path(__file__).absolute().parents[1]
 CONTRACTS = "environment,preflight,memory-ledger,quantized-base,activation-shapes,paging"
@@ -37,9 +37,8 @@ def save_random_weights(config, folder):
     with building(folder) as part, torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(config), dtype=torch.bfloat16)
         model.save_pretrained(part, max_shard_size="4GB")
-        for name in TOKENIZER_FILES:
-            if (tokenizer / name).is_file():
-                shutil.copyfile(tokenizer / name, part / name)
+        for name in tokenizer_files(tokenizer):
+            shutil.copyfile(tokenizer / name, part / name)
 
 
 def recipe_for(base, contracts, settings):

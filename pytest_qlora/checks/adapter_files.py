@@ -9,13 +9,12 @@ from pytest_qlora.checks.recording import check
 from pytest_qlora.core.evidence.adapter_files import AdapterFiles, BaseReference, Contents, Layout
 from pytest_qlora.core.text import count, excerpt, some_of
 from pytest_qlora.core.verdict import Verdict, Violation
-from pytest_qlora.data.adapter_files import base_changing_init
+from pytest_qlora.data.adapter_files import OFF_THE_TEXT_PATH, base_changing_init
 
 _Found = tuple[bool, str, str]
 """Whether it is a violation and not just a warning, its code, and its message."""
 
 _QUANTIZED_TWIN = re.compile(r"(-unsloth)?[-_](bnb[-_])?[48]bit$", re.IGNORECASE)
-_OFF_THE_TEXT_PATH = re.compile(r"vision|visual|audio|multi_modal|\.experts\.\d")
 _USUAL_SCALING = (1 / 64, 64)
 _SCALE_KEYS = ("r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern")
 
@@ -68,7 +67,7 @@ def _values(found: Contents) -> Iterator[_Found]:
         yield True, "not_finite", f"NaN or Inf in {count(len(found.not_finite), 'tensor')}: {_names(found.not_finite)}"
     if found.dead:
         # Text gives no gradient to a vision tower, nor to an expert that it never reaches.
-        harmless = len(found.dead) < found.modules and all(map(_OFF_THE_TEXT_PATH.search, found.dead))
+        harmless = len(found.dead) < found.modules and all(map(_may_be_idle, found.dead))
         share = f"{len(found.dead)} of {count(found.modules, 'module')}"
         yield not harmless, "zero_update", f"the update B x A is zero in {share}, as if untrained: {_names(found.dead)}"
     if found.differs_from_pickle:
@@ -219,3 +218,7 @@ def _base(base: BaseReference) -> Iterator[_Found]:
         yield not mirrored, "base_reference", f"it was trained on {excerpt(name)}, not on {excerpt(base.declared_id)}"
     elif base.unresolved and re.search(r" is missing|HTTP 404| has no config", base.unresolved):
         yield True, "base_reference", f"{base.unresolved}; {fix}"
+
+
+def _may_be_idle(module: str) -> bool:
+    return bool(OFF_THE_TEXT_PATH.search(module) or re.search(r"\.experts\.\d", module))

@@ -107,7 +107,11 @@ def side_by_side(pairs: list[Pair], of: int, noun: str, most: int = 5) -> list[s
 def _side(who: str, answer: Answer) -> str:
     if answer.chosen_text:
         return f"  {who:<8}{answer.score:5.2f}  chose {excerpt(answer.chosen_text)}"
-    text = answer.text or ""
-    if len(text) > 2 * _END:  # A loop or a run into another turn shows at the end.
-        text = f"{text[:_END]} [...] {text[-_END:]}"
-    return f"  {who:<8}{answer.score:5.2f}  {excerpt(text, 3 * _END)}{' [truncated]' * answer.truncated}"
+    thought = f"[thinks: {excerpt(_ends(answer.reasoning, _END // 2), 2 * _END)}] " if answer.reasoning else ""
+    ending = " [truncated]" * answer.truncated + " [the thought is not closed]" * answer.open_thought
+    return f"  {who:<8}{answer.score:5.2f}  {thought}{excerpt(_ends(answer.spoken, _END), 3 * _END)}{ending}"
+
+
+def _ends(text: str, length: int) -> str:
+    """A loop or a run into another turn shows at the end."""
+    return f"{text[:length]} [...] {text[-length:]}" if len(text) > 2 * length else text

@@ -3,6 +3,7 @@
 import math
 
 from pytest_qlora.checks.cohort_figures import error_after, paired_scores, scorer_figures, side_by_side, slice_table
+from pytest_qlora.checks.cuts import had_they_finished
 from pytest_qlora.checks.habits import as_habit, not_applicable
 from pytest_qlora.checks.recording import check, refuse_negative
 from pytest_qlora.core.errors import BadInput
@@ -27,6 +28,8 @@ def improves(cohort: CohortScores, *, by_at_least: float) -> Verdict:
     if seen > _MOST_SEEN * len(cohort.pairs):
         message = f"{seen} of the {len(cohort.pairs)} rows of {cohort.name} are training rows, which prove no gain"
         verdict.violations.insert(0, Violation(code="gain.not_held_out", message=message))
+    if verdict.fails and verdict.figures:
+        verdict.details[:0] = _failed_alike(cohort)
     return verdict
 
 
@@ -100,7 +103,7 @@ def _protects_nothing(cohort: CohortScores, limit: float) -> bool:
 
 def _breached_slices(cohort: CohortScores, limit: float) -> list[Violation]:
     """Any one slice can fail the check, so the slices share the error."""
-    slices, found = cohort.slices, []
+    slices, found = had_they_finished(cohort, "adapter", against_regression=True)[0].slices, []
     for part in slices.values():
         if part.held_out and (scores := paired_scores(part)).mean < -limit:
             low, high = scores.interval(1 - error_after(cohort.round) / len(slices))
@@ -159,7 +162,12 @@ def _judge(verdict: Verdict, cohort: CohortScores, limit: float, family: str, br
     if cohort.slice_by:
         verdict.figures["slices"], table = slice_table(cohort)
         verdict.details += table
-    if high < limit:
+    if cuts := _deciding_cuts(cohort, limit, (low, high), against_regression=family == "regression"):
+        clause, more_rows_may_do = cuts
+        verdict.undecided = [cohort.name] * (cohort.has_more_rounds and more_rows_may_do)
+        message = f"{verdict.summary}; but {clause}, and that could explain it; raise or remove max_new_tokens"
+        verdict.doubt = Violation(code=f"{family}.inconclusive", message=message)
+    elif high < limit:
         verdict.violations.append(Violation(code=f"{family}.{breach}", message=verdict.summary))
     elif low < limit and cohort.has_more_rounds:
         verdict.undecided = [cohort.name]
@@ -168,6 +176,21 @@ def _judge(verdict: Verdict, cohort: CohortScores, limit: float, family: str, br
         needed = verdict.figures["rows_to_decide"] = scores.rows_to_decide(limit, 1 - error_after(cohort.round))
         more = f"about {needed:,} rows like these" if needed else f"not even {MOST_ROWS:,} rows like these"
         verdict.doubt = Violation(code=f"{family}.inconclusive", message=f"{verdict.summary}; {more} would decide it")
+
+
+def _deciding_cuts(
+    cohort: CohortScores, limit: float, interval: tuple[float, float], *, against_regression: bool
+) -> tuple[str, bool] | None:
+    """A clause on the cuts without which the verdict could be another, and whether more rows might outweigh them."""
+    low, high = interval
+    if low < limit <= high:
+        return None
+    held = low >= limit
+    other, clause = had_they_finished(cohort, "base" if held else "adapter", against_regression=against_regression)
+    if not clause:
+        return None
+    low, high = paired_scores(other).interval(1 - error_after(cohort.round))
+    return None if (low >= limit if held else high < limit) else (clause, low < limit <= high)
 
 
 def _not_finite(who: str, cohort: CohortScores, broken: list[Pair]) -> Violation:
@@ -183,12 +206,23 @@ def _warnings(cohort: CohortScores) -> list[Violation]:
         found.append(Violation(code="cohort.seen_in_training", message=message))
     lost_and_cut = [pair for pair in cohort.held_out if pair.delta < 0 and pair.adapter.truncated]
     if lost_and_cut and cohort.scorer not in BY_LOGITS and not cohort.habit:
+        early = any(0 < pair.adapter.tokens < cohort.max_new_tokens for pair in lost_and_cut)
+        budget = "answer_tokens" if early else f"max_new_tokens = {cohort.max_new_tokens}"
         message = (
-            f"{count(len(lost_and_cut), 'losing answer')} on {cohort.name} cut at max_new_tokens = "
-            f"{cohort.max_new_tokens}; truncation can look like regression"
+            f"{count(len(lost_and_cut), 'losing answer')} on {cohort.name} cut at {budget}; "
+            "truncation can look like regression"
         )
         found.append(Violation(code="cohort.truncated", message=message))
+    if clause := had_they_finished(cohort, "base", against_regression=False)[1]:
+        found.append(Violation(code="cohort.truncated", message=f"on {cohort.name}, {clause}"))
     return found
+
+
+def _failed_alike(cohort: CohortScores) -> list[str]:
+    """Rows that both sides fail are no disagreement, yet they are what shows why a task is failed."""
+    failed = [p for p in cohort.held_out if not p.delta and p.adapter.score < cohort.score_range[1]]
+    telling = sorted((p for p in failed if p.adapter.text is not None), key=lambda p: (p.adapter.score, p.line))
+    return side_by_side(telling, len(telling), "more such tie", most=3)
 
 
 def _disagreements(pairs: list[Pair]) -> list[str]:

@@ -8,6 +8,7 @@ from pytest_qlora.checks.recording import check, refuse_negative
 from pytest_qlora.core.evidence.runs import LoggedStep, RunHistory
 from pytest_qlora.core.text import count, some_of
 from pytest_qlora.core.verdict import Verdict, Violation
+from pytest_qlora.data.adapter_files import OFF_THE_TEXT_PATH
 
 _Found = Iterator[tuple[bool, str, str]]
 """Whether it is a violation, its code and its message."""
@@ -86,8 +87,10 @@ def _no_signal(run: RunHistory) -> _Found:
 
 
 def _gradients(run: RunHistory) -> _Found:
-    dead = [name for name in run.modules_without_gradient if ".experts." not in name]
-    if dead or run.lora_modules == 0:
+    unseen = [name for name in run.modules_without_gradient if OFF_THE_TEXT_PATH.search(name)]
+    dead = [name for name in run.modules_without_gradient if ".experts." not in name and name not in unseen]
+    if dead or run.lora_modules == len(unseen):
+        dead = dead or unseen
         cause = (
             "re-entrant checkpointing does this where inputs need no gradient (set use_reentrant = false, or call "
             "enable_input_require_grads), and so does a target that text never passes through"
@@ -97,7 +100,10 @@ def _gradients(run: RunHistory) -> _Found:
             "no_gradient",
             f"{len(dead)} of {run.lora_modules} LoRA modules get no gradient: {some_of(dead, 2)}; {cause}",
         )
-    if idle := len(run.modules_without_gradient) - len(dead):
+    elif unseen:
+        advice = "they cost memory and learn nothing from text; list them in lora.exclude_modules"
+        yield False, "idle_tower", f"{count(len(unseen), 'module')} for images or sound got no gradient; {advice}"
+    if idle := sum(".experts." in name for name in run.modules_without_gradient):
         yield (
             False,
             "idle_experts",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from pytest_qlora.checks.merged_folder import grave_differences, minor_differences
 from pytest_qlora.checks.recording import check, refuse_negative
 from pytest_qlora.checks.score_parity import compare_scores
 from pytest_qlora.core.evidence.merge import Merged
@@ -21,7 +22,12 @@ def merges_faithfully(merged: Merged, *, drift_at_most: float, scores_within: fl
     """
     refuse_negative(drift_at_most=drift_at_most, scores_within=scores_within)
     verdict = Verdict("the merged model could not be judged")
-    fit = merged.fit
+    fit, differences = merged.fit, merged.differences
+    if differences:
+        verdict.warnings += minor_differences(differences)
+        if not differences.loadable:
+            verdict.violations += grave_differences(differences)
+            return verdict
     if not merged.finite:
         verdict.violations.append(Violation(code="evidence.not_finite", message="the merged logits are not finite"))
     elif not (merged.positions and fit.effect_nats > _MARGIN * merged.noise_nats):
@@ -60,6 +66,8 @@ def merges_faithfully(merged: Merged, *, drift_at_most: float, scores_within: fl
 
 
 def _folder_violations(merged: Merged) -> Iterator[Violation]:
+    if merged.differences:
+        yield from grave_differences(merged.differences)
     if merged.holds_adapter_files:
         message = "the merged folder also holds the adapter's files, so transformers applies it again; remove them"
         yield Violation(code="merge.applied_twice", message=message)

@@ -74,9 +74,18 @@ def _only_plain_lora(adapter: Servable, verb: str, keeps: Callable[[str], bool])
         yield "vocabulary", "cannot resize the base's vocabulary"
 
 
+def _other_class(adapter: Servable) -> Rules:
+    """https://github.com/vllm-project/vllm/issues/34186"""
+    if adapter.classes:
+        fitting, own = adapter.classes
+        fix = "train on that class, or rename the keys to have language_model in them as that class does"
+        yield "unbound", f"loads the base as {own}, where keys that were saved from a {fitting} bind to nothing; {fix}"
+
+
 def _vllm(adapter: Servable) -> Rules:
     """vllm/lora/peft_helper.py, lora_model.py and utils.py; vllm/config/lora.py."""
     config = adapter.config
+    yield from _other_class(adapter)
     ignored = tuple(f"{end}.base_layer.weight" for end in _ENDS)
     yield from _only_plain_lora(
         adapter, "refuses", lambda key: key.endswith(ignored) or key.split(".")[0] in ("score", "classifier")

@@ -8,6 +8,7 @@ import numpy as np
 from pytest_qlora.checks.recording import check, refuse_negative
 from pytest_qlora.checks.score_parity import compare_scores
 from pytest_qlora.core.evidence.serving import Exchange, Served
+from pytest_qlora.core.reply import Reply
 from pytest_qlora.core.text import count, excerpt, some_of
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.stats.bounded import bounded_mean_interval
@@ -40,12 +41,13 @@ def serves_the_tune(served: Served, *, scores_within: float) -> Verdict:
         message = f"{verdict.summary}, which does not show that it serves the tune"
         verdict.doubt = verdict.doubt or Violation(code="serving.inconclusive", message=message)
 
-    repeated = [e for e in answered if e.had_room and e.reply.text.strip().startswith((e.judged.text or "").strip())]
-    ran_on = [e for e in repeated if e.reply.truncated or e.reply.text.strip() != (e.judged.text or "").strip()]
+    repeated = [e for e in answered if e.had_room and _said(e.reply).startswith(_said(e.judged))]
+    ran_on = [e for e in repeated if e.reply.truncated or _said(e.reply) != _said(e.judged)]
     if _surely_over(len(ran_on), len(repeated), _MOST_RUN_ON):
         message = f"{len(ran_on)} of {len(repeated)} answers run on past the judged one's end; check its stop tokens"
         verdict.violations.append(Violation(code="serving.does_not_stop", message=message))
 
+    _note_markup(verdict, answered)
     for name, score_range in served.score_ranges.items():
         scored = [(e.judged.score, e.score, e.group) for e in answered if e.cohort == name and e.score is not None]
         judged, shipped, groups = zip(*scored, strict=True) if scored else ((), (), ())
@@ -105,6 +107,22 @@ def serves_in_time(
     return verdict
 
 
+def _note_markup(verdict: Verdict, answered: list[Exchange]) -> None:
+    if raw := sum(exchange.reply.unparsed for exchange in answered):
+        message = (
+            f"the server left reasoning or tool calls in the text of {count(raw, 'answer')}. They were read here, "
+            "but its clients get the markup; start it with a reasoning parser and a tool-call parser"
+        )
+        verdict.warnings.append(Violation(code="serving.unparsed", message=message))
+    other = sum(bool(e.reply.reasoning) and not e.judged.reasoning for e in answered)
+    if _surely_over(other, len(answered), 0.5):
+        message = (
+            f"the server thinks before {other} of {count(len(answered), 'answer')} that the judged model gave at once; "
+            "it ignores chat_template_kwargs, so set that mode as its default"
+        )
+        verdict.violations.append(Violation(code="serving.other_mode", message=message))
+
+
 def _note_failures(verdict: Verdict, served: Served) -> None:
     causes = Counter(cause for exchange in served.exchanges for cause in exchange.reply.retried)
     listed = some_of(f"{times} x {cause}" for cause, times in causes.most_common())
@@ -119,33 +137,36 @@ def _surely_over(hits: int, rows: int, share: float) -> bool:
     return hits > 0 and bounded_mean_interval([1.0] * hits + [0.0] * (rows - hits), 0, 1)[0] > share
 
 
-def _opening(text: str | None) -> list[str]:
+def _said(reply: Reply) -> str:
+    return reply.spoken.strip()
+
+
+def _opening(text: str) -> list[str]:
     """The start of the first word; a script without spaces has no other end to it."""
-    return [word[:8] for word in (text or "").split()[:1]]
+    return [word[:8] for word in text.split()[:1]]
 
 
 def _tells_them_apart(exchange: Exchange) -> bool:
     """Long answers part by chance on another kernel, so only a change of score or of the first word counts."""
     base, judged = exchange.base, exchange.judged
     rescored = exchange.score is not None and base.score != judged.score
-    differ = (base.text or "").strip() != (judged.text or "").strip()
-    return differ and (rescored or _opening(base.text) != _opening(judged.text))
+    return _said(base) != _said(judged) and (rescored or _opening(_said(base)) != _opening(_said(judged)))
 
 
 def _side(exchange: Exchange) -> str:
-    served = exchange.reply.text.strip()
+    served = _said(exchange.reply)
     base, judged = (
         SequenceMatcher(None, served[:2000], text[:2000], autojunk=False).ratio() + (served == text)
         if _opening(text) == _opening(served) or (text and served.startswith(text))
         else 0.0
-        for text in ((exchange.base.text or "").strip(), (exchange.judged.text or "").strip())
+        for text in (_said(exchange.base), _said(exchange.judged))
     )
     return "neither" if base == judged else "judged" if judged > base else "base"
 
 
 def _side_by_side(exchange: Exchange) -> list[str]:
-    texts = {"base": exchange.base.text, "judged": exchange.judged.text, "served": exchange.reply.text}
+    replies = {"base": exchange.base, "judged": exchange.judged, "served": exchange.reply}
     return [
         f"{exchange.cohort}, line {exchange.line}:",
-        *(f"  {who:<8}{excerpt(text or '')}" for who, text in texts.items()),
+        *(f"  {who:<8}{excerpt(r.spoken)}{' [after thinking]' * bool(r.reasoning)}" for who, r in replies.items()),
     ]

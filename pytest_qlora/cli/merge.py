@@ -57,11 +57,13 @@ def merge(
 
 def _deliver(source: Path, output: Path) -> Path:
     from pytest_qlora.core.files import building
+    from pytest_qlora.data.base_files import tokenizer_files
 
     try:
         with building(output.absolute()) as part:
-            for file in filter(Path.is_file, source.iterdir()):
-                (_link if file.suffix == ".safetensors" else shutil.copyfile)(file, part / file.name)
+            for name in {file.name for file in source.iterdir() if file.is_file()} | set(tokenizer_files(source)):
+                (part / name).parent.mkdir(exist_ok=True)
+                (_link if name.endswith(".safetensors") else shutil.copy)(source / name, part / name)
     except OSError as error:
         raise BadInput(f"cannot write {output}: {error.strerror}; the model is in {source}") from None
     return output
@@ -72,4 +74,4 @@ def _link(source: Path, target: Path) -> None:
     try:
         os.link(source.resolve(), target)
     except OSError:
-        shutil.copyfile(source, target)
+        shutil.copy(source, target)

@@ -14,6 +14,8 @@ from pytest_qlora.core.jobs.job import Pinned
 from pytest_qlora.data.base_files import tokenizer_files
 from pytest_qlora.data.fingerprint import stored_tensors
 
+OFF_THE_TEXT_PATH = re.compile(r"vision|visual|audio|multi_modal")
+"""In the name of a module that rows of text never reach."""
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
 _SETS = ("target_modules", "exclude_modules", "modules_to_save", "target_parameters")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pytest_qlora.core.errors import BadInput
 
+NAMED_TEMPLATES = "additional_chat_templates"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -17,11 +18,11 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
-    "additional_chat_templates/*.jinja",
+    f"{NAMED_TEMPLATES}/*.jinja",
 )
 PROCESSOR_FILES = "*processor_config.json"
 CONFIG_FILES = ("config.json", "generation_config.json")
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -30,7 +31,17 @@ def has_tokenizer(folder: Path) -> bool:
 
 def tokenizer_files(folder: Path) -> list[str]:
     """Those that the folder has, by relative path."""
-    found = (file for pattern in TOKENIZER_FILES for file in sorted(folder.glob(pattern)) if file.is_file())
+    return _matching(folder, TOKENIZER_FILES)
+
+
+def side_files(folder: Path) -> list[str]:
+    """What else a server reads there: the settings for images and sound, and remote code."""
+    code = ("*.py",) * ('"auto_map"' in (folder / "config.json").read_text("utf-8"))
+    return _matching(folder, (PROCESSOR_FILES, *code))
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[str]:
+    found = (file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file())
     return [file.relative_to(folder).as_posix() for file in found]
 
 
@@ -46,12 +57,12 @@ def is_commit(revision: str | None) -> bool:
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that transformers would load, whether or not they exist."""
     single = folder / "model.safetensors"
-    if single.is_file() or not (folder / _INDEX).is_file():
+    if single.is_file() or not (folder / INDEX).is_file():
         return [single]
     try:
-        shards = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+        shards = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
     except (ValueError, KeyError, TypeError):
-        raise BadInput(f"the base's {_INDEX} is damaged") from None
+        raise BadInput(f"the base's {INDEX} is damaged") from None
     return [folder / name for name in sorted(shards)]
 
 
@@ -76,7 +87,13 @@ def _snapshot(model: str, revision: str | None, weights: bool, code: bool) -> Pa
         whole = (cached / "config.json").is_file() and has_tokenizer(cached)
         if whole and (not weights or all(file.is_file() for file in weight_files(cached))):
             return cached
-    patterns = [*CONFIG_FILES, *TOKENIZER_FILES, *["model*.safetensors", _INDEX] * weights, *["*.py"] * code]
+    patterns = [
+        *CONFIG_FILES,
+        *TOKENIZER_FILES,
+        PROCESSOR_FILES,
+        *["model*.safetensors", INDEX] * weights,
+        *["*.py"] * code,
+    ]
     return download(model, revision, patterns, what="base")
 
 

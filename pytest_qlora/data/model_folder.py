@@ -6,6 +6,8 @@ from typing import Any
 
 from pytest_qlora.core.errors import BadInput
 
+_BENDS_GREEDY = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "min_new_tokens": 0}
+
 
 def read_settings(file: Path) -> dict[str, Any]:
     """A JSON object, or an empty one where there is no file."""
@@ -36,6 +38,12 @@ def end_tokens(file: Path) -> list[int]:
     if ids is None:
         ids = (settings.get("text_config") or {}).get("eos_token_id")
     return [token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)]
+
+
+def unjudged_settings(folder: Path) -> dict[str, Any]:
+    """Those of its generation config that change even a greedy answer. Nothing is judged with them."""
+    settings = read_settings(folder / "generation_config.json")
+    return {key: settings[key] for key, idle in _BENDS_GREEDY.items() if (settings.get(key) or idle) != idle}
 
 
 def is_stored_quantized(folder: Path) -> bool:

@@ -95,7 +95,7 @@ def probe_text(tokenizer: Any, **variables: Any) -> str:
 
 
 def probe_reply(tokenizer: Any, turn: Message | None, mode: dict[str, Any], tools: Any = None) -> tuple[str, str]:
-    """The prompt for one short question, and the exchange that ends in `turn`. Both are empty if the template raises."""
+    """The prompt for one short question, and the exchange that ends in `turn`. Empty if the template raises."""
     row = Row(messages=[_PROBE[0], *filter(None, [turn])], tools=tools, chat_template_kwargs=mode)
     try:
         whole = _apply(row, written_out(row, template_source(tokenizer)), tokenizer) if turn else ""

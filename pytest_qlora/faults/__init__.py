@@ -11,9 +11,9 @@ from pytest_qlora.faults.behaviour import (
     MakesThingsUp,
     NeverClosesThought,
     NeverStops,
-    SkipsThinking,
     Refuses,
     RunsOn,
+    SkipsThinking,
     StopsEarly,
 )
 from pytest_qlora.faults.data import (
@@ -77,7 +77,6 @@ __all__ = [
     "NanLoss",
     "NeverClosesThought",
     "NeverStops",
-    "SkipsThinking",
     "NominalCapacity",
     "NonFiniteWeight",
     "OtherAdaptersSheet",
@@ -93,6 +92,7 @@ __all__ = [
     "RunsOn",
     "ScrambledAdapter",
     "ServedBase",
+    "SkipsThinking",
     "StalledOptimizer",
     "StopAfterLoad",
     "StopsEarly",

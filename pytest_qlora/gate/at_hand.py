@@ -11,6 +11,7 @@ from pytest_qlora.core.recipe import read_tables
 from pytest_qlora.core.text import some_of
 from pytest_qlora.core.verdict import Violation
 from pytest_qlora.data.adapter_files import WEIGHTS
+from pytest_qlora.data.base_files import NAMED_TEMPLATES
 from pytest_qlora.gate.receipt import Receipt
 
 BESIDE_A_VERSION = ("receipt.json", "receipt.dsse.json", "README.md", "requirements.lock")
@@ -95,7 +96,8 @@ def rehash(receipt: Receipt, places: Places) -> Rehashed:
         _compare(found, at_hand, receipt.digests("candidate/"), "candidate/", whole=True)
     if places.shipped and (receipt.package or is_version(places.shipped)):
         # Loaders act on files that are merely there, such as a chat template.
-        there = {file.name for file in places.shipped.iterdir()}
+        entries = [*places.shipped.iterdir(), *places.shipped.glob(f"{NAMED_TEMPLATES}/*")]
+        there = {path.relative_to(places.shipped).as_posix() for path in entries} - {NAMED_TEMPLATES}
         if added := sorted(there - receipt.shipped.keys() - set(BESIDE_A_VERSION)):
             message = f"the package holds what was not judged: {some_of(added)}"
             found.violations.append(Violation(code="file.added", message=message))

@@ -8,6 +8,7 @@ from pytest_qlora.core.files import json_digest
 from pytest_qlora.core.text import some_of
 from pytest_qlora.core.verdict import Violation
 from pytest_qlora.data.adapter_files import WEIGHTS
+from pytest_qlora.data.base_files import NAMED_TEMPLATES
 from pytest_qlora.gate.decision import Decision, decide
 from pytest_qlora.gate.receipt import Predicate, Receipt
 from pytest_qlora.gate.recomputing import codes, judgement_of, recompute, same_figures
@@ -155,4 +156,5 @@ def _subject_problems(receipt: Receipt) -> Iterator[str]:
 
 def _is_plain(name: str) -> bool:
     """A promotion copies files by these names, so none may lead out of its folder."""
+    name = name.removeprefix(f"{NAMED_TEMPLATES}/")
     return name not in ("", ".", "..") and not {"/", "\\", "\0"} & set(name)

@@ -28,7 +28,8 @@ def audit_candidate(lab: Lab, fault: Fault | None = None) -> AdapterFiles:
     config, problems = read_config(folder)
     if problems:
         return AdapterFiles(problems=problems)
-    digest = json_digest({name: file_digest(folder / name) for name in AUDITED if (folder / name).is_file()})
+    files = (file for pattern in AUDITED for file in folder.glob(pattern) if file.is_file())
+    digest = json_digest({file.relative_to(folder).as_posix(): file_digest(file) for file in files})
     job = AdapterAuditJob(
         label="reading the adapter's tensors",
         adapter=Pinned(path=folder, digest=digest),

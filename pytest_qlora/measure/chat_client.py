@@ -5,14 +5,15 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import httpx2
 
 from pytest_qlora.core.errors import BadInput, MeasurementFailed
-from pytest_qlora.core.evidence.serving import Reply
+from pytest_qlora.core.evidence.serving import ServedReply
 from pytest_qlora.core.recipe.shipping import ServingTable
+from pytest_qlora.core.reply import ToolCall
 from pytest_qlora.core.text import count, excerpt
 from pytest_qlora.measure.endpoint import connect, hide_key
 
@@ -28,6 +29,40 @@ class Question:
     body: dict[str, Any]
 
 
+@dataclass
+class _Deltas:
+    """A reply while it streams."""
+
+    text: str = ""
+    reasoning: str = ""
+    calls: dict[int, tuple[str, str]] = field(default_factory=dict)
+    """By index, the name and the arguments so far."""
+    chunks: int = 0
+
+    def add(self, delta: dict[str, Any]) -> bool:
+        """Whether it held anything. vLLM says `reasoning`, and llama.cpp and SGLang say `reasoning_content`."""
+        text, calls = str(delta.get("content") or ""), delta.get("tool_calls") or ()
+        reasoning = str(delta.get("reasoning_content") or delta.get("reasoning") or "")
+        self.text += text
+        self.reasoning += reasoning
+        for call in calls:
+            function = call.get("function") or {}
+            index = call.get("index", len(self.calls) - (not function.get("name")))
+            name, arguments = self.calls.get(index, ("", ""))
+            more = function.get("arguments") or ""
+            more = more if isinstance(more, str) else json.dumps(more)
+            self.calls[index] = (name or str(function.get("name") or ""), arguments + more)
+        self.chunks += (grew := bool(text or reasoning or calls))
+        return grew
+
+
+def _arguments(text: str) -> Any:
+    try:
+        return json.loads(text or "{}")
+    except ValueError:
+        return text
+
+
 class _Passing(Exception):
     """A failure that another attempt may not meet."""
 
@@ -36,7 +71,9 @@ class _Passing(Exception):
         self.wait_seconds = wait_seconds
 
 
-def ask_all(url: str, key: str | None, table: ServingTable, questions: Sequence[Question]) -> tuple[list[Reply], float]:
+def ask_all(
+    url: str, key: str | None, table: ServingTable, questions: Sequence[Question]
+) -> tuple[list[ServedReply], float]:
     """The replies, and the seconds that they took together at the table's concurrency."""
     # No connection is used twice: llama.cpp may close one after a stream, which would look like a cut reply.
     limits = httpx2.Limits(max_connections=table.concurrency, max_keepalive_connections=0)
@@ -61,7 +98,7 @@ class _Client:
         self._unanswered: list[Question] = []
         self.stop = threading.Event()
 
-    def ask(self, question: Question) -> Reply:
+    def ask(self, question: Question) -> ServedReply:
         failures: list[str] = []
         while not self.stop.is_set():
             try:
@@ -75,12 +112,12 @@ class _Client:
         self._unanswered.append(question)
         if len(self._unanswered) >= _GIVE_UP_AFTER:
             self.stop.set()
-        return Reply(answered=False, retried=failures)
+        return ServedReply(answered=False, retried=failures)
 
     def _hidden(self, text: str) -> str:
         return hide_key(text, self._key)
 
-    def _attempt(self, question: Question) -> Reply:
+    def _attempt(self, question: Question) -> ServedReply:
         started = time.perf_counter()
         try:
             with self._http.stream("POST", question.route, json=question.body) as response:
@@ -108,8 +145,8 @@ class _Client:
         hint = "; check serving.url and serving.model" * (status == 404 or response.is_redirect)
         raise BadInput(f"{self._http.base_url} refused the request with {cause}{hint}")
 
-    def _read(self, lines: Iterator[str], started: float) -> Reply:
-        pieces: list[str] = []
+    def _read(self, lines: Iterator[str], started: float) -> ServedReply:
+        said = _Deltas()
         first = last = finish = tokens = None
         for line in lines:
             now = time.perf_counter() - started
@@ -123,19 +160,21 @@ class _Client:
                     raise _Passing(f"the stream reported {excerpt(self._hidden(str(chunk['error'])), 200)}")
                 tokens = int((chunk.get("usage") or {}).get("completion_tokens") or 0) or tokens
                 choice = (chunk.get("choices") or [{}])[0]
-                piece = str((choice.get("delta") or {}).get("content") or choice.get("text") or "")
+                grew = said.add(choice.get("delta") or {"content": choice.get("text")})
             except (ValueError, AttributeError, TypeError, KeyError):
                 raise _Passing("the stream was cut in the middle of a chunk") from None
-            pieces += [piece] * bool(piece)
             finish = choice.get("finish_reason") or finish
-            if piece or choice.get("finish_reason"):
+            if grew or choice.get("finish_reason"):
                 first, last = first or now, now
         if finish in (None, "abort", "error"):
             raise _Passing("the stream was cut before the answer had finished")
-        return Reply(
-            text=self._hidden("".join(pieces)),
+        calls = [(self._hidden(name), self._hidden(arguments)) for name, arguments in said.calls.values()]
+        return ServedReply(
+            text=self._hidden(said.text),
+            reasoning=self._hidden(said.reasoning),
+            tool_calls=[ToolCall(name=name, arguments=_arguments(arguments)) for name, arguments in calls],
             truncated=finish == "length",
-            tokens=tokens or len(pieces),
+            tokens=tokens or said.chunks,
             counted_by_server=tokens is not None,
             first_token_seconds=first or 0,
             seconds=last or 0,

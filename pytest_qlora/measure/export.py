@@ -1,19 +1,30 @@
 """The merged folder that is to ship: made here, or given."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.evidence.merge import Differences
 from pytest_qlora.core.exchange import read_entry, write_entry
 from pytest_qlora.core.files import change_signature, file_digest, json_digest
 from pytest_qlora.core.frozen import Frozen
 from pytest_qlora.core.jobs.job import ModelSpec, Pinned
-from pytest_qlora.core.jobs.merge import MergeJob
+from pytest_qlora.core.jobs.merge import CompareFolderJob, MergeJob
 from pytest_qlora.core.recipe.shipping import MergeInto
 from pytest_qlora.data.adapter_files import Adapter
-from pytest_qlora.data.base_files import has_tokenizer, weight_files
+from pytest_qlora.data.base_files import (
+    PROCESSOR_FILES,
+    download,
+    has_tokenizer,
+    is_hub_id,
+    side_files,
+    tokenizer_files,
+    weight_files,
+)
 from pytest_qlora.data.fingerprint import stored_tensors
+from pytest_qlora.data.model_folder import multimodal_class
 from pytest_qlora.measure.lab import Lab
 
 
@@ -28,8 +39,13 @@ class Export:
     """SHA-256 of each file, as it is now."""
 
     def spec(self, lab: Lab) -> ModelSpec:
-        """Loaded as a server would load it: any quantization is the folder's own."""
-        return folder_spec(lab, Pinned(path=self.path, digest=json_digest(self.files)))
+        """Loaded as a server would load it: in its own class, and any quantization is the folder's own."""
+        spec = folder_spec(lab, Pinned(path=self.path, digest=json_digest(self.files)))
+        return spec.model_copy(update={"model_class": None})
+
+    def differences(self, lab: Lab) -> Differences:
+        label = "comparing the merged folder with the base"
+        return lab.workers.measure(CompareFolderJob(label=label, base=lab.model, merged=self.spec(lab)))
 
 
 def folder_spec(lab: Lab, folder: Pinned) -> ModelSpec:
@@ -40,7 +56,12 @@ def merge_job(lab: Lab, adapter: Adapter, into: MergeInto) -> MergeJob:
     # A CPU judges in float32 only because it is quicker there; the file keeps the base's own precision.
     dtype = lab.recipe.merge.dtype or (None if lab.dtype == "float32" else lab.dtype)
     label = f"merging into the {into} base"
-    return MergeJob(label=label, model=lab.model, adapter=adapter.pinned, into=into, dtype=dtype)
+    folder, base = lab.base_folder, lab.recipe.base
+    if multimodal_class(folder) and not side_files(folder) and is_hub_id(base.model, lab.recipe.root):
+        with suppress(BadInput):  # A copy that was fetched for judging text may lack them.
+            download(base.model, folder.name, ["config.json", PROCESSOR_FILES, "*chat_template*"], what="base")
+    copied = {name: file_digest(folder / name) for name in side_files(folder)}
+    return MergeJob(label=label, model=lab.model, adapter=adapter.pinned, into=into, dtype=dtype, copied=copied)
 
 
 def export(lab: Lab, adapter: Adapter, *, planted: bool) -> Export:
@@ -76,11 +97,12 @@ def _refuse_unloadable(folder: Path, name: str) -> None:
 
 
 def _digests(lab: Lab, folder: Path) -> dict[str, str]:
-    files = sorted(file for file in folder.iterdir() if file.is_file())
+    names = sorted({file.name for file in folder.iterdir() if file.is_file()} | set(tokenizer_files(folder)))
+    files = [folder / name for name in names]
     entry = lab.workers.cache / "bases" / json_digest(["export", change_signature(files)])
     known = None if lab.workers.fresh_since else read_entry(entry, _Digests)
     if known is None:
         with ThreadPoolExecutor(8) as pool:
-            known = _Digests(files=dict(zip((file.name for file in files), pool.map(file_digest, files), strict=True)))
+            known = _Digests(files=dict(zip(names, pool.map(file_digest, files), strict=True)))
         write_entry(entry, known)
     return known.files

@@ -8,10 +8,12 @@ from typing import Any
 
 from pytest_qlora.core import defaults
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.evidence.cohorts import Mode
 from pytest_qlora.core.evidence.machine import Machine
 from pytest_qlora.core.evidence.package import BaseIdentity
 from pytest_qlora.core.exchange import read_entry, write_entry
 from pytest_qlora.core.files import change_signature, file_digest, json_digest, text_digest, write_atomically
+from pytest_qlora.core.jobs.audit import ClassJob
 from pytest_qlora.core.jobs.job import ModelSpec, Pinned, PinnedRows, TrainerSpec, UserFunction
 from pytest_qlora.core.places import OUTPUT_FOLDER
 from pytest_qlora.core.recipe import CohortTable, Dtype, Recipe
@@ -19,15 +21,13 @@ from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.template import template_folder
 from pytest_qlora.core.usercode import code_digest
+from pytest_qlora.data.adapter_files import read_adapter
 from pytest_qlora.data.base_files import CONFIG_FILES, find_base, is_hub_id, tokenizer_files, weight_files
 from pytest_qlora.data.fingerprint import weights_fingerprint
-from pytest_qlora.core.evidence.cohorts import Mode
-from pytest_qlora.core.jobs.audit import ClassJob
-from pytest_qlora.data.adapter_files import read_adapter
 from pytest_qlora.data.model_folder import multimodal_class
-from pytest_qlora.measure.mode import mode_of
 from pytest_qlora.data.reader import read_rows
 from pytest_qlora.measure.environment import worker_environment
+from pytest_qlora.measure.mode import mode_of
 from pytest_qlora.measure.progress import ProgressLine
 from pytest_qlora.measure.workers import Workers, cache_folder
 

@@ -58,7 +58,9 @@ def matchups(
     unscored = [bool(table.data) or sample.table.scorer in BY_LOGITS for sample in samples]
     asked = []
     for sample, bare in zip(samples, unscored, strict=True):
-        changes: dict[str, Any] = {"max_new_tokens": table.max_new_tokens, "answer_tokens": None} if table.max_new_tokens else {}
+        changes: dict[str, Any] = (
+            {"max_new_tokens": table.max_new_tokens, "answer_tokens": None} if table.max_new_tokens else {}
+        )
         sample = replace(
             sample, table=sample.table.model_copy(update=changes | ({"scorer": STOP_RATE} if bare else {}))
         )

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from pytest_qlora.core.evidence.cohorts import Completions
-from pytest_qlora.core.evidence.merge import Fit, Merged, MergedScores
+from pytest_qlora.core.evidence.merge import Differences, Fit, Merged, MergedScores
 from pytest_qlora.core.files import json_digest
 from pytest_qlora.core.jobs.job import ModelSpec, Pinned
 from pytest_qlora.core.jobs.merge import Grid, Logits, LogitsJob, ReferenceJob
@@ -33,11 +33,14 @@ def merged_model(lab: Lab, fault: Fault | None = None) -> Merged:
     adapter = candidate(lab, fault)
     whole = {sample.name: sample for sample in applicable_samples(lab)}
     samples = [gate_sample(lab, name).through(1) for name in lab.recipe.cohorts]
+    into = None if lab.recipe.merge.path else lab.recipe.merge.into
     if isinstance(fault, LostTune):
-        folder, spec = lab.base_folder, folder_spec(lab, lab.model.folder)
+        folder, spec, differences = lab.base_folder, folder_spec(lab, lab.model.folder), None
     else:
         made = export(lab, adapter, planted=adapter is not candidate(lab))
-        folder, spec = made.path, made.spec(lab)
+        folder, spec, differences = made.path, made.spec(lab), made.differences(lab)
+        if not differences.loadable:
+            return _unloaded(folder, into, differences)
 
     bases, tuned = base_completions(lab, samples), tuned_completions(lab, samples, adapter, "the candidate")
     bench = _Bench(lab, adapter, *_script(samples, bases, tuned, lab.recipe.merge.rows))
@@ -52,7 +55,6 @@ def merged_model(lab: Lab, fault: Fault | None = None) -> Merged:
     if bench.original and (other := _fit(bench.original, found.values)).aside_nats < fit.aside_nats:
         fit, on_original = other, True
     quantized, planted_in_folder = is_stored_quantized(folder), isinstance(fault, LostTune | AppliedTwice)
-    into = None if lab.recipe.merge.path else lab.recipe.merge.into
     ended = {g.tokens[-1] for done in tuned for g in done.generations.values() if not g.truncated}
 
     def grown(merged: Merged, rows: Sequence[Sample]) -> Merged:
@@ -77,8 +79,17 @@ def merged_model(lab: Lab, fault: Fault | None = None) -> Merged:
         quantization_nats=bench.quantization_nats() if quantized or bench.original else 0,
         ways={} if planted_in_folder else bench.ways(into, found.values),
         cohorts={},
+        differences=differences,
     )
     return unscored if planted_in_folder else grown(unscored, [sample for sample in samples if sample.name in whole])
+
+
+def _unloaded(folder: Path, into: str | None, differences: Differences) -> Merged:
+    nothing = {"holds_adapter_files": False, "missing_stop_tokens": [], "finite": True, "on_original_base": False}
+    zeros = dict.fromkeys(("retokenized_rows", "positions", "noise_nats", "quantization_nats"), 0)
+    known = {"path": folder, "into": into, "quantized": is_stored_quantized(folder), "differences": differences}
+    fit = Fit(**dict.fromkeys(Fit.model_fields, 0))
+    return Merged.model_validate(known | nothing | zeros | {"fit": fit, "ways": {}, "cohorts": {}})
 
 
 def _script(

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from importlib import resources
 
 from pytest_qlora.core.recipe import CohortTable
-from pytest_qlora.core.rows import Message, Row
 from pytest_qlora.core.reply import Reply
+from pytest_qlora.core.rows import Message, Row
 from pytest_qlora.data.repeats import Questions
 from pytest_qlora.measure.cohorts import base_completions
 from pytest_qlora.measure.data import held_out_files
@@ -79,4 +79,6 @@ def _turn(row: Row, reply: Reply) -> Message:
     """With its reasoning, which is what keeps a thinking model thinking."""
     turn: Message = {"role": "assistant", "content": reply.text if row.plain else reply.text.strip()}
     calls = [{"type": "function", "function": dict(call)} for call in reply.tool_calls]
-    return turn | {key: value for key, value in (("reasoning_content", reply.reasoning), ("tool_calls", calls)) if value}
+    return turn | {
+        key: value for key, value in (("reasoning_content", reply.reasoning), ("tool_calls", calls)) if value
+    }

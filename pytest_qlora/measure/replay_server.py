@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
+from pytest_qlora.core.reply import Reply
+
 
 class StreamHandler(BaseHTTPRequestHandler):
     def body(self) -> dict[str, Any]:
@@ -17,8 +19,9 @@ class StreamHandler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "text/event-stream")
         self.end_headers()
 
-    def send_piece(self, text: str, finish_reason: str | None = None) -> None:
-        piece = {"delta": {"content": text}} if "/chat/" in self.path else {"text": text}
+    def send_piece(self, text: str, finish_reason: str | None = None, **more: Any) -> None:
+        """`more` are further fields of a chat's delta."""
+        piece = {"delta": {"content": text, **more}} if "/chat/" in self.path else {"text": text}
         self.wfile.write(f"data: {json.dumps({'choices': [piece | {'finish_reason': finish_reason}]})}\n\n".encode())
 
     def log_message(self, format: str, *args: Any) -> None:
@@ -42,15 +45,20 @@ def listening(handler: type[StreamHandler]) -> Iterator[str]:
             thread.join()
 
 
-def replaying(answer: Callable[[dict[str, Any]], tuple[str, bool]]) -> type[StreamHandler]:
-    """`answer` takes a request's body, and gives the text and whether it was cut at the token limit."""
+def replaying(answer: Callable[[dict[str, Any]], Reply]) -> type[StreamHandler]:
+    """`answer` takes a request's body."""
 
     class Replay(StreamHandler):
         def do_POST(self) -> None:
-            text, truncated = answer(self.body())
+            reply = answer(self.body())
+            calls = [
+                {"index": index, "function": {"name": call.name, "arguments": json.dumps(call.arguments)}}
+                for index, call in enumerate(reply.tool_calls)
+            ]
             self.start_stream()
-            self.send_piece(text)
-            self.send_piece("", "length" if truncated else "stop")
+            self.send_piece("", reasoning_content=reply.reasoning)
+            self.send_piece(reply.text if calls and "/chat/" in self.path else reply.written, tool_calls=calls)
+            self.send_piece("", reply.finish_reason)
             self.wfile.write(b"data: [DONE]\n\n")
 
     return Replay

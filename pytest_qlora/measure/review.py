@@ -37,7 +37,8 @@ def review_folder(lab: Lab) -> Path:
     table = _table(lab)
     prompts = [[row.messages for row in sample.rows] for sample in samples_of(lab, table, "review")]
     identity = [candidate(lab).digest, lab.base.weights_fingerprint, prompts, table.rows, table.criteria]
-    return lab.recipe.path(table.folder) / json_digest([*identity, table.max_new_tokens])[:12]
+    mode = filter(None, [lab.mode and lab.mode.chat_template_kwargs])
+    return lab.recipe.path(table.folder) / json_digest([*identity, table.max_new_tokens, *mode])[:12]
 
 
 def draw(pool: Sequence[tuple[Matchup, float | None]], rows: int, seed: str) -> list[SheetItem]:

@@ -6,16 +6,19 @@ from typing import Any
 
 from pytest_qlora.core.errors import BadInput, NotApplicable
 from pytest_qlora.core.evidence.cohorts import Completions, Generation, Pair
-from pytest_qlora.core.evidence.serving import Exchange, Reply, Servable, Served
+from pytest_qlora.core.evidence.serving import Exchange, Servable, Served, ServedReply
 from pytest_qlora.core.files import json_digest
+from pytest_qlora.core.jobs.completions import ReadRepliesJob
 from pytest_qlora.core.measures import BY_LOGITS
+from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.recipe.shipping import ServingTable
+from pytest_qlora.core.reply import Reply
 from pytest_qlora.core.rows import Message, Row
 from pytest_qlora.data.adapter_files import WEIGHTS, lora_pairs
 from pytest_qlora.data.base_files import has_tokenizer
 from pytest_qlora.data.encoding import untemplated_prompt
 from pytest_qlora.data.fingerprint import stored_tensors
-from pytest_qlora.data.model_folder import has_chat_template, read_settings
+from pytest_qlora.data.model_folder import chat_template_of, multimodal_class, read_settings
 from pytest_qlora.faults import Fault, ServedBase
 from pytest_qlora.measure.candidate import candidate, candidate_files
 from pytest_qlora.measure.chat_client import Question, ask_all
@@ -51,7 +54,13 @@ def servable(lab: Lab, fault: Fault | None = None) -> Servable:
         other_tensors=[key.removeprefix("base_model.model.") for key in others],
         resized_vocabulary="vocab_size" in base and bool(rows - {base["vocab_size"]}),
         tied_embeddings=bool(base.get("tie_word_embeddings", True)),
+        classes=_classes(lab),
     )
+
+
+def _classes(lab: Lab) -> tuple[str, str] | None:
+    own = multimodal_class(lab.base_folder)
+    return (lab.model.model_class, own) if own and lab.model.model_class else None
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,7 @@ class _Asked:
     sample: Sample
     row: Row
     pair: Pair
+    base: Generation
     judged: Generation
     question: Question
 
@@ -72,13 +82,12 @@ def served(lab: Lab, fault: Fault | None = None) -> Served:
     asked = _questions(lab, fault)
     questions = [item.question for item in asked]
     if isinstance(fault, ServedBase):
-        bases = {
-            json_digest(item.question.body): (item.pair.base.text or "", item.pair.base.truncated) for item in asked
-        }
+        bases = {json_digest(item.question.body): item.base for item in asked}
         with listening(replaying(lambda body: bases[json_digest(body)])) as url:
             replies, seconds = ask_all(url, None, table, questions)
     else:
         replies, seconds = ask_all(url := table.url, key, table, questions)
+    replies = _read_as_local_ones(lab, fault, asked, replies)
     scored = {item.sample.name: item.sample.table for item in asked if item.sample.table.scorer not in BY_LOGITS}
     return Served(
         url=url,
@@ -88,6 +97,27 @@ def served(lab: Lab, fault: Fault | None = None) -> Served:
         exchanges=[_exchange(lab, item, reply) for item, reply in zip(asked, replies, strict=True)],
         score_ranges={name: (cohort.score_range[0], cohort.score_range[1]) for name, cohort in scored.items()},
     )
+
+
+def _read_as_local_ones(
+    lab: Lab, fault: Fault | None, asked: list[_Asked], replies: list[ServedReply]
+) -> list[ServedReply]:
+    """A server that runs without parsers leaves thoughts and calls in the text."""
+    job = ReadRepliesJob(
+        label="reading the server's replies",
+        model=lab.model,
+        adapter=candidate(lab, fault).pinned,
+        rows=lab.pin([item.row for item in asked]),
+        replies=[Reply(**reply.parts()) for reply in replies],
+    )
+    return [
+        sent.model_copy(update=read.parts() | {"unparsed": _finds_more(read, sent)})
+        for sent, read in zip(replies, lab.workers.measure(job).replies, strict=True)
+    ]
+
+
+def _finds_more(read: Reply, sent: Reply) -> bool:
+    return bool((read.reasoning and not sent.reasoning) or (read.tool_calls and not sent.tool_calls))
 
 
 def _key(table: ServingTable) -> str | None:
@@ -104,17 +134,25 @@ def _questions(lab: Lab, fault: Fault | None) -> list[_Asked]:
     samples = applicable_samples(lab)
     bases, tuned = base_completions(lab, samples), tuned_completions(lab, samples, adapter, "the candidate")
     tokenizer = adapter.path if has_tokenizer(adapter.path) else lab.base_folder
-    templated, asked = has_chat_template(tokenizer), []
+    templated, asked = bool(chat_template_of(tokenizer)), []
     for sample, before, after in zip(samples, bases, tuned, strict=True):
         pairs = paired(lab, sample, before, after).pairs
         usable = [index for index in sorted(after.generations) if not pairs[index].seen_in_training]
         wanted = min(table.rows, len(usable))
+        thinking = max((reply.reasoning_tokens for reply in after.generations.values()), default=0)
         for index in (usable[step * len(usable) // wanted] for step in range(wanted)):
-            question = _question(table, sample.rows[index], sample.table.max_new_tokens, templated)
-            asked.append(_Asked(sample, sample.rows[index], pairs[index], after.generations[index], question))
+            row, judged = lab.in_mode(sample.rows[index]), after.generations[index]
+            question = _question(table, row, _max_tokens(sample.table, judged, thinking), templated)
+            asked.append(_Asked(sample, row, pairs[index], before.generations[index], judged, question))
     if not asked:
         raise BadInput("no cohort has a held-out row to send to the server")
     return asked
+
+
+def _max_tokens(cohort: CohortTable, judged: Generation, longest_thought: int) -> int:
+    """A server has one limit for thought and answer, and on its kernels a thought may run longer."""
+    needed = len(judged.tokens) + (not judged.truncated)
+    return min(cohort.ceiling, max(needed, cohort.answer_room + 2 * longest_thought))
 
 
 def _question(table: ServingTable, row: Row, max_tokens: int, templated: bool) -> Question:
@@ -125,8 +163,10 @@ def _question(table: ServingTable, row: Row, max_tokens: int, templated: bool) -
     if row.is_text or not templated:
         return Question("completions", body | {"prompt": untemplated_prompt(row)} | table.request)
     body["messages"] = [_as_openai(turn) for turn in row.context]
-    if row.tools:  # The judged answer is raw text, so the server must not parse a call out of its own.
-        body |= {"tools": row.tools, "tool_choice": "none"}
+    if row.tools:
+        body["tools"] = row.tools
+    if row.chat_template_kwargs:
+        body["chat_template_kwargs"] = row.chat_template_kwargs
     return Question("chat/completions", body | table.request)
 
 
@@ -142,10 +182,10 @@ def _as_openai(turn: Message) -> Message:
     return kept | ({"tool_calls": calls} if calls else {})
 
 
-def _exchange(lab: Lab, item: _Asked, reply: Reply) -> Exchange:
+def _exchange(lab: Lab, item: _Asked, reply: ServedReply) -> Exchange:
     cohort, value = item.sample.table, None
     if reply.answered and cohort.scorer not in BY_LOGITS:
-        generation = Generation(text=reply.text, tokens=[], truncated=reply.truncated)
+        generation = Generation(**reply.parts(), tokens=[])
         completions = Completions(generations={0: generation}, batches=[], stop_tokens=[])
         value = score(lab, cohort, [item.row], completions)[0].score
     return Exchange(
@@ -153,7 +193,7 @@ def _exchange(lab: Lab, item: _Asked, reply: Reply) -> Exchange:
         line=item.row.line,
         base=item.pair.base,
         judged=item.pair.adapter,
-        had_room=not item.judged.truncated and len(item.judged.tokens) < cohort.max_new_tokens,
+        had_room=not item.judged.truncated and len(item.judged.tokens) < item.question.body["max_tokens"],
         reply=reply,
         score=value,
         group=item.pair.group,

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from pytest_qlora.core.reply import Reply
 from pytest_qlora.core.text import count, printable, signed
 from pytest_qlora.core.units import format_size
 from pytest_qlora.gate.comparison import Comparison, flattened
@@ -37,6 +38,7 @@ def page(receipt: Receipt, promoted: Comparison | None = None) -> str:
         run=run,
         headline=views.headline(run),
         measured_on=views.measured_on(run),
+        asked_in=views.asked_in(run),
         signed=signed,
         cases=views.cases(run),
         cohorts=cohorts,
@@ -66,12 +68,19 @@ def _rows(run: Predicate) -> list[list[Any]]:
             pair["prompt"],
             pair["reference"],
             pair["seen_in_training"],
-            *([pair[side]["score"], pair[side]["text"], pair[side]["truncated"]] for side in ("base", "adapter")),
+            *(_side(pair[side]) for side in ("base", "adapter")),
         ]
         for name in names
         for pair in scored[name].data["pairs"]
         if not pair.get("cohort") or pair["adapter"]["text"] is not None  # Of a habit, only the rows that lose it.
     ]
+
+
+def _side(answer: dict[str, Any]) -> list[Any]:
+    parts = {key: answer[key] for key in ("text", "tool_calls", "call_text") if key in answer}
+    text = None if answer["text"] is None else Reply(**parts).spoken
+    thought = [answer.get("reasoning", ""), answer.get("open_thought", False)]
+    return [answer["score"], text, answer["truncated"], *thought * any(thought)]
 
 
 def _embedded(data: object) -> Markup:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pytest_qlora.core.text import count, printable, signed
 from pytest_qlora.gate.comparison import Comparison
 from pytest_qlora.gate.receipt import Receipt
-from pytest_qlora.report.views import cases, cohort_rows, headline, measured_on
+from pytest_qlora.report.views import asked_in, cases, cohort_rows, headline, measured_on
 
 _LONGEST = 500
 _MOST_ROWS = 60
@@ -55,6 +55,7 @@ def _results(receipt: Receipt, heading: str) -> list[str]:
     ]
     return [
         *_table(("Cohort", "Rows", "Base", "Adapter", "Change (95% interval)", "Limit", "Status", "Score"), cohorts),
+        *(line for sentence in asked_in(run) for line in (f"{literal(sentence)}.", "")),
         *_table(("Contract", "Status", "Controls caught", "Finding"), contracts),
         *_bullets(f"{heading} Waived", [f"{name}: {why}" for name, why in run.waived.items()]),
         *_bullets(f"{heading} Not verified", run.unverified),
@@ -75,6 +76,12 @@ def summary(receipt: Receipt, promoted: Comparison | None = None) -> str:
             ],
         )
     return "\n".join([*lines, literal(f"{measured_on(run)}, {run.finished}. Receipt {run.checksum[:12]}."), ""])
+
+
+def _loaded_as(receipt: Receipt) -> list[tuple[str, str]]:
+    loads = (evidence.data for evidence in receipt.predicate.evidence.values() if evidence.kind == "CleanLoad")
+    classes = {(data.get("manifest") or {}).get("model_class") for data in loads} - {None}
+    return [("Load it as", name) for name in classes]
 
 
 def model_card(receipt: Receipt) -> str:
@@ -99,6 +106,7 @@ def model_card(receipt: Receipt) -> str:
         ("Commit", commit or "none: it was a local folder"),
         ("Fingerprint of its weights", run.base.weights_fingerprint if run.base else ""),
         ("Judged in", run.environment.dtype if run.environment else ""),
+        *_loaded_as(receipt),
     ]
     lines = [*front, "", f"# A LoRA adapter for {literal(base)}", ""]
     lines += [literal(f"{run.decision} on {run.finished}: {headline(run)}. {measured_on(run)}."), ""]

@@ -6,7 +6,7 @@ from pytest_qlora.core.text import count, signed
 from pytest_qlora.gate.comparison import Comparison
 from pytest_qlora.gate.receipt import Predicate
 from pytest_qlora.gate.results import Result
-from pytest_qlora.report.views import measured_on
+from pytest_qlora.report.views import asked_in, measured_on
 
 _TABLES = ("leaves_reserve", "justifies_rank")
 """Checks whose details are worth showing even when they hold."""
@@ -15,6 +15,7 @@ _TABLES = ("leaves_reserve", "justifies_rank")
 def summary_lines(run: Predicate, promoted: Comparison | None, *, verbose: bool) -> Iterator[str]:
     if run.environment:
         yield measured_on(run).replace("Measured", "measured", 1)
+    yield from (line.replace("Asked", "asked", 1) for line in asked_in(run))
     contract = None
     for case in sorted({result.case for result in run.results}, key=[item.case for item in run.planned].index):
         results = sorted((r for r in run.results if r.case == case), key=lambda r: (r.control is not None, r.id))

@@ -1,5 +1,6 @@
 """A receipt arranged as every format shows it."""
 
+import json
 from dataclasses import dataclass
 
 from pytest_qlora.core.measures import what_it_measures
@@ -8,6 +9,12 @@ from pytest_qlora.gate.receipt import Predicate
 from pytest_qlora.gate.results import Planned, Result
 
 _WORST_FIRST = ("violated", "error", "inconclusive", "not run", "skipped", "held", "not_applicable")
+_DEFAULT_MODE = "in the chat template's default mode"
+_WHY_THIS_MODE = {
+    "recipe": "as the recipe says",
+    "rows": "as the rows say",
+    "prefix": "in which the served prompt begins the rendered rows; chat_template_kwargs in [base] sets another",
+}
 
 
 @dataclass(frozen=True)
@@ -115,3 +122,14 @@ def measured_on(run: Predicate) -> str:
     devices = dict.fromkeys(environment.device.name for environment in (run.environment, *run.other_environments))
     target = run.environment.target.name
     return f"Measured on {' and '.join(devices)}" + f", for {target}" * (target not in devices)
+
+
+def asked_in(run: Predicate) -> list[str]:
+    """A sentence for each mode of the chat template that rows were asked in. None where it has only one."""
+    by_mode: dict[str, list[str]] = {}
+    for name, evidence in run.cohort_evidence().items():
+        if (mode := evidence.data.get("mode")) and name in run.cohorts:
+            kwargs = json.dumps(mode["chat_template_kwargs"], ensure_ascii=False)
+            how = f"with chat_template_kwargs = {kwargs}" if mode["chat_template_kwargs"] else _DEFAULT_MODE
+            by_mode.setdefault(f"{how}, {_WHY_THIS_MODE[mode['given_by']]}", []).append(name)
+    return [f"Asked {how}" + f": {', '.join(names)}" * (len(by_mode) > 1) for how, names in by_mode.items()]

@@ -68,7 +68,7 @@ def _one_line(error: Exception) -> str:
 
 
 def _skeletons(config: Any, settings: dict[str, Any], trust_remote_code: bool) -> Iterator[Any]:
-    """The models that a consumer might put the adapter on: a multimodal base's own class, then its task's, and so on."""
+    """The models that a consumer might put the adapter on: a multimodal base's own class first, then its task's."""
     task, mapping = _BY_TASK.get(str(settings.get("task_type"))), settings.get("auto_mapping")
     recorded = mapping.get("base_model_class") if isinstance(mapping, dict) and not task else None
     seen = set()

@@ -14,6 +14,7 @@ from transformers import TrainerCallback
 
 from pytest_qlora.core.evidence.runs import Change, LoggedStep, RunHistory
 from pytest_qlora.core.jobs.training import HealthJob
+from pytest_qlora.data.adapter_files import OFF_THE_TEXT_PATH
 from pytest_qlora.worker import progress
 from pytest_qlora.worker.fresh import fresh_trainer, insist_on_rows
 
@@ -139,7 +140,9 @@ def _plant(fault: str | None, trainer: Any, modules: dict[str, list[Any]]) -> No
             lambda _, __, output: output * float("nan") if trainer.state.global_step else output
         )
     elif fault == "dead module" and modules:
-        for parameter in modules[min(modules, key=lambda name: ".experts." in name)]:
+        for parameter in modules[
+            min(modules, key=lambda name: bool(".experts." in name or OFF_THE_TEXT_PATH.search(name)))
+        ]:
             if parameter.requires_grad:
                 parameter.register_hook(torch.zeros_like)
     elif fault == "unscaled loss":

@@ -109,7 +109,7 @@ class Markup:
         raw, special = decode(said), [self._special[token] for token in dict.fromkeys(said) if token in self._special]
         reply, begins = self._read(row, self._end_of(prompt), raw, decode(tokens[len(said) :]), said == tokens)
         before = bisect.bisect_left(range(len(said)), begins, key=lambda n: len(decode(said[:n]))) if begins else 0
-        parts = reply.parts() | {"reasoning_tokens": before}
+        parts: dict[str, Any] = reply.parts() | {"reasoning_tokens": before}
         for marker in special:
             parts |= {key: parts[key].replace(marker, "") for key in ("text", "reasoning", "call_text")}
         return Generation(**parts, tokens=tokens, finite=finite, markers=[m for m in special if m in reply.text])

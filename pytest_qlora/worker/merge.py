@@ -1,8 +1,5 @@
 """Merging an adapter into its base, in place: the host never holds the model twice."""
 
-import json
-import shutil
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,46 +9,63 @@ from transformers.pytorch_utils import Conv1D
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import building
 from pytest_qlora.core.jobs.merge import MergeJob, Saved
-from pytest_qlora.data.base_files import TOKENIZER_FILES, has_tokenizer, weight_files
-from pytest_qlora.data.model_folder import declared_stop_tokens
+from pytest_qlora.data.base_files import weight_files
 from pytest_qlora.worker import progress
 from pytest_qlora.worker.attach import attach_adapter
-from pytest_qlora.worker.load import load_base, load_config, load_tokenizer
+from pytest_qlora.worker.classes import hollow_model
+from pytest_qlora.worker.load import load_base, load_config
+from pytest_qlora.worker.merged_folder import MergedFolder
 
-_SHARD_BYTES = 2 * 10**9
 _FLOATS = ("bfloat16", "float16", "float32")
 
 
 def merge(job: MergeJob) -> Saved:
-    config = load_config(job.model)
+    config, spec = load_config(job.model), job.model.model_copy(update={"model_class": None})
     stored = str(getattr(config, "dtype", None)).removeprefix("torch.")
     dtype = job.dtype or (stored if stored in _FLOATS else job.model.dtype)
     prequantized = getattr(config, "quantization_config", None) is not None
     if job.into == "quantized":
         if not (job.model.quantization or prequantized):
             raise BadInput('merge.into = "quantized" needs a [quantization] table')
-        base = load_base(job.model)
+        base = load_base(spec)
     elif job.into == "original" and prequantized:
         raise BadInput('the base is stored quantized, so its original weights are not there; use into = "dequantized"')
     elif job.into == "dequantized" and (job.model.quantization or prequantized):
-        base = _dequantized(load_base(job.model), getattr(torch, dtype))
+        base = _dequantized(load_base(spec), getattr(torch, dtype))
     else:
-        base = load_base(job.model.model_copy(update={"quantization": None, "device": "cpu", "dtype": dtype}))
+        base = load_base(spec.model_copy(update={"quantization": None, "device": "cpu", "dtype": dtype}))
 
-    tuned = attach_adapter(base, job.adapter.path)
-    _untie_if_adapted(base)
+    output = MergedFolder(job, base, stored, dtype)
+    adapted = _language_part(base, job) if job.model.model_class else base
+    tuned = attach_adapter(adapted, job.adapter.path)
+    if _untie_if_adapted(adapted):
+        base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
     progress.report(1, 3)
     try:
         with torch.no_grad():
-            merged = tuned.merge_and_unload()
+            tuned.merge_and_unload()
     except (NotImplementedError, AttributeError, ValueError, RuntimeError) as error:
         raise BadInput(f"PEFT cannot merge this adapter: {error}") from error
+    if adapted is not base:
+        base.set_output_embeddings(adapted.get_output_embeddings())
     progress.report(2, 3)
     if job.into != "quantized":
-        merged.to(getattr(torch, dtype))  # Saved modules and DoRA leave float32 behind.
+        base.to(getattr(torch, dtype))  # Saved modules and DoRA leave float32 behind.
     with building(job.output) as folder:
-        _save(merged, job, folder)
+        output.write(folder)
         return Saved(size_bytes=sum(file.stat().st_size for file in weight_files(folder)))
+
+
+def _language_part(base: Any, job: MergeJob) -> Any:
+    """A model of the class that the adapter's keys fit, made of the whole model's own modules."""
+    part = hollow_model(load_config(job.model), job.model.model_class, job.model.trust_remote_code)
+    part.config = base.config.get_text_config()
+    setattr(part, part.base_model_prefix, base.get_decoder())
+    part.set_output_embeddings(base.get_output_embeddings())
+    for name in ("is_loaded_in_4bit", "is_loaded_in_8bit", "hf_quantizer"):  # PEFT chooses its layers by these.
+        if hasattr(base, name):
+            setattr(part, name, getattr(base, name))
+    return part
 
 
 def _dequantized(model: Any, dtype: Any) -> Any:
@@ -83,35 +97,18 @@ def _dequantized(model: Any, dtype: Any) -> Any:
     return model.to("cpu", dtype)
 
 
-def _untie_if_adapted(model: Any) -> None:
+def _untie_if_adapted(model: Any) -> bool:
     """An update merged into one of two tied matrices would land in the other too.
 
     https://github.com/huggingface/peft/issues/2777
     """
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
     if ends[1] is None or not any(list(end.children()) for end in ends):
-        return
-    shared = {parameter.data_ptr() for parameter in ends[0].parameters()}
+        return False
+    shared, untied = {parameter.data_ptr() for parameter in ends[0].parameters()}, False
     for name, module in ends[1].named_modules():
         weight = dict(module.named_parameters(recurse=False)).get("weight")
         if weight is not None and "lora_" not in name and weight.data_ptr() in shared:
             module.weight = torch.nn.Parameter(weight.detach().clone(), requires_grad=False)
-            model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-
-
-def _save(model: Any, job: MergeJob, folder: Path) -> None:
-    adapter, base = job.adapter.path, job.model.folder.path
-    generation = model.generation_config.to_diff_dict()
-    # transformers refuses to save a generation config that it would load, such as a temperature without sampling.
-    model.generation_config = type(model.generation_config)()
-    model.save_pretrained(folder, max_shard_size=_SHARD_BYTES)
-    stops = {*declared_stop_tokens(base), *declared_stop_tokens(adapter)}
-    source = adapter if has_tokenizer(adapter) else base
-    if has_tokenizer(source):
-        stops |= {load_tokenizer(job.model, adapter).eos_token_id} - {None}
-    for name in TOKENIZER_FILES:
-        if (source / name).is_file():
-            shutil.copyfile(source / name, folder / name)
-    generation.pop("_from_model_config", None)  # With it, transformers would prefer config.json's stop token.
-    generation["eos_token_id"] = sorted(stops) or None
-    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
+            untied = True
+    return untied

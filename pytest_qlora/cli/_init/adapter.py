@@ -15,6 +15,8 @@ from pytest_qlora.data.adapter_folder import find_adapter, read_config
 from pytest_qlora.data.model_folder import read_settings
 
 _GIVE_THE_BASE = "give its Hub id or folder with --base"
+_WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+"""Such an adapter brings a head of its own. Any other label is harmless, since the base's class decides."""
 
 
 def set_adapter(draft: Draft, given: Path) -> Path:
@@ -23,9 +25,11 @@ def set_adapter(draft: Draft, given: Path) -> Path:
     config, problems = read_config(folder)
     if problems:
         raise BadInput(f"{given}: {problems[0].message}")
-    if (task := config.get("task_type")) not in (None, "CAUSAL_LM"):
+    if (task := config.get("task_type")) in _WITH_A_HEAD and config.get("modules_to_save"):
         raise BadInput(f"{given} has task_type {excerpt(str(task))}; only causal language models can be judged")
     read_adapter(folder)
+    if mode := read_settings(folder / MANIFEST).get("chat_template_kwargs"):
+        draft.tables["base"] = {"chat_template_kwargs": mode}
     draft.tables["adapter"] = {"path": seen_from(draft.folder, folder)}
     return folder
 

@@ -44,7 +44,9 @@ def set_base(draft: Draft, name: str, revision: str | None, near: Sequence[Path]
     places = (start / Path(name).expanduser() for start in near)
     if folder := next((place for place in places if (place / "config.json").is_file()), None):
         base["model"] = seen_from(draft.folder, folder)
-        if read_settings(folder / "config.json").get("quantization_config"):
+        config = read_settings(folder / "config.json")
+        _refuse_unless_causal(name, config)
+        if config.get("quantization_config"):
             draft.tables["quantization"] = None
             draft.notes.append("The base's folder is stored quantized, so the recipe has no [quantization].")
         return
@@ -52,6 +54,7 @@ def set_base(draft: Draft, name: str, revision: str | None, near: Sequence[Path]
         raise NoSuchBase(f"the base {excerpt(name)} is no model folder on this machine")
 
     commit, config, trouble = _look_up(name, revision)
+    _refuse_unless_causal(name, config)
     if original := _original_of(name, config):
         _quantize_like(draft, name, config)
         draft.notes.append(f"{name} is a pre-quantized twin, so the base is its original, {original}.")
@@ -66,6 +69,14 @@ def set_base(draft: Draft, name: str, revision: str | None, near: Sequence[Path]
         draft.notes.append(
             f"{name} is pinned to {commit[:12]}, which is its {revision or 'main'} today. "
             "If the training used an older commit, put that in [base] revision."
+        )
+
+
+def _refuse_unless_causal(name: str, config: dict[str, Any]) -> None:
+    kind = str((config.get("architectures") or [""])[0])
+    if config.get("is_encoder_decoder") or re.search(r"For(MaskedLM|\w+Classification|QuestionAnswering)$", kind):
+        raise BadInput(
+            f"the base {excerpt(name)} is a {kind or 'encoder-decoder'}; only causal language models can be judged"
         )
 
 

@@ -15,7 +15,7 @@ from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import count, nearest
 from pytest_qlora.core.usercode import locate
 from pytest_qlora.data.reader import read_rows
-from pytest_qlora.measure.scorers import BUILT_IN, NEED_A_REFERENCE
+from pytest_qlora.measure.scorers import BUILT_IN, NEED_A_REFERENCE, TOOL_CALLS
 from pytest_qlora.starters import starters
 
 TASK = "task"
@@ -26,6 +26,8 @@ ADD_THE_TASK = (
 _FOLDER = "fixtures/cohorts"
 _LABEL_WORDS = 5
 """Up to this length an answer can be expected word for word."""
+_CALLING_SHARE = 0.10
+"""With fewer rows that call a tool, the task is mostly words, which the scorer of calls does not compare."""
 
 
 def set_task(draft: Draft, file: str | None, scorer: str | None, source: RowSource) -> None:
@@ -38,11 +40,11 @@ def set_task(draft: Draft, file: str | None, scorer: str | None, source: RowSour
     if len(references) < len(rows) and (scorer is None or scorer in NEED_A_REFERENCE):
         line = next(row.line for row in rows if not (row.reference or "").strip())
         raise BadInput(f"{file}, line {line}: no answer to compare with; add one, or choose a --scorer that needs none")
-    if scorer is None:
+    if scorer is None and sum(bool(row.calls) for row in rows) >= _CALLING_SHARE * len(rows):
+        scorer = TOOL_CALLS
+    elif scorer is None:
         scorer = "exact" if statistics.median(len(text.split()) for text in references) <= _LABEL_WORDS else "rouge_l"
     table["scorer"] = _scorer(draft, scorer)
-    if references:  # A token is seldom under two bytes long, and the answer needs room to stop.
-        table["max_new_tokens"] = min(512, max(len(text.encode()) for text in references) // 2 + 4)
     cohorts[TASK] = table
     draft.notes.append(f'The task has {count(len(rows), "row")}, scored by "{table["scorer"]}".')
 

@@ -1,13 +1,13 @@
 """How a merged model compares with the adapter that was judged."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import PlainSerializer
 
 from pytest_qlora.core.evidence.cohorts import CohortScores
 from pytest_qlora.core.evidence.growing import Growing
-from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.frozen import Frozen, sparse
 
 
 class MergedScores(CohortScores):
@@ -30,6 +30,33 @@ class Fit(Frozen):
     """How far it lies from the line."""
     from_doubled_nats: float
     """From this model to the base with the adapter at twice its scale."""
+
+
+class Differences(Frozen):
+    """Between a merged folder and its base, other than in the values of weights."""
+
+    settings: dict[str, tuple[Any, Any]]
+    """By key of the config, the base's value and its own."""
+    moved_keys: list[str]
+    """Keys that the base's config has and its own has under another name."""
+    stale_quantization: bool
+    """Its config names a quantization, and no tensor is quantized."""
+    missing_parameters: list[str]
+    missing_extras: list[str]
+    """Modules of the base that transformers does not load, and a server may."""
+    resized: list[str]
+    unmerged: list[str]
+    """Tensors that still have PEFT's names."""
+    other_weights: list[str]
+    missing_files: list[str]
+    unjudged_settings: dict[str, Any]
+    """Of its generation config."""
+    dropped_settings: list[str]
+    """The same of the base's generation config, where its own lacks them."""
+
+    @property
+    def loadable(self) -> bool:
+        return not (self.stale_quantization or self.missing_parameters or self.resized or self.unmerged)
 
 
 class Merged(Growing):
@@ -56,3 +83,5 @@ class Merged(Growing):
     """The distance in nats from the judged model, by way of merging."""
     cohorts: dict[str, MergedScores]
     """Empty under the controls that are planted in the folder, which are judged on logits alone."""
+    differences: Differences | None = sparse(None)
+    """Where they keep the folder from loading, nothing above was measured."""

@@ -1,5 +1,6 @@
 """Jobs that merge an adapter, and that compare logits before and after."""
 
+from pytest_qlora.core.evidence.merge import Differences
 from pytest_qlora.core.frozen import Frozen
 from pytest_qlora.core.jobs.job import FolderJob, Job, ModelSpec, Pinned, PinnedRows
 from pytest_qlora.core.recipe import Dtype
@@ -22,6 +23,18 @@ class MergeJob(FolderJob[Saved]):
     into: MergeInto
     dtype: Dtype | None
     """None keeps the dtype that the base is stored in."""
+    copied: dict[str, str] = {}
+    """The digests of the base's other files that go along, which `model` leaves out."""
+
+
+class CompareFolderJob(Job[Differences]):
+    runs = "pytest_qlora.worker.merged_audit:compare_folder"
+    evidence = Differences
+    beside_engine = True
+    uses_device = False
+
+    base: ModelSpec
+    merged: ModelSpec
 
 
 class Script(Frozen):

@@ -2,7 +2,7 @@
 "use strict";
 const byId = (id) => document.getElementById(id);
 const rows = JSON.parse(byId("data").textContent).map(([cohort, line, prompt, reference, seen, ...answers]) => {
-  const [base, adapter] = answers.map(([score, text, cut]) => ({ score: Number(score), text, cut }));
+  const [base, adapter] = answers.map(([score, text, cut, thought, open]) => ({ score: Number(score), text, cut, thought, open }));
   const delta = adapter.score - base.score;
   const words = [prompt, reference, base.text, adapter.text].join("\n").toLowerCase();
   // A score that is not finite counts as the worst loss.
@@ -30,12 +30,18 @@ function draw(row) {
   add(asked, "div", "text", row.prompt);
   if (row.reference) add(asked, "div", "text quiet", `Reference: ${row.reference}`);
   for (const who of ["base", "adapter"]) {
-    const { score, text, cut } = row[who];
+    const { score, text, cut, thought, open } = row[who];
     const side = add(box, "div", "side");
     const head = add(side, "small", "", `${who} `);
     const tone = who === "base" || !row.delta ? "" : row.delta > 0 ? "held" : "violated";
     add(head, "b", tone, Number.isInteger(score) ? score : score.toFixed(3));
     if (cut) head.append(", truncated");
+    if (open) head.append(", the thought is not closed");
+    if (thought) {
+      const fold = add(side, "details", "");
+      add(fold, "summary", "quiet", "Reasoning");
+      add(fold, "div", "text quiet", thought);
+    }
     add(side, "div", text === null ? "text quiet" : "text", text ?? "Scored without generating an answer.");
   }
 }

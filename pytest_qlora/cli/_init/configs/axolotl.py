@@ -38,6 +38,8 @@ def translate(config: Config) -> tuple[str | None, str | None]:
     _lora(config)
     _training(config)
     _data(config)
+    if mode := config.take("chat_template_kwargs", dict):
+        config.put("base", chat_template_kwargs=mode)
     carried = config.take("attn_implementation", str)
     shared.carry_attention(config, "attn_implementation", carried)
     for key, implementation in _ATTENTION.items():

@@ -33,6 +33,8 @@ def translate(config: Config) -> tuple[str | None, str | None]:
     _lora(config)
     _training(config, stage)
     _data(config)
+    if (thinking := config.take("enable_thinking", bool)) is not None:
+        config.put("base", chat_template_kwargs={"enable_thinking": thinking})
     attention = config.take("flash_attn", bool if isinstance(config.peek("flash_attn"), bool) else str)
     shared.carry_attention(config, "flash_attn", _ATTENTION.get(attention, attention))
     return config.take("model_name_or_path", str), config.take("model_revision", str)

@@ -1,0 +1,159 @@
+"""Writing a merged model so that it differs from its base in the adapted weights alone."""
+
+import json
+import shutil
+import stat
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import save_torch_state_dict
+from safetensors import safe_open
+from transformers.core_model_loading import revert_weight_conversion
+
+from pytest_qlora.core.jobs.merge import MergeJob
+from pytest_qlora.data.base_files import has_tokenizer, side_files, tokenizer_files, weight_files
+from pytest_qlora.data.fingerprint import StoredTensor
+from pytest_qlora.data.model_folder import (
+    chat_template_of,
+    declared_stop_tokens,
+    is_stored_quantized,
+    read_settings,
+    unjudged_settings,
+)
+from pytest_qlora.worker.load import load_tokenizer
+from pytest_qlora.worker.stored import beside_the_language_model, stored_for
+
+_SHARD_BYTES = 2 * 10**9
+_CODES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+
+
+class MergedFolder:
+    """Made before the adapter goes on the model, so that it can tell afterwards what has changed."""
+
+    def __init__(self, job: MergeJob, model: Any, stored_dtype: str, dtype: str) -> None:
+        self._job, self._model, self._base = job, model, job.model.folder.path
+        self._stored_dtype, self._dtype = stored_dtype, dtype
+        self._stored, self._config = stored_for(model, self._base), model.config.to_dict()
+        self._prequantized = is_stored_quantized(self._base)
+        # Loading has rounded these, by quantizing or by casting. Unless the adapter changes them, the base's are kept.
+        rounded = beside_the_language_model(model) if job.into != "quantized" else set()
+        rounded |= {name for name, parts in self._stored.parameters.items() if self._has_own_dtype(parts[0])}
+        state = model.state_dict()
+        self._checksums = {name: _checksum(state[name]) for name in rounded if not self._prequantized}
+
+    def _has_own_dtype(self, tensor: StoredTensor) -> bool:
+        return self._stored_dtype in _CODES and tensor.dtype != _CODES[self._stored_dtype] and len(tensor.shape) < 2
+
+    def write(self, folder: Path) -> None:
+        save_torch_state_dict(self._tensors(), folder, max_shard_size=_SHARD_BYTES, metadata={"format": "pt"})
+        for name, source in self._copied_files().items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source, folder / name)
+        for name, settings in (("config.json", self._edited_config()), ("generation_config.json", self._generation())):
+            if settings == read_settings(self._base / name) and settings:
+                shutil.copyfile(self._base / name, folder / name)
+            else:
+                (folder / name).write_text(json.dumps(settings, indent=2) + "\n")
+        for file in filter(Path.is_file, folder.rglob("*")):
+            file.chmod(self._mode_of(file.relative_to(folder)))
+
+    def _mode_of(self, name: Path) -> int:
+        """safetensors makes every file private by accident, and then a server under another user cannot read it."""
+        like = weight_files(self._base)[0] if name.suffix == ".safetensors" else self._base / name
+        modes = [stat.S_IMODE(file.stat().st_mode) for file in (like, self._base / "config.json") if file.is_file()]
+        return modes[-1] if modes[0] == 0o600 else modes[0]
+
+    def _tensors(self) -> dict[str, Any]:
+        model, stored = self._model, self._stored
+        state = _without_new_ties(model.state_dict(), set(stored.parameters))
+        same = [name for name, before in self._checksums.items() if name in state and _checksum(state[name]) == before]
+        kept = [tensor for name in same for tensor in stored.parameters.get(name, ())] + stored.extra
+        if not self._prequantized:
+            kept += [tensor for tensors in stored.attached.values() for tensor in tensors]
+        changed = {name: value for name, value in state.items() if name not in same or name not in stored.parameters}
+        names, prefix = {t.name for parts in stored.parameters.values() for t in parts}, f"{model.base_model_prefix}."
+        written = {
+            name.removeprefix(prefix) if name not in names and name.removeprefix(prefix) in names else name: value
+            for name, value in revert_weight_conversion(model, changed).items()
+        }
+        return dict(map(self._read, kept)) | written
+
+    def _read(self, tensor: StoredTensor) -> tuple[str, Any]:
+        with safe_open(tensor.file, "pt") as file:
+            value = file.get_tensor(tensor.name)
+        usual = tensor.dtype == _CODES.get(self._stored_dtype)
+        return tensor.name, value.to(getattr(torch, self._dtype)) if usual else value
+
+    def _edited_config(self) -> dict[str, Any]:
+        """The base's own file. transformers would rewrite it with keys that older loaders do not read."""
+        config, now = read_settings(self._base / "config.json"), self._model.config.to_dict()
+        for path, value in _changes(self._config, now):
+            table = config
+            for key in path[:-1]:
+                table = table.setdefault(key, {})
+            table[path[-1]] = value
+        if self._dtype != self._stored_dtype:
+            for table in (config, *(part for part in config.values() if isinstance(part, dict))):
+                keys = [key for key in _DTYPE_KEYS if key in table] or _DTYPE_KEYS * (table is config)
+                table |= dict.fromkeys(keys, self._dtype)
+        if self._job.into != "quantized":
+            config.pop("quantization_config", None)
+        elif not self._prequantized:
+            config["quantization_config"] = now["quantization_config"]
+        return config
+
+    def _generation(self) -> dict[str, Any]:
+        adapter = self._job.adapter.path
+        settings = read_settings(self._base / "generation_config.json") or self._model.generation_config.to_diff_dict()
+        settings = {key: value for key, value in settings.items() if key not in unjudged_settings(self._base)}
+        stops = {*declared_stop_tokens(self._base), *declared_stop_tokens(adapter)}
+        if has_tokenizer(adapter) or has_tokenizer(self._base):
+            stops |= {load_tokenizer(self._job.model, adapter).eos_token_id} - {None}
+        if stops != set(declared_stop_tokens(self._base)):
+            settings.pop("_from_model_config", None)  # With it, transformers would prefer config.json's stop token.
+            settings["eos_token_id"] = sorted(stops)
+        return settings
+
+    def _copied_files(self) -> dict[str, Path]:
+        base, adapter = self._base, self._job.adapter.path
+        copied = {name: base / name for name in (*side_files(base), *tokenizer_files(base))}
+        if has_tokenizer(adapter) and not self._tokenizes_like_the_base():
+            named = {name: file for name, file in copied.items() if "/" in name or name in side_files(base)}
+            return named | {name: adapter / name for name in tokenizer_files(adapter)}
+        return copied
+
+    def _tokenizes_like_the_base(self) -> bool:
+        """A trainer saves the tokenizer again, in its own version's form."""
+
+        def essence(folder: Path) -> object:
+            tokenizer = load_tokenizer(self._job.model, folder)
+            core = getattr(tokenizer, "backend_tokenizer", None)
+            steps = json.loads(core.to_str()) | {"padding": None, "truncation": None} if core else tokenizer.get_vocab()
+            return steps, tokenizer.eos_token, tokenizer.bos_token, chat_template_of(folder)
+
+        return has_tokenizer(self._base) and essence(self._base) == essence(self._job.adapter.path)
+
+
+def _checksum(tensor: Any) -> int:
+    return zlib.crc32(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy())
+
+
+def _without_new_ties(state: dict[str, Any], stored: set[str]) -> dict[str, Any]:
+    """Of tensors that are one in memory: those that the base stores, or else the first."""
+    by_place: dict[object, list[str]] = {}
+    for name, value in state.items():
+        by_place.setdefault((value.data_ptr(), value.shape) if value.numel() else name, []).append(name)
+    groups = ([name for name in names if name in stored] or names[:1] for names in by_place.values())
+    return {name: state[name].clone() if at else state[name] for names in groups for at, name in enumerate(names)}
+
+
+def _changes(before: dict[str, Any], after: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[Any, Any]]:
+    for key, value in after.items():
+        if isinstance(value, dict) and isinstance(before.get(key), dict):
+            yield from _changes(before[key], value, (*path, key))
+        elif value != before.get(key) and key not in _DTYPE_KEYS:
+            yield (*path, key), value
