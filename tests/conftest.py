@@ -40,13 +40,14 @@ def shared_folder(tmp_path_factory):
     return folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
 
 
-def built_by(module):
+def built_by(module, *arguments):
     """The folder of a tiny model. It is kept between runs for as long as its source and torch stay the same."""
     source = Path(module.__file__)
-    folder = REPOSITORY / ".pytest_cache" / f"{source.stem}-{file_digest(source)[:12]}-{library_versions()['torch']}"
+    name = "-".join([source.stem, *arguments, file_digest(source)[:12], library_versions()["torch"]])
+    folder = REPOSITORY / ".pytest_cache" / name
     if not folder.is_dir():
         with building(folder) as part:
-            subprocess.run([sys.executable, source, part], check=True, capture_output=True)
+            subprocess.run([sys.executable, source, part, *arguments], check=True, capture_output=True)
     return folder
 
 

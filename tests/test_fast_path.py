@@ -9,7 +9,7 @@ from pytest_qlora.core.jobs.job import ModelSpec, Pinned
 from tests.support.shapes import save_random_model
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": "float32"}
-OTHERS = ("gemma", "gpt2", "granite", "mistral", "olmo2", "phi3", "qwen2", "qwen3")
+OTHERS = ("gemma", "gpt2", "granite", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3")
 
 
 def engines(folder, architecture, quantization=NF4, lora=(), **changes):

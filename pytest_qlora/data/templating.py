@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from pytest_qlora.core.rows import Message, Row
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _PROBE = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "content": "ANSWER"}]
+_ONLY_PARTS: dict[str, bool] = {}
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,28 @@ def _as_plain_turn(turn: Message) -> Message:
     return plain | {"content": "\n".join(filter(None, [turn["content"], *calls]))}
 
 
+def _in_parts(messages: list[Message]) -> list[Message]:
+    return [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+
+
+def _reads_only_parts(tokenizer: Any) -> bool:
+    """Some templates for images go through a turn's parts, and find none in a string."""
+
+    def shows(messages: list[Message]) -> bool:
+        with suppress(Exception):  # A template can raise anything.
+            return "QUESTION" in tokenizer.apply_chat_template(messages, tokenize=False)
+        return False
+
+    source = template_source(tokenizer)
+    if source not in _ONLY_PARTS:
+        _ONLY_PARTS[source] = not shows(_PROBE) and shows(_in_parts(_PROBE))
+    return _ONLY_PARTS[source]
+
+
 def _apply(row: Row, messages: list[Message], tokenizer: Any, *, open_answer: bool = False, **variables: Any) -> str:
     variables = row.chat_template_kwargs | variables
+    if _reads_only_parts(tokenizer):
+        messages = _in_parts(messages)
     try:
         return str(
             tokenizer.apply_chat_template(

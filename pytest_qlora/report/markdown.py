@@ -79,9 +79,10 @@ def summary(receipt: Receipt, promoted: Comparison | None = None) -> str:
 
 
 def _loaded_as(receipt: Receipt) -> list[tuple[str, str]]:
-    loads = (evidence.data for evidence in receipt.predicate.evidence.values() if evidence.kind == "CleanLoad")
-    classes = {(data.get("manifest") or {}).get("model_class") for data in loads} - {None}
-    return [("Load it as", name) for name in classes]
+    """A multimodal base fits several classes, and the adapter's keys bind in one."""
+    audits = (evidence.data for evidence in receipt.predicate.evidence.values() if evidence.kind == "AdapterFiles")
+    layouts = filter(None, ((data.get("contents") or {}).get("layout") for data in audits))
+    return [("Class that the adapter fits", layout["architecture"]) for layout in layouts][:1]
 
 
 def model_card(receipt: Receipt) -> str:

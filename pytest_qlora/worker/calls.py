@@ -55,7 +55,8 @@ class CallFormat:
         calls = _attempt(self._by_the_library, written + stop, tools)
         if not calls and self._reader and self._closer in written + stop:
             calls = _attempt(self._reader, written, tools)
-        return text[:start], written, calls
+        header = rf"({TAG.pattern})+{re.escape(calls[0].name)}\Z" if calls else r"\Z"  # It may be named twice.
+        return re.sub(header, "", text[:start]), written, calls
 
     def last_in(self, conversation: str) -> str:
         """The calls with which a rendered conversation ends."""
@@ -151,5 +152,7 @@ def _json_objects(text: str) -> Iterator[dict[str, Any]]:
 def _typed(value: str, schema: dict[str, Any]) -> Any:
     if "string" not in str(schema.get("type")):
         with contextlib.suppress(*_UNREADABLE):
-            return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+            return json.loads(value)
+        with contextlib.suppress(*_UNREADABLE):  # Some templates write values as Python does.
+            return json.loads(json.dumps(ast.literal_eval(value)))
     return value

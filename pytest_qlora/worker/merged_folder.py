@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import save_torch_state_dict
+from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors import safe_open
+from safetensors.torch import save_file
 from transformers.core_model_loading import revert_weight_conversion
 
 from pytest_qlora.core.jobs.merge import MergeJob
-from pytest_qlora.data.base_files import has_tokenizer, side_files, tokenizer_files, weight_files
+from pytest_qlora.data.base_files import INDEX, has_tokenizer, side_files, tokenizer_files, weight_files
 from pytest_qlora.data.fingerprint import StoredTensor
 from pytest_qlora.data.model_folder import (
     chat_template_of,
@@ -49,7 +50,7 @@ class MergedFolder:
         return self._stored_dtype in _CODES and tensor.dtype != _CODES[self._stored_dtype] and len(tensor.shape) < 2
 
     def write(self, folder: Path) -> None:
-        save_torch_state_dict(self._tensors(), folder, max_shard_size=_SHARD_BYTES, metadata={"format": "pt"})
+        _save_in_shards(self._tensors(), folder)
         for name, source in self._copied_files().items():
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source, folder / name)
@@ -136,6 +137,16 @@ class MergedFolder:
             return steps, tokenizer.eos_token, tokenizer.bos_token, chat_template_of(folder)
 
         return has_tokenizer(self._base) and essence(self._base) == essence(self._job.adapter.path)
+
+
+def _save_in_shards(tensors: dict[str, Any], folder: Path) -> None:
+    """The Hub library's own saver refuses experts that are slices of one fused tensor."""
+    split = split_torch_state_dict_into_shards(tensors, max_shard_size=_SHARD_BYTES)
+    for file, names in split.filename_to_tensors.items():
+        save_file({name: tensors.pop(name).contiguous() for name in names}, folder / file, {"format": "pt"})
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
 def _checksum(tensor: Any) -> int:

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from pytest_qlora import checks, faults
 from pytest_qlora.core.errors import BadInput, MeasurementFailed
 from pytest_qlora.core.evidence.cohorts import Answer
-from pytest_qlora.core.evidence.serving import Exchange, Reply, Served
+from pytest_qlora.core.evidence.serving import Exchange, Served, ServedReply
 from pytest_qlora.core.recipe.shipping import ServingTable
 from pytest_qlora.measure import chat_client
 from pytest_qlora.measure.chat_client import Question, ask_all
@@ -256,15 +256,18 @@ def served(*groups):
 @pytest.mark.parametrize(
     ("groups", "headline"),
     [
-        ([(99, Reply(text="low")), (1, Reply(text="w1"))], "of 100 rows"),
-        ([(100, Reply(text="w1"))], "serving.like_the_base"),
-        ([(50, Reply(text="low")), (50, Reply(text="w1"))], "serving.scores"),
-        ([(100, Reply(text="rubbish"))], "serving.differs"),
-        ([(100, Reply(text=""))], "serving.differs"),
-        ([(100, Reply(text="low", truncated=True))], "serving.does_not_stop"),
-        ([(100, Reply(text="low<end>"))], "serving.does_not_stop"),
-        ([(50, Reply(text="low")), (50, Reply(answered=False, retried=["HTTP 503"]))], "serving.unanswered"),
-        ([(3, Reply(text="low"))], "serving.inconclusive"),
+        ([(99, ServedReply(text="low")), (1, ServedReply(text="w1"))], "of 100 rows"),
+        ([(100, ServedReply(text="w1"))], "serving.like_the_base"),
+        ([(50, ServedReply(text="low")), (50, ServedReply(text="w1"))], "serving.scores"),
+        ([(100, ServedReply(text="rubbish"))], "serving.differs"),
+        ([(100, ServedReply(text=""))], "serving.differs"),
+        ([(100, ServedReply(text="low", truncated=True))], "serving.does_not_stop"),
+        ([(100, ServedReply(text="low<end>"))], "serving.does_not_stop"),
+        (
+            [(50, ServedReply(text="low")), (50, ServedReply(answered=False, retried=["HTTP 503"]))],
+            "serving.unanswered",
+        ),
+        ([(3, ServedReply(text="low"))], "serving.inconclusive"),
         ([], "serving.inconclusive"),
     ],
 )
@@ -282,14 +285,14 @@ def test_answers(groups, headline):
     ],
 )
 def test_limits_on_time(limit, code):
-    evidence = served((10, Reply(text="low", tokens=5, first_token_seconds=1, seconds=3)))
+    evidence = served((10, ServedReply(text="low", tokens=5, first_token_seconds=1, seconds=3)))
     limits = {"first_token_seconds": 1, "seconds_per_token": 0.5, "tokens_per_second": 5}
     assert codes(checks.serves_in_time(evidence, **limits | limit)) == code
     assert not checks.serves_in_time(served(), **limits)
 
 
 def test_rows_that_share_a_group_count_once():
-    alone = served((100, Reply(text="low")))
+    alone = served((100, ServedReply(text="low")))
     grouped = [exchange.model_copy(update={"group": str(at % 5)}) for at, exchange in enumerate(alone.exchanges)]
     assert checks.serves_the_tune(alone, scores_within=0.15)
     verdict = checks.serves_the_tune(alone.model_copy(update={"exchanges": grouped}), scores_within=0.15)

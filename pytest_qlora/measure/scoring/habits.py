@@ -123,11 +123,16 @@ class TaskAnswers:
         return any(tuple(words(text)) in self._whole or self._traits(text) & self._typical for text in texts)
 
 
+def _reasons(prompt: Prompt, base: Said) -> bool:
+    reply = base.generation
+    return bool(reply.reasoning) and (reply.truncated or not reply.open_thought)
+
+
 def _still_reasons(prompt: Prompt, base: Said, adapter: Said) -> bool:
-    """An open thought counts against it only where the base closes its own, and with room to spare if it was cut."""
+    """A thought that was cut counts against it only where the base closes its own with room to spare."""
     before, after = base.generation, adapter.generation
-    excused = before.open_thought or (after.unfinished and 2 * before.reasoning_tokens > prompt.ceiling)
-    return bool(after.reasoning) and (excused or not after.open_thought)
+    no_room = before.open_thought or (after.unfinished and 2 * before.reasoning_tokens > prompt.ceiling)
+    return bool(after.reasoning) and ((after.truncated and no_room) or not after.open_thought)
 
 
 def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
@@ -187,5 +192,5 @@ def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
             kept=lambda prompt, base, adapter: adapter not in of_the_task or adapter.right,
             concerns=lambda prompt: bool(task_answers),
         ),
-        "reasoning": Detector(at_stake=lambda prompt, base: bool(base.generation.reasoning), kept=_still_reasons),
+        "reasoning": Detector(at_stake=_reasons, kept=_still_reasons),
     }

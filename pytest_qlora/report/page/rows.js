@@ -64,6 +64,7 @@ function filter() {
 if (rows.length) {
   for (const name of [...new Set(rows.map((row) => row.cohort))].sort()) byId("cohort").add(new Option(name, name));
   for (const id of ["cohort", "kind", "search"]) byId(id).addEventListener("input", filter);
+  if (!rows.some(kinds.scores)) byId("kind").value = "all";
   byId("more").addEventListener("click", () => more(50));
   filter();
 }
