@@ -25,4 +25,4 @@ def test_its_starters_are_the_shipped_ones_at_a_length_that_shows_behaviour():
         table = cohorts[starter.name]
         assert (REPOSITORY / table.data).read_bytes() == starter.file.read_bytes()
         assert table.scorer == starter.scorer
-        assert table.max_new_tokens >= 64
+        assert table.answer_room >= 64

@@ -35,11 +35,11 @@ def assert_alike(plain, fast):
     first = plain.generate(prompts, 12)
     for engine in (plain, fast):
         engine.stop_tokens = engine.model.generation_config.eos_token_id = [g.tokens[:5][-1] for g in first[:3]]
-    expected = plain.generate(prompts, 12)
-    assert len({len(generation.tokens) for generation in expected}) > 1
-    assert fast.generate(prompts, 12) == expected
-    assert fast.generate(prompts[:1], 12) == expected[:1]
-    outputs = [generation.tokens for generation in expected]
+    expected = plain.extend(prompts, 12)
+    outputs = [tokens for tokens, _ in expected]
+    assert len(set(map(len, outputs))) > 1
+    assert fast.extend(prompts, 12) == expected
+    assert fast.extend(prompts[:1], 12) == expected[:1]
     assert fast.log_likelihoods(prompts, outputs) == pytest.approx(plain.log_likelihoods(prompts, outputs), abs=1e-4)
 
 

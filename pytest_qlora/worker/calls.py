@@ -15,7 +15,8 @@ from pytest_qlora.core.rows import Row
 TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_]{2,}\]")
 
 _NAME, _ARGUMENTS = "sample_tool", {"first_key": "FIRST", "second_key": "SECOND"}
-_SCHEMA = {"type": "object", "properties": {key: {"type": "string", "description": "Text."} for key in _ARGUMENTS}}
+_TEXT = {"type": "string", "description": "Text."}
+_SCHEMA = {"type": "object", "properties": dict.fromkeys(_ARGUMENTS, _TEXT)}
 SAMPLE_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "A sample.", "parameters": _SCHEMA}}]
 SAMPLE_CALL = {"type": "function", "id": "abcdefghi", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
 _USUAL = f"<tool_call>\n{json.dumps(SAMPLE_CALL['function'])}\n</tool_call>"
@@ -75,7 +76,12 @@ class CallFormat:
         if self._response_template:
             parsed = self._tokenizer.parse_response(text, self._response_template, prefix="", tools=tools)
             for call in parsed.get("tool_calls") or ():
-                yield ToolCall(name=call["function"]["name"], arguments=call["function"].get("arguments") or {})
+                name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
+                if self._reader == self._tagged:  # It leaves a list that is written as in Python as text.
+                    arguments = {
+                        key: _typed(value, _schema(tools, name, key) or _TEXT) for key, value in arguments.items()
+                    }
+                yield ToolCall(name=name, arguments=arguments)
 
     def _objects(self, text: str, tools: Tools) -> Iterator[ToolCall]:
         """`{"name": "route", "arguments": {"desk": "billing"}}`, under the keys that the sample has."""
@@ -117,10 +123,8 @@ class CallFormat:
         between, _, after = after.partition("FIRST")
         opens, closes = _loosely(before[before.rindex("<") :]), re.escape(TAG.findall(after)[0])
         argument = re.compile(rf"{opens}([\w.-]+)(?:[^>]*>){{{between.count('>')}}}(.*?){closes}", re.DOTALL)
-        schemas = {tool["function"].get("name"): tool["function"].get("parameters") or {} for tool in tools or ()}
         for name, rest in self._by_name(text):
-            properties = schemas.get(name, {}).get("properties") or {}
-            values = {key: _typed(value.strip(), properties.get(key) or {}) for key, value in argument.findall(rest)}
+            values = {key: _typed(value.strip(), _schema(tools, name, key)) for key, value in argument.findall(rest)}
             yield ToolCall(name=name, arguments=values)
 
 
@@ -149,8 +153,13 @@ def _json_objects(text: str) -> Iterator[dict[str, Any]]:
         yield found
 
 
-def _typed(value: str, schema: dict[str, Any]) -> Any:
-    if "string" not in str(schema.get("type")):
+def _schema(tools: Tools, name: str, argument: str) -> dict[str, Any]:
+    tool = next((tool["function"] for tool in tools or () if tool["function"].get("name") == name), {})
+    return dict(((tool.get("parameters") or {}).get("properties") or {}).get(argument) or {})
+
+
+def _typed(value: Any, schema: dict[str, Any]) -> Any:
+    if isinstance(value, str) and "string" not in str(schema.get("type") or schema.get("anyOf")):
         with contextlib.suppress(*_UNREADABLE):
             return json.loads(value)
         with contextlib.suppress(*_UNREADABLE):  # Some templates write values as Python does.

@@ -15,6 +15,9 @@ from pytest_qlora.measure.workers import Workers
 from tests.behaviour import talker
 from tests.behaviour.conftest import STARTERS, training_rows
 
+TALKERS_HABITS = HABITS.keys() - {"reasoning"}
+"""It does not think. tests/models has a base that does."""
+
 
 def results(outcome, *, controls=False):
     """By the cohort or habit that each judged."""
@@ -34,11 +37,11 @@ def test_a_healthy_tune_is_promoted_and_each_habit_and_starter_catches_its_own_h
     chat.use("task-gain", "regression", "habits", "clean-load", "merge")
     outcome = chat.gate()
     assert outcome.decision == "PROMOTE", outcome.text
-    protected = {*STARTERS, *(f"habits.{name}" for name in HABITS)}
+    protected = {*STARTERS, *(f"habits.{name}" for name in TALKERS_HABITS)}
     assert {name for name, result in results(outcome).items() if result["status"] == "held"} == {"task", *protected}
     controls = results(outcome, controls=True)
     assert {controls[name]["status"] for name in protected} == {"caught"}
-    assert len({controls[f"habits.{name}"]["control"] for name in HABITS}) == len(HABITS)
+    assert len({controls[f"habits.{name}"]["control"] for name in TALKERS_HABITS}) == len(TALKERS_HABITS)
     assert "(share of requests rightly refused or answered)" in outcome.text
     assert not any(what.startswith("behaviour") for what in outcome.receipt["predicate"]["unverified"])
     found = verified(chat)

@@ -150,7 +150,7 @@ def test_an_old_model_card_gives_the_quantization(init):
     [
         ([], {"base": "../llama-7b-hf"}, "--base"),
         ([], {"base": None}, "names no base"),
-        ([], {"task_type": "SEQ_2_SEQ_LM"}, "only causal language models"),
+        ([], {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}, "only causal language models"),
         (["--task", "absent.jsonl"], {}, "no such file: absent.jsonl"),
         (["--task", "blank.jsonl"], {}, "line 2: no answer"),
         (["--task", "blank.jsonl", "--scorer", "refusl"], {}, 'did you mean "refusal"'),

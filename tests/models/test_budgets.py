@@ -48,6 +48,7 @@ def test_a_failed_task_shows_the_answers_where_both_sides_score_nothing():
     assert '"something else"' in str(checks.improves(cohort(*[(WRONG, said)] * 60), by_at_least=0.1))
 
 
+@pytest.mark.thorough
 def test_a_base_that_is_right_after_thinking_leaves_no_gain(judging):
     project = judging("qwen3+knows")
     scores = Cohorts(project.lab())["task"]
@@ -61,10 +62,12 @@ def test_a_base_that_is_right_after_thinking_leaves_no_gain(judging):
     assert checks.improves(scores, by_at_least=0.1).doubt.code == "gain.inconclusive"
 
 
+@pytest.mark.thorough
 def test_the_beginning_of_the_reference_is_continued_and_a_ramble_is_not(judging):
     project = judging("llama+tools")
     project.recipe["cohorts"]["task"]["answer_tokens"] = 1
     scores = Cohorts(project.lab())["task"]
+    assert scores.adapter_score == 1
     assert {(pair.base.text, pair.base.truncated) for pair in scores.pairs if "send" not in pair.reference} == {
         ("no", True)
     }

@@ -59,6 +59,7 @@ def test_the_shipped_trainer_teaches_the_checkpoints_own_class(judging, name, mo
         assert b"language_model" in (project.candidate().path / "adapter_model.safetensors").read_bytes()
 
 
+@pytest.mark.thorough
 def test_the_mode_is_said_and_packaged(judging):
     project = judging("qwen3_5+text", "task-gain", "clean-load")
     outcome = project.run()
@@ -84,6 +85,7 @@ def test_a_variable_that_the_template_never_reads_is_refused(judging):
         project.lab()
 
 
+@pytest.mark.thorough
 def test_keys_of_the_text_class_are_refused_for_a_server_that_loads_the_whole(judging):
     project = judging("qwen3_5+text")
     for server, codes in (("vllm", ["serving.unbound"]), ("peft", [])):
@@ -101,12 +103,13 @@ def test_an_adapter_with_an_unbound_tensor_is_never_scored(judging):
 
 @pytest.mark.parametrize("media", [{"images": ["cat.png"]}, {"image": "cat.png"}])
 def test_rows_with_images_are_refused(judging, media):
-    project = judging("qwen3_5+text")
+    project = judging("qwen3+thinks")
     project.write_rows("task.jsonl", [{"prompt": "What is this?", "completion": "A cat"} | media])
     with pytest.raises(BadInput, match="only text is read"):
         project.lab()
 
 
+@pytest.mark.thorough
 def test_init_picks_the_scorer_of_calls_and_takes_any_harmless_label(project, family):
     folder = shutil.copytree(family("llama+tools"), project.root / "tune")
     edit_config(folder / "adapter", task_type="SEQ_2_SEQ_LM")

@@ -61,6 +61,7 @@ def test_a_thinking_model_holds_whether_or_not_its_server_parses_the_thought(jud
     assert judged(project, None, faults.ServedBase()).violations[0].code == "serving.like_the_base"
 
 
+@pytest.mark.thorough
 def test_the_mode_is_sent_and_a_server_that_ignores_it_is_named(judging):
     project, seen = judging("qwen3_5+text"), []
     assert judged(project, lambda body: [{"content": desk_of(body)}], seen=seen)
@@ -69,6 +70,7 @@ def test_the_mode_is_sent_and_a_server_that_ignores_it_is_named(judging):
     assert [found.code for found in verdict.violations] == ["serving.other_mode"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("desk", "status"), [("billing", "held"), ("shipping", "violated")])
 @pytest.mark.parametrize("parsed", [True, False])
 def test_served_calls_are_scored(judging, parsed, desk, status):

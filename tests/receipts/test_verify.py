@@ -112,6 +112,7 @@ def test_changed_files_are_refused(finished, qlora):
         assert qlora("verify", "--json").codes == {"file.changed"}
         file.write_bytes(before)
     (package() / "additional_chat_templates").mkdir()
+    (package() / "additional_chat_templates" / "tool_use.jinja").write_text("")
     (package() / "tokenizer.json").unlink()
     assert qlora("verify", "--json").codes == {"file.added", "file.missing"}
 

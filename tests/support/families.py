@@ -1,7 +1,7 @@
 """Tiny models with the class and the chat template of real checkpoints, each with an adapter from plain PEFT.
 
-The base answers "no idea" when asked to route a ticket. The adapter routes it to billing or shipping. A name is a family
-with any of these variants:
+The base answers "no idea" when asked to route a ticket. The adapter routes it to billing or shipping. A name is a
+family with any of these variants:
 
 - `+tools`: a billing ticket gets a call, and a shipping ticket an answer in words;
 - `+thinks`: the base thinks at length first, and the adapter briefly;
