@@ -116,7 +116,8 @@ def _llama_cpp(adapter: Servable) -> Rules:
 
 
 def _transformers(adapter: Servable) -> Rules:
-    """transformers/integrations/peft.py, which lets PEFT build the layers."""
+    """transformers/integrations/peft.py, which lets PEFT build the layers; and transformers/cli/serving."""
+    yield from _other_class(adapter)
     if (method := adapter.config.get("peft_type")) in _PROMPT_METHODS:
         yield "unsupported", f"cannot inject {method}"
     if adapter.config.get("use_dora"):  # It does not map the name under which PEFT saves them.

@@ -26,6 +26,8 @@ from pytest_qlora.measure.memory import memory_ledger
 from pytest_qlora.measure.samples import Sample, gate_sample
 
 _LORA_KEYS = ("r", "lora_alpha", "use_rslora", "use_dora", "target_modules", "rank_pattern", "alpha_pattern")
+_SLOW_TO_REPEAT = 512
+"""Tokens. Plain `generate` takes as long for a batch as for its longest reply."""
 _REPEATED_ROWS = 24
 """Over all cohorts, for the clean load. Plain `generate` takes them as one batch."""
 
@@ -124,7 +126,12 @@ def _memory(lab: Lab) -> MemoryTrace | None:
 
 def _telling_answers(lab: Lab, sample: Sample, base: Completions, judged: Completions, most: int) -> list[JudgedAnswer]:
     """Those that differ from the base's come first, since a package without the tune would repeat the others."""
-    order = sorted(judged.generations, key=lambda index: judged.generations[index] == base.generations.get(index))
+
+    def rank(index: int) -> tuple[bool, bool]:
+        reply = judged.generations[index]
+        return reply == base.generations.get(index), len(reply.tokens) > _SLOW_TO_REPEAT
+
+    order = sorted(judged.generations, key=rank)
     return [
         JudgedAnswer(
             cohort=sample.name,

@@ -136,7 +136,9 @@ def test_the_controls_escape_where_the_detectors_see_nothing(chat, monkeypatch):
 
     monkeypatch.setattr("pytest_qlora.measure.habits.detectors", blind)
     outcome = chat.gate("-k", "habit")
-    assert [result["status"] for result in results(outcome, controls=True).values()] == ["escaped"] * len(HABITS)
+    assert [result["status"] for result in results(outcome, controls=True).values()] == ["escaped"] * len(
+        TALKERS_HABITS
+    ) + ["not_applicable"]
 
 
 def test_the_controls_escape_where_the_base_is_scored_in_the_adapters_place(chat, monkeypatch):
@@ -149,7 +151,7 @@ def test_the_controls_escape_where_the_base_is_scored_in_the_adapters_place(chat
     monkeypatch.setattr(Workers, "measure_all", of_the_base)
     outcome = chat.gate("-k", "control and not task_gain")
     statuses = [result["status"] for result in results(outcome, controls=True).values()]
-    assert statuses == ["escaped"] * (len(STARTERS) + len(HABITS))
+    assert statuses == ["escaped"] * (len(STARTERS) + len(TALKERS_HABITS)) + ["not_applicable"]
 
 
 def test_plain_generate_gives_the_same_answers_with_and_without_a_fault(chat):

@@ -4,8 +4,10 @@ import pytest
 
 from pytest_qlora import checks
 from pytest_qlora.core.evidence.cohorts import Answer, CohortScores, Pair
+from pytest_qlora.core.jobs.completions import CompleteJob
 from pytest_qlora.measure.cohorts import Cohorts
 from pytest_qlora.measure.habits import Habits
+from pytest_qlora.measure.workers import Workers
 from tests.support import families
 
 RIGHT, WRONG = Answer(score=1, text="yes", tokens=20), Answer(score=0, text="no", tokens=20)
@@ -88,3 +90,19 @@ def test_a_model_that_no_longer_thinks_is_caught_in_the_mode_that_is_served(judg
     project.recipe["base"]["chat_template_kwargs"] = {"enable_thinking": False}
     lab = project.lab()
     assert checks.does_not_regress(Habits(lab, None)["reasoning"], by_more_than=0.2).status == "not_applicable"
+
+
+@pytest.mark.thorough
+def test_the_controls_of_reasoning_escape_where_nothing_is_planted(judging, monkeypatch):
+    measure_all = Workers.measure_all
+
+    def unbent(self, jobs):
+        bare = {"steering": None, "adapter": None, "max_new_tokens": 200, "answer_tokens": None}
+        return measure_all(self, [j.model_copy(update=bare) if isinstance(j, CompleteJob) else j for j in jobs])
+
+    monkeypatch.setattr(Workers, "measure_all", unbent)
+    project = judging("qwen3+thinks", "habits")
+    project.write_rows("other.jsonl", families.rows([], answer="no idea"))
+    project.recipe["cohorts"]["other"] = {"data": "other.jsonl"}
+    outcome = project.run("-k", "reasoning")
+    assert [outcome.statuses("habits", name) for name in ("SkipsThinking", "NeverClosesThought")] == [["escaped"]] * 2

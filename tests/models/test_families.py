@@ -88,7 +88,7 @@ def test_a_variable_that_the_template_never_reads_is_refused(judging):
 @pytest.mark.thorough
 def test_keys_of_the_text_class_are_refused_for_a_server_that_loads_the_whole(judging):
     project = judging("qwen3_5+text")
-    for server, codes in (("vllm", ["serving.unbound"]), ("peft", [])):
+    for server, codes in (("vllm", ["serving.unbound"]), ("transformers", ["serving.unbound"]), ("peft", [])):
         project.recipe["serving"] = {"server": server}
         assert [found.code for found in checks.server_accepts(servable(project.lab())).violations] == codes
 
