@@ -1,8 +1,8 @@
 """A real thinking model through the gate, beside what plain PEFT and `generate` say.
 
-python benchmarks/thinking.py BASE_FOLDER WORK_FOLDER --thinking on|off [--replay]
+python benchmarks/thinking.py BASE_FOLDER WORK_FOLDER --thinking on|off [--replay] [--contracts NAME...]
 
-It trains the example's ticket router on rows without reasoning, gates it, and prints one JSON object. It needs a GPU.
+It trains the example's ticket router on rows without reasoning, gates it, and prints both results as JSON. It needs a GPU.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -58,13 +59,13 @@ def train(base: Path, work: Path, mode: dict[str, bool], *, replay: bool) -> Pat
     return candidate(open_lab(work / "qlora.toml")).path
 
 
-def gate(base: Path, adapter: Path, work: Path, mode: dict[str, bool]) -> dict[str, Any]:
+def gate(base: Path, adapter: Path, work: Path, mode: dict[str, bool], contracts: list[str]) -> dict[str, Any]:
     starters = [word for name in STARTERS for word in ("--starter", name)]
     qlora("init", "gate", "--adapter", adapter, "--base", base, "--task", TASK, *starters, folder=work)
     recipe = tomlkit.parse((work / "gate/qlora.toml").read_text())
     recipe["base"]["chat_template_kwargs"] = mode  # type: ignore[index]
     (work / "gate/qlora.toml").write_text(tomlkit.dumps(recipe))
-    files, started = [f"contracts/test_{name}.py" for name in CONTRACTS], time.monotonic()
+    files, started = [f"contracts/test_{name}.py" for name in contracts], time.monotonic()
     subprocess.run([sys.executable, "-m", "pytest", *files, "--tb=short"], cwd=work / "gate", check=False)
     run = json.loads((work / "gate/qlora-out/receipt.json").read_text())["predicate"]
     results = [f"{r['status']}: {r['control'] or r['message']}" for r in run["results"]]
@@ -89,7 +90,7 @@ def plainly(base: Path, adapter: Path, work: Path, mode: dict[str, bool]) -> dic
         output = model.generate(**batch, max_new_tokens=tokens, do_sample=False)[:, batch["input_ids"].shape[1] :]
         return list(tokenizer.batch_decode(output, skip_special_tokens=True))
 
-    tickets, questions = read(TASK), read(work / "gate/fixtures/cohorts/knowledge.jsonl")[:PLAIN_ROWS]
+    tickets, questions = read(TASK), read(ROOT / "fixtures/cohorts/knowledge.jsonl")[:PLAIN_ROWS]
     routed = ask([row["messages"][:-1] for row in tickets], 64)
     said = ask([row.get("messages") or [{"role": "user", "content": row["prompt"]}] for row in questions], PLAIN_TOKENS)
     answers = (text.rpartition("</think>")[2].strip() for text in routed)
@@ -110,11 +111,15 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("--thinking", choices=["on", "off"], required=True)
     parser.add_argument("--replay", action="store_true", help="mix in the base's own replies")
+    parser.add_argument("--contracts", nargs="+", default=CONTRACTS)
     options = parser.parse_args()
     base, work, mode = options.base.absolute(), options.work.absolute(), {"enable_thinking": options.thinking == "on"}
     work.mkdir(parents=True)
     adapter = train(base, work, mode, replay=options.replay)
-    print(json.dumps({"gate": gate(base, adapter, work, mode), "plain": plainly(base, adapter, work, mode)}, indent=1))
+    with ThreadPoolExecutor(1) as pool:
+        gated = pool.submit(gate, base, adapter, work, mode, options.contracts)
+        print(json.dumps({"plain": plainly(base, adapter, work, mode)}, indent=1), flush=True)
+        print(json.dumps({"gate": gated.result()}, indent=1))
 
 
 if __name__ == "__main__":
