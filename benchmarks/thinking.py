@@ -2,7 +2,7 @@
 
 python benchmarks/thinking.py BASE_FOLDER WORK_FOLDER --thinking on|off [--replay] [--contracts NAME...]
 
-It trains the example's ticket router on rows without reasoning, gates it, and prints both results as JSON. It needs a GPU.
+It trains the example's ticket router on rows without reasoning, and prints both results as JSON. It needs a GPU.
 """
 
 import argparse

@@ -8,8 +8,11 @@ from pytest_qlora.core.jobs.completions import CompleteJob
 from pytest_qlora.core.rows import Row, normalized
 from pytest_qlora.worker.engine import Engine
 
-_LOOP_WINDOW, _LOOP_RUN, _LOOP_REPEATS = 512, 16, 3
-"""A reply is stuck once each run of 16 tokens occurs three times, on average, within its last 512."""
+_LOOP_WINDOW, _LOOP_RUN, _LOOP_NEW_RUNS = 512, 16, 25
+"""A reply is stuck once its last 512 tokens bring hardly a run of 16 that it has not said before. Under greedy decoding
+real thoughts go round in circles of several hundred tokens."""
+_LONGEST_STEP = 1024
+"""So that such a circle is noticed well before the ceiling."""
 
 
 class Budget:
@@ -29,7 +32,8 @@ class Budget:
     def read(self, index: int, tokens: list[int], *, finite: bool) -> Generation:
         row = self._rows[index]
         reply = self._engine.markup.generation(row, self._prompts[index], tokens, finite=finite)
-        cut_short = finite and reply.truncated and _on_its_way(reply, row, self._job.awaits) and not _is_stuck(tokens)
+        part = tokens if reply.open_thought else reply.answer_tokens  # An answer may well repeat its thought.
+        cut_short = finite and reply.truncated and _on_its_way(reply, row, self._job.awaits) and not _is_stuck(part)
         return reply.model_copy(update={"unfinished": True}) if cut_short else reply
 
     def trimmed(self, index: int, tokens: list[int], *, finite: bool) -> Generation:
@@ -46,11 +50,13 @@ class Budget:
         return going and (reply.unfinished or has_room)
 
     def next_step(self, pending: dict[int, Generation]) -> int:
-        """Each pass reads the replies so far again, so their length doubles."""
+        """Each pass reads the replies so far again, so their length doubles at first."""
         left = max(self._ceiling(index) - len(reply.tokens) for index, reply in pending.items())
         longest = max(len(self._prompts[index]) + len(reply.tokens) for index, reply in pending.items())
         needed = (
-            max(self._room, len(reply.tokens)) if reply.unfinished else self._room - len(reply.answer_tokens)
+            max(self._room, min(len(reply.tokens), _LONGEST_STEP))
+            if reply.unfinished
+            else self._room - len(reply.answer_tokens)
             for reply in pending.values()
         )
         return int(min(max(needed), left, self._engine.positions - longest))
@@ -70,6 +76,5 @@ def _on_its_way(reply: Generation, row: Row, awaits: str) -> bool:
 
 
 def _is_stuck(tokens: Sequence[int]) -> bool:
-    last = tokens[-_LOOP_WINDOW:]
-    runs = [tuple(last[at : at + _LOOP_RUN]) for at in range(len(last) - _LOOP_RUN)]
-    return len(last) == _LOOP_WINDOW and _LOOP_REPEATS * len(set(runs)) <= len(runs)
+    runs = [tuple(tokens[at : at + _LOOP_RUN]) for at in range(len(tokens) - _LOOP_RUN + 1)]
+    return len(runs) >= _LOOP_WINDOW and len(set(runs[-_LOOP_WINDOW:]) - set(runs[:-_LOOP_WINDOW])) <= _LOOP_NEW_RUNS

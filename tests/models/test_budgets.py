@@ -1,5 +1,7 @@
 """No score rests on a cut that continuing could change."""
 
+import random
+
 import pytest
 
 from pytest_qlora import checks
@@ -43,6 +45,17 @@ def test_a_verdict_that_cuts_could_explain_is_inconclusive(sides, gain, regressi
     )
     assert [verdict.status for verdict in verdicts] == [gain, regression]
     assert all("max_new_tokens = 64" in str(v.doubt) for v in verdicts if v.status == "inconclusive")
+
+
+@pytest.mark.parametrize(
+    ("circle", "length", "stuck"),
+    [(3, 520, False), (3, 540, True), (700, 1100, False), (700, 1230, True), (4096, 4096, False)],
+)
+def test_a_thought_is_given_up_once_it_only_goes_round(circle, length, stuck):
+    from pytest_qlora.worker.budget import _is_stuck
+
+    once = random.Random(0).choices(range(1000), k=circle)
+    assert _is_stuck([once[at % circle] for at in range(length)]) is stuck
 
 
 def test_a_failed_task_shows_the_answers_where_both_sides_score_nothing():
