@@ -27,11 +27,14 @@ def attach_adapter(model: Any, folder: Path) -> Any:
     if config.task_type is not None:  # Whatever the label says, the base generates text.
         config.task_type = "CAUSAL_LM"
     config.inference_mode = True
+    ends = tuple(f"base_model.model.{name}." for name in ends_of(model))
     unbound: list[str] = []  # PEFT drops these without a word.
     watch = model.register_load_state_dict_post_hook(lambda _, keys: unbound.extend(keys.unexpected_keys))
     with torch.random.fork_rng(), watch:
         torch.manual_seed(0)  # PiSSA's fast SVD is random, and two loads must give one model.
         tuned = PeftModel.from_pretrained(model, str(folder), config=config).eval()
+    # With a resized vocabulary PEFT saves the embeddings again, under names that it does not read.
+    unbound = [key for key in unbound if ".lora_" in key or not key.startswith(ends)]
     if unbound and not config.is_prompt_learning:
         names = some_of((key.removeprefix("base_model.model.").replace(".default", "") for key in sorted(unbound)), 2)
         raise BadInput(
@@ -53,12 +56,16 @@ def saved_vocabulary(model: Any, folder: Path) -> int:
     return vocabulary_in({tensor.name: tensor.shape for tensor in stored_tensors(folder / WEIGHTS)}, model)
 
 
-def vocabulary_in(shapes: Mapping[str, Sequence[int]], model: Any) -> int:
+def ends_of(model: Any) -> list[str]:
+    """The names of the embedding and the head."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [name for name, module in model.named_modules() if any(module is end for end in ends)]
+
+
+def vocabulary_in(shapes: Mapping[str, Sequence[int]], model: Any) -> int:
     keys = [
         f"base_model.model.{name}.{part}"
-        for name, module in model.named_modules()
-        if any(module is end for end in ends)
+        for name in ends_of(model)
         for part in ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
     ]
     return max((shapes[key][0] for key in keys if len(shapes.get(key, ())) == 2), default=0)

@@ -154,7 +154,7 @@ def _json_objects(text: str) -> Iterator[dict[str, Any]]:
 
 
 def _schema(tools: Tools, name: str, argument: str) -> dict[str, Any]:
-    tool = next((tool["function"] for tool in tools or () if tool["function"].get("name") == name), {})
+    tool: dict[str, Any] = next((tool["function"] for tool in tools or () if tool["function"].get("name") == name), {})
     return dict(((tool.get("parameters") or {}).get("properties") or {}).get(argument) or {})
 
 

@@ -110,6 +110,8 @@ class Markup:
         reply, begins = self._read(row, self._end_of(prompt), raw, decode(tokens[len(said) :]), said == tokens)
         before = bisect.bisect_left(range(len(said)), begins, key=lambda n: len(decode(said[:n]))) if begins else 0
         parts: dict[str, Any] = reply.parts() | {"reasoning_tokens": before}
+        if special and reply.text == raw:  # The decoder knows which spaces go with them.
+            parts["text"] = decode(said, skip_special_tokens=True)
         for marker in special:
             parts |= {key: parts[key].replace(marker, "") for key in ("text", "reasoning", "call_text")}
         return Generation(**parts, tokens=tokens, finite=finite, markers=[m for m in special if m in reply.text])

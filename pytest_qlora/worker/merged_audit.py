@@ -13,6 +13,7 @@ from pytest_qlora.core.jobs.merge import CompareFolderJob
 from pytest_qlora.data.base_files import INDEX, side_files, tokenizer_files, weight_files
 from pytest_qlora.data.fingerprint import StoredTensor, stored_tensors
 from pytest_qlora.data.model_folder import is_stored_quantized, read_settings, unjudged_settings
+from pytest_qlora.worker.attach import ends_of
 from pytest_qlora.worker.classes import hollow_model
 from pytest_qlora.worker.load import load_config
 from pytest_qlora.worker.stored import Stored, beside_the_language_model, stored_for
@@ -86,8 +87,7 @@ def _inventory(model: Any, before: Stored, after: Stored, packed: bool, configs:
         present = {name.rpartition(".")[0] for name in after.parameters} | after.attached.keys()
         parts = beside_the_language_model(model) & before.parameters.keys()
         return sorted(name for name in parts if name.rpartition(".")[0] not in present), []
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    of_ends = tuple(f"{name}." for name, module in model.named_modules() if any(module is end for end in ends))
+    of_ends = tuple(f"{name}." for name in ends_of(model))
     missing = before.parameters.keys() - after.parameters.keys()
     if any(name.startswith(of_ends) for name in after.parameters) and getattr(configs[1], "tie_word_embeddings", False):
         missing = {name for name in missing if not name.startswith(of_ends)}

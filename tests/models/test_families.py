@@ -43,7 +43,7 @@ def test_an_adapter_that_generate_finds_perfect_is_found_so(judging, name):
         pytest.param("qwen3_5", {"enable_thinking": False}, marks=pytest.mark.thorough),
         pytest.param("qwen3+thinks", {}, marks=pytest.mark.slow),
         pytest.param("llama+tools", None, marks=pytest.mark.slow),
-        pytest.param("mistral3", {}, marks=pytest.mark.slow),
+        pytest.param("mistral3", None, marks=pytest.mark.slow),
     ],
 )
 def test_the_shipped_trainer_teaches_the_checkpoints_own_class(judging, name, mode):
