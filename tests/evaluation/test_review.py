@@ -106,6 +106,7 @@ def test_the_sheets_do_not_tell_which_is_which():
 
 
 def table(text):
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     return list(csv.DictReader(io.StringIO(text.removeprefix("\ufeff"), newline="")))
 
 
