@@ -4,6 +4,7 @@ from pytest_qlora.checks.adapter_files import files_are_sound
 from pytest_qlora.checks.audit import data_is_sound
 from pytest_qlora.checks.cohorts import does_not_regress, improves, passes_every_row
 from pytest_qlora.checks.environment import can_train
+from pytest_qlora.checks.floors import reaches
 from pytest_qlora.checks.generic import that
 from pytest_qlora.checks.health import trains_healthily
 from pytest_qlora.checks.inventory import explains_its_bytes
@@ -34,6 +35,7 @@ __all__ = [
     "merges_faithfully",
     "pages_within_budget",
     "passes_every_row",
+    "reaches",
     "resumes_faithfully",
     "reviewers_prefer",
     "server_accepts",

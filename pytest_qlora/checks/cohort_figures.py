@@ -8,7 +8,7 @@ from typing import Any
 from pytest_qlora.core.evidence.cohorts import Answer, CohortScores, Pair, Round
 from pytest_qlora.core.text import count, excerpt, signed
 from pytest_qlora.stats.calibration import calibration_error
-from pytest_qlora.stats.paired import Paired
+from pytest_qlora.stats.paired import MOST_ROWS, Paired
 from pytest_qlora.stats.rounds import round_error
 
 _SLICES_SHOWN = 20
@@ -25,6 +25,10 @@ def paired_scores(cohort: CohortScores) -> Paired:
 def error_after(last: Round | None) -> float:
     """The two-sided error that an interval may have after this round, or after the only look at the rows."""
     return round_error(last.number, last.of) if last else round_error(1, 1)
+
+
+def rows_that_would_decide(needed: int | None) -> str:
+    return f"{f'about {needed:,}' if needed else f'not even {MOST_ROWS:,}'} rows like these would decide it"
 
 
 def _nats_a_token(answers: list[Answer]) -> float:
@@ -91,16 +95,18 @@ def slice_table(cohort: CohortScores) -> tuple[dict[str, Any], list[str]]:
     return figures, lines
 
 
-def side_by_side(pairs: list[Pair], of: int, noun: str, most: int = 5) -> list[str]:
+def side_by_side(
+    pairs: list[Pair], of: int, noun: str, most: int = 5, *, other: str = "base", rest: str = " in the receipt"
+) -> list[str]:
     """The first rows, each with both answers. `of` is how many such rows there are in all."""
     shown, lines = pairs[:most], []
     for pair in shown:
-        wanted = f", reference {excerpt(pair.reference, 40)}" if pair.reference else ""
+        wanted = f", reference {excerpt(_ends(pair.reference, 40), 90)}" if pair.reference else ""
         source = f"{pair.cohort}, " if pair.cohort else ""
         lines.append(f"{source}line {pair.line}: {excerpt(pair.prompt)}{wanted}")
-        lines += [_side("base", pair.base), _side("adapter", pair.adapter)]
+        lines += [_side(other, pair.base), _side("adapter", pair.adapter)]
     if shown and of > len(shown):
-        lines.append(f"and {count(of - len(shown), noun)} in the receipt")
+        lines.append(f"and {count(of - len(shown), noun)}{rest}")
     return lines
 
 

@@ -2,16 +2,23 @@
 
 import math
 
-from pytest_qlora.checks.cohort_figures import error_after, paired_scores, scorer_figures, side_by_side, slice_table
+from pytest_qlora.checks.cohort_figures import (
+    error_after,
+    paired_scores,
+    rows_that_would_decide,
+    scorer_figures,
+    side_by_side,
+    slice_table,
+)
 from pytest_qlora.checks.cuts import had_they_finished
 from pytest_qlora.checks.habits import as_habit, not_applicable
 from pytest_qlora.checks.recording import check, refuse_negative
+from pytest_qlora.checks.scorecard import error_lines, scorecard
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.cohorts import STARTER_APPLIES_FROM, CohortScores, Pair
 from pytest_qlora.core.measures import BY_LOGITS, passing, what_it_measures
 from pytest_qlora.core.text import count, signed, some_of
 from pytest_qlora.core.verdict import Verdict, Violation
-from pytest_qlora.stats.paired import MOST_ROWS
 
 _MOST_SEEN = 0.10
 """Public splits share a few rows by accident. Past this share, the cohort is not a held-out one."""
@@ -28,8 +35,10 @@ def improves(cohort: CohortScores, *, by_at_least: float) -> Verdict:
     if seen > _MOST_SEEN * len(cohort.pairs):
         message = f"{seen} of the {len(cohort.pairs)} rows of {cohort.name} are training rows, which prove no gain"
         verdict.violations.insert(0, Violation(code="gain.not_held_out", message=message))
-    if verdict.fails and verdict.figures:
-        verdict.details[:0] = _failed_alike(cohort)
+    if verdict.figures:
+        card = scorecard(cohort)
+        verdict.figures |= card.figures()
+        verdict.details = error_lines(cohort, card) + (slice_table(cohort)[1] if cohort.slice_by else [])
     return verdict
 
 
@@ -42,19 +51,29 @@ def does_not_regress(cohort: CohortScores, *, by_more_than: float) -> Verdict:
     refuse_negative(by_more_than=by_more_than)
     rule = f"the loss may be at most {by_more_than:g}"
     verdict = _compare(cohort, -by_more_than, "regression", "breach", rule)
-    if cohort.habit:
-        return as_habit(verdict, cohort, by_more_than, rule)
+    verdict = as_habit(verdict, cohort, by_more_than, rule) if cohort.habit else _protect(verdict, cohort, by_more_than)
+    return _only_shown(verdict, rule) if cohort.single_purpose and verdict.applies else verdict
+
+
+def _protect(verdict: Verdict, cohort: CohortScores, limit: float) -> Verdict:
     if cohort.starter and not cohort.starter.applies:
         passed = f"{passing(cohort.scorer)} {cohort.starter.passed:.0f} of {cohort.starter.rows}"
         why = f"the base {passed}, under {STARTER_APPLIES_FROM:.0%}, so there is too little to protect"
         return not_applicable(cohort, why)
-    if not verdict.figures:
-        return verdict
-    if not cohort.starter:
-        _note_what_the_base_fails(verdict, cohort, by_more_than)
-    verdict.violations += _breached_slices(cohort, by_more_than)
-    if any(found.code == "regression.breach" for found in verdict.violations):
-        verdict.details.append("Training on the base's own answers as well prevents forgetting: see `qlora replay`.")
+    if verdict.figures:
+        if not cohort.starter:
+            _note_what_the_base_fails(verdict, cohort, limit)
+        verdict.violations += _breached_slices(cohort, limit)
+    return verdict
+
+
+def _only_shown(verdict: Verdict, rule: str) -> Verdict:
+    """For a single-purpose adapter a loss is a warning. Logits that are not finite, for one, still block."""
+    losses = [found for found in verdict.violations if found.code.startswith("regression.")]
+    verdict.violations = [found for found in verdict.violations if found not in losses]
+    verdict.warnings += losses
+    verdict.summary = verdict.summary.replace(rule, "not required of a single-purpose adapter")
+    verdict.doubt, verdict.undecided, verdict.applies = None, [], False
     return verdict
 
 
@@ -86,7 +105,8 @@ def passes_every_row(cohort: CohortScores, *, score_at_least: float) -> Verdict:
 
 def _note_what_the_base_fails(verdict: Verdict, cohort: CohortScores, limit: float) -> None:
     if _protects_nothing(cohort, limit):
-        message = f"the base itself scores only {cohort.base_score:.3f} on {cohort.name}, so there is little to lose"
+        message = f"the {cohort.other_side} itself scores only {cohort.base_score:.3f} on {cohort.name}"
+        message += ", so there is little to lose"
         verdict.warnings.append(Violation(code="regression.protects_nothing", message=message))
         verdict.summary += "; the base fails this cohort, so it protects nothing"
     elif idle := [value for value, part in cohort.slices.items() if _protects_nothing(part, limit)]:
@@ -114,24 +134,30 @@ def _breached_slices(cohort: CohortScores, limit: float) -> list[Violation]:
     return found
 
 
-def _compare(cohort: CohortScores, limit: float, family: str, breach: str, rule: str) -> Verdict:
+def screened(cohort: CohortScores) -> tuple[Verdict, bool]:
+    """A verdict on what is wrong with the scores whatever the limit, and whether a limit can be held against them."""
     pairs = cohort.held_out
     verdict = Verdict(
-        f"{cohort.name} could not be judged",
+        f"{cohort.title} could not be judged",
         violations=[Violation(code="candidate.contradicts_recipe", message=found) for found in cohort.conflicts],
         warnings=_warnings(cohort),
-        unverified=[]
-        if cohort.leakage_checked
-        else ["leakage of training rows into cohorts: the recipe has no [data]"],
+        unverified=cohort.caveats,
     )
     if not pairs:
         verdict.doubt = Violation(code="evidence.empty", message=f"{cohort.name} has no held-out rows")
         verdict.undecided = [cohort.name] * cohort.has_more_rounds
     elif broken := [pair for pair in pairs if not math.isfinite(pair.base.score)]:
-        verdict.doubt = _not_finite("the base", cohort, broken)
+        verdict.doubt = _not_finite(f"the {cohort.other_side}", cohort, broken)
     elif broken := [pair for pair in pairs if not math.isfinite(pair.adapter.score)]:
         verdict.violations.append(_not_finite("the adapter", cohort, broken))
     else:
+        return verdict, True
+    return verdict, False
+
+
+def _compare(cohort: CohortScores, limit: float, family: str, breach: str, rule: str) -> Verdict:
+    verdict, usable = screened(cohort)
+    if usable:
         _judge(verdict, cohort, limit, family, breach, rule)
     return verdict
 
@@ -143,7 +169,7 @@ def _judge(verdict: Verdict, cohort: CohortScores, limit: float, family: str, br
     rows = count(len(pairs), "row") + f" in {count(len(scores.clusters), 'group')}" * (scores.method == "clustered")
     figures, note = scorer_figures(cohort)
     verdict.summary = (
-        f"{signed(scores.mean, low, high)} on {cohort.name}, "
+        f"{signed(scores.mean, low, high)} on {cohort.title}, "
         f"from {cohort.base_score:.3f} to {cohort.adapter_score:.3f} over {rows}{note} "
         f"({what_it_measures(cohort.scorer)}); {rule}"
     )
@@ -158,7 +184,7 @@ def _judge(verdict: Verdict, cohort: CohortScores, limit: float, family: str, br
     } | figures
     if cohort.round:
         verdict.figures["round"] = cohort.round.model_dump()
-    verdict.details = _disagreements(pairs)
+    verdict.details = _disagreements(cohort)
     if cohort.slice_by:
         verdict.figures["slices"], table = slice_table(cohort)
         verdict.details += table
@@ -174,8 +200,8 @@ def _judge(verdict: Verdict, cohort: CohortScores, limit: float, family: str, br
         verdict.doubt = Violation(code=f"{family}.inconclusive", message=f"{verdict.summary}; rounds are left")
     elif low < limit:
         needed = verdict.figures["rows_to_decide"] = scores.rows_to_decide(limit, 1 - error_after(cohort.round))
-        more = f"about {needed:,} rows like these" if needed else f"not even {MOST_ROWS:,} rows like these"
-        verdict.doubt = Violation(code=f"{family}.inconclusive", message=f"{verdict.summary}; {more} would decide it")
+        message = f"{verdict.summary}; {rows_that_would_decide(needed)}"
+        verdict.doubt = Violation(code=f"{family}.inconclusive", message=message)
 
 
 def _deciding_cuts(
@@ -218,16 +244,9 @@ def _warnings(cohort: CohortScores) -> list[Violation]:
     return found
 
 
-def _failed_alike(cohort: CohortScores) -> list[str]:
-    """Rows that both sides fail are no disagreement, yet they are what shows why a task is failed."""
-    failed = [p for p in cohort.held_out if not p.delta and p.adapter.score < cohort.score_range[1]]
-    telling = sorted((p for p in failed if p.adapter.text is not None), key=lambda p: (p.adapter.score, p.line))
-    return side_by_side(telling, len(telling), "more such tie", most=3)
-
-
-def _disagreements(pairs: list[Pair]) -> list[str]:
+def _disagreements(cohort: CohortScores) -> list[str]:
     """Losses first, the largest at the top; then gains in the same way."""
-    differing = sorted((p for p in pairs if p.delta), key=lambda p: (p.delta > 0, -abs(p.delta), p.line))
+    differing = sorted((p for p in cohort.held_out if p.delta), key=lambda p: (p.delta > 0, -abs(p.delta), p.line))
     # Unless both answers were generated or chosen, a row has nothing to show.
     telling = [pair for pair in differing if pair.adapter.text is not None or pair.adapter.chosen_text]
-    return side_by_side(telling, len(differing), "more disagreement")
+    return side_by_side(telling, len(differing), "more disagreement", other=cohort.other_side)

@@ -21,7 +21,8 @@ def had_they_finished(cohort: CohortScores, side: Side, *, against_regression: b
 
     pairs = list(map(finished, cohort.pairs))
     cut = sum(new is not old for new, old in zip(pairs, cohort.pairs, strict=True))
-    clause = f"{count(cut, 'answer')} of the {side} reached max_new_tokens = {cohort.max_new_tokens:,} unfinished"
+    who = cohort.other_side if side == "base" else side
+    clause = f"{count(cut, 'answer')} of the {who} reached max_new_tokens = {cohort.max_new_tokens:,} unfinished"
     return cohort.model_copy(update={"pairs": pairs}), clause if cut else ""
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
@@ -28,6 +29,21 @@ def finish(verdict: "Verdict", *, as_json: bool, **more: Any) -> NoReturn:
     parts = ("status", "summary", "violations", "warnings", "doubt", "unverified", "figures")
     show(lines, more | {part: getattr(verdict, part) for part in parts}, as_json=as_json)
     raise typer.Exit(0 if verdict else 1)
+
+
+def save(output: Path, text: str) -> None:
+    """Write a page or a table where the user asked for it."""
+    from pytest_qlora.core.files import write_atomically
+    from pytest_qlora.gate.receipt import is_receipt
+
+    with file_errors(f"write {output}"):
+        if is_receipt(output):
+            raise BadInput(f"{output} is a receipt, so it is not overwritten")
+        # A device or a link, such as /dev/stdout, must not be replaced.
+        if output.is_symlink() or (output.exists() and not output.is_file()):
+            output.write_text(text, "utf-8")
+        else:
+            write_atomically(output, text)
 
 
 @contextmanager

@@ -54,7 +54,11 @@ def rerun_lines(found: Reproduction) -> Iterator[str]:
     yield f"{'':<36}{'author':>24}{'rerun':>24}"
     for item, figures in groupby(found.figures, key=lambda figure: figure.item):
         yield item
-        yield from (f"  {f.name:<34}{_shown(f.name, f.author):>24}{_shown(f.name, f.rerun):>24}" for f in figures)
+        yield from (
+            f"  {f.name:<34}{_shown(f.name, f.author):>24}{_shown(f.name, f.rerun):>24}"
+            for f in figures
+            if f.author != f.rerun or not f.name.startswith(("classes.", "class_intervals."))
+        )
     yield ""
     if found.environment:
         yield f"the environment differs, so a cohort's score may move by {TOLERANCE:.0%} of its range:"

@@ -4,9 +4,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.text import nearest
-
 if TYPE_CHECKING:
     from pytest_qlora.core.recipe.sources import RowSource
 
@@ -19,22 +16,11 @@ System = Annotated[str | None, typer.Option(help="The system prompt of every row
 Encoding = Annotated[str | None, typer.Option(help="For a file that is not UTF-8 or UTF-16, such as cp1252.")]
 
 
+def columns_of(column: list[str] | None) -> dict[str, str]:
+    return dict(given.partition("=")[::2] for given in column or [])
+
+
 def row_source(column: list[str] | None, system: str | None, encoding: str | None) -> "RowSource":
-    from pydantic import ValidationError
+    from pytest_qlora.drafting.rows import row_source
 
-    from pytest_qlora.core.recipe.sources import Columns, RowSource
-
-    columns = {}
-    for given in column or []:
-        part, _, place = given.partition("=")
-        if part not in Columns.model_fields or not place:
-            hint = nearest(part, Columns.model_fields) if place else ""
-            raise BadInput(
-                f"--column {given}: write PART=COLUMN, with PART one of {', '.join(Columns.model_fields)}{hint}"
-            )
-        columns[part] = place
-    try:
-        return RowSource.model_validate({"columns": columns or None, "system": system, "encoding": encoding})
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise BadInput(f"--{str(first['loc'][0]).removesuffix('s')}: {first['ctx']['error']}") from None
+    return row_source(columns_of(column), system, encoding)

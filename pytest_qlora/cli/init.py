@@ -1,30 +1,25 @@
-"""`qlora init` and `qlora schema`."""
+"""`qlora init`, `qlora add` and `qlora schema`."""
 
 import shlex
 from collections.abc import Mapping
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pytest_qlora.cli._rows import Column, Encoding, System, row_source
+from pytest_qlora.cli._tune import Against, AtLeast, Base, FewShot, QuantizationOption, Scorer, Train
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.text import count, printable
 
 if TYPE_CHECKING:
-    from pytest_qlora.cli._init.draft import Draft
-
-
-class Quantization(StrEnum):
-    nf4 = "nf4"
-    fp4 = "fp4"
-    int8 = "int8"
-    none = "none"
+    from pytest_qlora.drafting.draft import Draft
 
 
 def register(app: typer.Typer) -> None:
     app.command()(init)
+    app.command()(add)
     app.command()(schema)
 
 
@@ -35,21 +30,31 @@ def init(
         Path | None, typer.Option("--from", metavar="CONFIG", help="A YAML config of axolotl, LLaMA-Factory or TRL.")
     ] = None,
     task: Annotated[str | None, typer.Option(metavar="FILE", help="Held-out rows of the task, with answers.")] = None,
-    scorer: Annotated[str | None, typer.Option(help="The task's scorer: a built-in, or path.py:function.")] = None,
-    train: Annotated[str | None, typer.Option(metavar="FILE", help="The training rows.")] = None,
+    scorer: Scorer = None,
+    train: Train = None,
     column: Column = None,
     system: System = None,
     encoding: Encoding = None,
     starter: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Protect only this starter cohort. Default: all.")
     ] = None,
-    base: Annotated[str | None, typer.Option(help="A folder or ID[@REVISION], in place of the recorded base.")] = None,
-    quantization: Annotated[Quantization | None, typer.Option(help="How the base is loaded.")] = None,
+    base: Base = None,
+    quantization: QuantizationOption = None,
+    at_least: AtLeast = None,
+    against: Against = None,
+    few_shot: FewShot = None,
+    single_purpose: Annotated[
+        bool,
+        typer.Option(
+            "--single-purpose", help="It will serve its task alone: general behaviour is shown, and does not block."
+        ),
+    ] = False,
     workflow: Annotated[bool, typer.Option("--workflow", help="Add a GitHub workflow that runs the gate.")] = False,
 ) -> None:
     """Write a working project: the example, or a gate for your own fine-tune. Never overwrites."""
-    from pytest_qlora.cli._init.draft import Draft
-    from pytest_qlora.cli._init.files import RECIPE, example_files, workflow_files, write_new
+    from pytest_qlora.cli._init.files import RECIPE, workflow_files, write_new
+    from pytest_qlora.cli._init.roster import Limits, example_project
+    from pytest_qlora.drafting.draft import Draft
 
     folder = folder.expanduser()
     of_rows = {"column": column, "system": system, "encoding": encoding}
@@ -57,16 +62,23 @@ def init(
     _refuse_idle(of_a_tune, unless=adapter or config, needs="--adapter or --from")
     _refuse_idle(of_rows, unless=task or train, needs="--task or --train")
     _refuse_idle({"scorer": scorer}, unless=task, needs="--task")
+    limits = Limits(at_least=at_least, against=against or (), few_shot=few_shot)
     if adapter or config:
-        from pytest_qlora.cli._init.project import Options, draft_project
+        from pytest_qlora.cli._init.project import draft_project
+        from pytest_qlora.drafting.recipe import Given
 
-        source = row_source(column, system, encoding)
-        options = Options(
-            adapter, config, base, quantization and quantization.value, task, scorer, train, starter or [], source
+        _refuse_idle(limits.options(), unless=task, needs="--task")
+        given = Given(
+            task, scorer, train, row_source(column, system, encoding), base, quantization and quantization.value
         )
-        draft = draft_project(folder, options)
+        draft = draft_project(folder, adapter, config, given, starter or [], limits, single_purpose=single_purpose)
+    elif workflow and (folder / RECIPE).is_file():
+        _refuse_idle(
+            limits.options() | {"single-purpose": single_purpose}, unless=False, needs="a new project; see `qlora add`"
+        )
+        draft = Draft(folder)
     else:
-        draft = Draft(folder, files={} if workflow and (folder / RECIPE).is_file() else example_files())
+        draft = example_project(folder, limits, single_purpose=single_purpose)
     if workflow:
         draft.files |= workflow_files()
         draft.notes.append(
@@ -79,6 +91,29 @@ def init(
     if ".gitignore" in kept:
         draft.notes.append("Have git ignore .qlora_cache/ and qlora-out/.")
     print(printable("\n".join(_account(draft, len(written)))))
+
+
+def add(
+    contract: Annotated[
+        str, typer.Argument(help="Such as task-floor, baselines, judge, human-review or memory-ledger.")
+    ],
+    at_least: AtLeast = None,
+    each_class_at_least: Annotated[
+        float | None, typer.Option(metavar="X", help="A floor for each class's recall.")
+    ] = None,
+    each_field_at_least: Annotated[
+        float | None, typer.Option(metavar="X", help="A floor for each field of JSON answers.")
+    ] = None,
+    against: Against = None,
+    few_shot: FewShot = None,
+    recipe: Annotated[Path, typer.Option(help="The project's recipe.")] = RECIPE_FILE,
+) -> None:
+    """Add a contract that `qlora init` left out: write its file, and require it in the recipe."""
+    from pytest_qlora.cli._init.adding import add_contract
+    from pytest_qlora.cli._init.roster import Limits
+
+    limits = Limits(at_least, each_class_at_least, each_field_at_least, against or (), few_shot)
+    print(printable("\n".join(add_contract(recipe, contract, limits))))
 
 
 def schema() -> None:
@@ -98,7 +133,7 @@ def _account(draft: "Draft", written: int) -> list[str]:
 
     here = draft.folder.resolve() == Path.cwd().resolve()
     lines = [f"Wrote {count(written, 'file')} to {'this folder' if here else draft.folder}."]
-    lines += [f"  {note}" for note in draft.notes]
+    lines += [f"  {note}" for note in (*draft.notes, *draft.assumed)]
     if draft.left_behind:
         lines += ["", f"Not carried over, {count(len(draft.left_behind), 'key')}:", *left_behind_lines(draft)]
     if draft.to_do:

@@ -4,18 +4,14 @@ import json
 import os
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from pytest_qlora.cli._output import JsonOption, file_errors, show
+from pytest_qlora.cli._output import JsonOption, save, show
 from pytest_qlora.cli._receipts import LATEST, ReceiptArgument, ReleasesOption, find_releases, nearest_recipe
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.text import printable
-
-if TYPE_CHECKING:
-    from pytest_qlora.core.verdict import Violation
-    from pytest_qlora.gate.receipt import Receipt
 
 
 class Format(StrEnum):
@@ -41,30 +37,35 @@ def report(
         typer.Option("--output", "-o", help="A file, or -. Default: beside the receipt for HTML, and otherwise -."),
     ] = None,
     against: Annotated[Path | None, typer.Option(help="Compare with this receipt, not the promoted one.")] = None,
+    rows: Annotated[bool, typer.Option("--rows", help="Every row with its answers and scores, as CSV.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Render a receipt as one offline HTML page, as Markdown, or as CSV of its cohorts."""
-    from pytest_qlora.core.files import write_atomically
+    """Render a receipt as one offline HTML page, as Markdown, or as CSV of its cohorts or its rows."""
     from pytest_qlora.core.frozen import plain
     from pytest_qlora.gate.at_hand import is_version
     from pytest_qlora.gate.comparison import compare, compare_with_promoted
     from pytest_qlora.gate.reading import RECEIPT
-    from pytest_qlora.gate.receipt import is_receipt
+    from pytest_qlora.gate.verification import readable_receipt, sound_receipt
     from pytest_qlora.report import html, markdown, tabular
+    from pytest_qlora.report.rows import receipt_records
 
-    read, violations = _checked(receipt)
+    read, violations = readable_receipt(receipt)
     if violations:  # The page must not lead with a decision that the receipt does not bear out.
         reasons = [f"this receipt is refused: {violation}" for violation in violations]
         decision = "REJECT" if read.predicate.decision == "REJECT" else "HOLD"
         run = read.predicate.model_copy(update={"decision": decision, "reasons": reasons})
         read = read.model_copy(update={"predicate": run})
     promoted = (
-        compare(_sound(against), read, against.name)
+        compare(sound_receipt(against), read, against.name)
         if against
         else compare_with_promoted(read, find_releases(None, nearest_recipe(receipt.absolute().parent)))
     )
-    form = form or _SUFFIXES.get(output.suffix.lower() if output else "", Format.html)
-    if form is Format.csv:
+    form = form or _SUFFIXES.get(output.suffix.lower() if output else "", Format.csv if rows else Format.html)
+    if rows and form is not Format.csv:
+        raise BadInput(f"--rows writes CSV, and not {form.value}")
+    if rows:
+        text = tabular.records_csv(receipt_records(read.predicate))
+    elif form is Format.csv:
         text = tabular.cohorts_csv(read)
     else:
         text = (html.page if form is Format.html else markdown.summary)(read, promoted)
@@ -77,15 +78,8 @@ def report(
     data = {"decision": read.predicate.decision, "violations": violations}
     if output is None or str(output) == "-":
         typer.echo(json.dumps(plain(data) | {"text": text}) if as_json else text, nl=as_json)
-    elif is_receipt(output):
-        raise BadInput(f"{output} is a receipt, so it is not overwritten")
     else:
-        with file_errors(f"write {output}"):
-            # A device or a link, such as /dev/stdout, must not be replaced.
-            if output.is_symlink() or (output.exists() and not output.is_file()):
-                output.write_text(text, "utf-8")
-            else:
-                write_atomically(output, text)
+        save(output, text)
         show([f"{read.predicate.decision}: {output}"], data | {"path": str(output)}, as_json=as_json)
     for violation in violations:
         typer.echo(printable(f"refused: {violation}"), err=True)
@@ -104,6 +98,7 @@ def diff(
     """Compare two receipts: their adapters row by row, and what changed between the runs."""
     from pytest_qlora.core.verdict import Violation
     from pytest_qlora.gate.comparison import compare
+    from pytest_qlora.gate.verification import sound_receipt
     from pytest_qlora.report.changes import comparison_lines
 
     if second is None:
@@ -111,7 +106,7 @@ def diff(
         if (version := store.current()) is None:
             raise BadInput(f"nothing has been promoted in {store.folder}, so name two receipts")
         first, second = store.folder / version, first
-    before, after = _sound(first), _sound(second)
+    before, after = sound_receipt(first), sound_receipt(second)
     found = compare(before, after, str(first))
     violations = []
     if loss_at_most is not None:
@@ -136,21 +131,3 @@ def diff(
     }
     show([head, *comparison_lines(found), *map(str, violations)], data, as_json=as_json)
     raise typer.Exit(1 if violations else 0)
-
-
-def _checked(path: Path) -> tuple["Receipt", list["Violation"]]:
-    from pytest_qlora.gate.reading import read_document
-    from pytest_qlora.gate.verification import verify
-
-    found = verify(read_document(path), files=False)
-    unusable = ("receipt.schema", "evidence.missing", "evidence.unreadable")
-    if found.receipt is None or any(violation.code in unusable for violation in found.violations):
-        raise BadInput(f"{path} is damaged: {found.violations[0]}")
-    return found.receipt, found.violations
-
-
-def _sound(path: Path) -> "Receipt":
-    receipt, violations = _checked(path)
-    if violations:
-        raise BadInput(f"{path} does not verify: {violations[0]}")
-    return receipt

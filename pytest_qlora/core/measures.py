@@ -6,6 +6,8 @@ BY_LOGITS = frozenset({"likelihood", "perplexity", "multiple_choice", "kl"})
 """Scorers that read a model's logits, and not what it says."""
 HABIT = "habit:"
 """What a habit's name follows, where it stands in place of a scorer."""
+LM_EVAL = "lm-eval:"
+"""The same for a metric of lm-evaluation-harness."""
 
 _MEASURES = {
     "exact": "share of answers equal to the reference",
@@ -14,6 +16,8 @@ _MEASURES = {
     "keywords": "share of answers that hold the expected words",
     "regex": "share of answers in the expected form",
     "json": "share of answers that are JSON",
+    "json_match": "share of answers that are JSON equal to the reference",
+    "number": "share of answers whose final number is the reference's",
     "json_schema": "share of answers that fit the JSON Schema",
     "tool_calls": "share of replies with the right tool calls, or with none where none is due",
     "rouge_l": "ROUGE-L against the reference",
@@ -41,6 +45,8 @@ _PASSES = {
 def what_it_measures(scorer: str) -> str:
     if habit := HABITS.get(scorer.removeprefix(HABIT)) if scorer.startswith(HABIT) else None:
         return f"share of answers where {habit.kept}"
+    if scorer.startswith(LM_EVAL):
+        return f"mean of lm-eval's {scorer.removeprefix(LM_EVAL)}"
     return _MEASURES.get(scorer, f"mean of {scorer}")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 _TABLES = {
     "adapter_files": ("adapter",),
+    "against": ("adapter", "cohorts"),
     "brief_run": ("lora", "data"),
     "candidate": ("adapter",),
     "cohorts": ("adapter", "cohorts"),

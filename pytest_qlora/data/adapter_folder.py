@@ -31,7 +31,8 @@ def find_adapter(name: str, revision: str | None) -> Path:
     if not (folder / CONFIG).is_file():
         below = sorted(file.parent.name for file in folder.glob(f"*/{CONFIG}"))
         whole = "; it holds a whole model" * (folder / "config.json").is_file()
-        raise BadInput(f"{name} has no {CONFIG}" + (f"; its folder {below[-1]} has one" if below else whole))
+        choose = ", and `qlora compare` chooses among checkpoints" * (len(below) > 1)
+        raise BadInput(f"{name} has no {CONFIG}" + (f"; its folder {below[-1]} has one{choose}" if below else whole))
     return folder
 
 

@@ -66,6 +66,11 @@ class Forgets(Fault):
 
 
 @dataclass(frozen=True)
+class ForgetsAClass(Fault):
+    """It never names the cohort's commonest class, as if the training rows had lacked it."""
+
+
+@dataclass(frozen=True)
 class SkipsThinking(Fault):
     """It closes its thought at once, and answers."""
 

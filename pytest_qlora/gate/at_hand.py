@@ -86,7 +86,7 @@ def rehash(receipt: Receipt, places: Places) -> Rehashed:
         )
     if places.project and run.recipe_file in found.matching and run.recipe:
         gate = read_tables(places.project / run.recipe_file).get("gate", {})
-        if gate.get("require", []) != run.required:
+        if (gate.get("require", []), gate.get("single_purpose", False)) != (run.required, run.single_purpose):
             message = f"the required contracts are not those of {run.recipe_file}"
             found.violations.append(Violation(code="results.roster", message=message))
     _compare(found, places.shipped, receipt.shipped, f"{receipt.package or 'candidate'}/", whole=True)

@@ -117,6 +117,11 @@ def _roster_problems(run: Predicate) -> Iterator[str]:
     gate, cohorts = run.recipe.get("gate", {}), run.recipe.get("cohorts", {})
     if not isinstance(gate, dict) or (gate.get("require", []), gate.get("waive", {})) != (run.required, run.waived):
         yield "the required and waived contracts are not those of the recipe's [gate]"
+    elif gate.get("single_purpose", False) != run.single_purpose:
+        yield "the receipt and the recipe's [gate] differ on whether the adapter is single-purpose"
+    excused = (item.data.get("single_purpose") for item in run.evidence.values() if isinstance(item.data, dict))
+    if not run.single_purpose and any(excused):
+        yield "a cohort is marked as not required, but the adapter is not single-purpose"
     if not isinstance(cohorts, dict) or sorted(cohorts) != sorted(run.cohorts):
         yield "the cohorts are not those of the recipe"
     planned = {item.id: item for item in run.planned}

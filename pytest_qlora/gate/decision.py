@@ -7,6 +7,7 @@ from pytest_qlora.core.text import count, some_of
 from pytest_qlora.gate.results import Result, Run
 
 Decision = Literal["PROMOTE", "HOLD", "REJECT"]
+NOT_RUN = "required, but no such contract was collected"
 
 
 def decide(run: Run) -> tuple[Decision, list[str]]:
@@ -24,7 +25,7 @@ def _unfinished(run: Run) -> Iterator[str]:
     for contract in run.required:
         planned = [item for item in run.planned if item.contract == contract]
         if not planned:
-            yield f"{contract}: required, but no such contract was collected"
+            yield f"{contract}: {NOT_RUN}"
         elif missing := [item.id.partition("::")[2] for item in planned if item.id not in ran]:
             yield f"{contract}: {count(len(missing), 'item')} deselected or not reached: {some_of(missing, 2)}"
 
@@ -53,7 +54,8 @@ def _not_judged(run: Run) -> Iterator[str]:
         # A starter that the base fails has been judged too: it is listed as not verified.
         and (judgement.status == "not_applicable" or judgement.status == result.status == "held")
     ]
-    for check, what in (("improves", "gain"), ("does_not_regress", "regression")):
+    needed = {"improves": "gain"} | ({} if run.single_purpose else {"does_not_regress": "regression"})
+    for check, what in needed.items():
         if not any(judgement.check == check and judgement.status == "held" for judgement in passed):
             yield f"no contract judged the candidate's {what} (checks.{check})"
     for cohort in run.cohorts:

@@ -57,6 +57,15 @@ def rollback(releases: Releases, version: str | None = None) -> str:
     return version
 
 
+def promoted_folder(releases: Releases) -> Path | None:
+    """The current version's, for use as a baseline. None if nothing is promoted."""
+    if (version := releases.current()) is None:
+        return None
+    if damage := damage_of(releases.folder / version):
+        raise BadInput(f"the promoted {version} is not as it was judged: {damage[0]}")
+    return releases.folder / version
+
+
 def damage_of(version: Path) -> list[Violation]:
     """Hashes only: the way back must not depend on a later release of ours judging as this one did."""
     try:

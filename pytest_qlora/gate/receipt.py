@@ -122,10 +122,10 @@ def checksum_of(statement: dict[str, Any]) -> str:
 
 
 def json_schema() -> dict[str, Any]:
-    """What SCHEMA_FILE holds. A writer leaves nothing out, so every field is required."""
+    """What SCHEMA_FILE holds. Every field is required but those that a writer leaves out at their default."""
     schema = Receipt.model_json_schema(by_alias=True)
     for part in (schema, *schema["$defs"].values()):
-        part["required"] = list(part["properties"])
+        part["required"] = [name for name in part["properties"] if name != "single_purpose"]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", "$id": f"{PREDICATE_TYPE}:1"} | schema
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.frozen import Frozen, sparse
 from pytest_qlora.core.verdict import VerdictStatus, Violation
 
 Status = Literal["held", "violated", "inconclusive", "caught", "escaped", "skipped", "not_applicable", "error"]
@@ -60,3 +60,5 @@ class Run(Frozen):
     results: list[Result]
     problems: list[str] = []
     """What went wrong outside any contract."""
+    single_purpose: bool = sparse(False)
+    """General behaviour is not required of the adapter."""

@@ -12,7 +12,7 @@ from pytest_qlora.core.verdict import Violation
 from pytest_qlora.gate.at_hand import Places, Rehashed, locate, rehash
 from pytest_qlora.gate.consistency import Audit, audit
 from pytest_qlora.gate.decision import Decision
-from pytest_qlora.gate.reading import Document
+from pytest_qlora.gate.reading import Document, read_document
 from pytest_qlora.gate.receipt import SCHEMA_FILE, Receipt, checksum_of
 from pytest_qlora.gate.signing import public_key, signature_problem
 
@@ -80,3 +80,19 @@ def _schema_violations(document: Document) -> list[Violation]:
         except BadInput as error:
             messages = [str(error)]
     return [Violation(code="receipt.schema", message=message) for message in messages[:_MOST_SHOWN]]
+
+
+def readable_receipt(path: Path) -> tuple[Receipt, list[Violation]]:
+    """A receipt that is whole enough to show, and why it is refused, if it is. Its files are not looked at."""
+    found = verify(read_document(path), files=False)
+    unusable = ("receipt.schema", "evidence.missing", "evidence.unreadable")
+    if found.receipt is None or any(violation.code in unusable for violation in found.violations):
+        raise BadInput(f"{path} is damaged: {found.violations[0]}")
+    return found.receipt, found.violations
+
+
+def sound_receipt(path: Path) -> Receipt:
+    receipt, violations = readable_receipt(path)
+    if violations:
+        raise BadInput(f"{path} does not verify: {violations[0]}")
+    return receipt

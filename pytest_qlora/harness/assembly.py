@@ -1,6 +1,8 @@
 """Putting the dispatches of a run together as one receipt."""
 
+from collections.abc import Iterator
 from datetime import datetime
+from typing import Any
 
 from pytest_qlora.core.measures import BY_LOGITS
 from pytest_qlora.gate.decision import decide
@@ -35,6 +37,7 @@ def assemble(state: State, dispatches: list[Dispatch], failures: dict[str, str],
         planned=list(planned.values()),
         results=results,
         problems=list(dict.fromkeys(problems)),
+        single_purpose=recipe.get("gate", {}).get("single_purpose", False),
     )
     decision, reasons = decide(run)
     environments = list({d.environment.model_dump_json(): d.environment for d in dispatches}.values())
@@ -43,7 +46,11 @@ def assemble(state: State, dispatches: list[Dispatch], failures: dict[str, str],
         **dict(run),
         decision=decision,
         reasons=reasons,
-        unverified=list(dict.fromkeys([*_unread(results, sent), *(w for d in dispatches for w in d.unverified)])),
+        unverified=list(
+            dict.fromkeys(
+                [*_not_asked(run, recipe), *_unread(results, sent), *(w for d in dispatches for w in d.unverified)]
+            )
+        ),
         finished=finished.isoformat(timespec="seconds"),
         recipe=recipe,
         recipe_file=state.recipe_file.name,
@@ -74,6 +81,19 @@ def _results(planned: dict[str, Planned], dispatches: list[Dispatch], failures: 
         for id, item in planned.items()
         if id in results
     ]
+
+
+def _not_asked(run: Run, recipe: dict[str, Any]) -> Iterator[str]:
+    """What a whole run leaves open because no contract asks for it."""
+    made = {judgement.check for result in run.results for judgement in result.judgements}
+    if run.single_purpose:
+        yield "general behaviour: the adapter is single-purpose, so a loss of it is shown and does not block"
+    if "improves" not in made or not set(run.required) <= {result.contract for result in run.results}:
+        return
+    if made.isdisjoint({"reaches", "passes_every_row"}):
+        yield "that the score is good enough: there is no floor (`qlora add task-floor --at-least X`)"
+    if "adapter" in recipe and "lora" not in recipe and not run.waived:
+        yield "the training's memory, masks and rank: the adapter was trained elsewhere"
 
 
 def _unread(results: list[Result], evidence: dict[str, Evidence]) -> list[str]:

@@ -75,7 +75,11 @@ def dispatch_for(state: State, result: Result, verdicts: list[Verdict]) -> Dispa
         ),
         evidence=evidence,
         unverified=[
-            portable.message(what) for verdict in verdicts if not result.control for what in verdict.unverified
+            portable.message(what)
+            for what in (
+                *(what for verdict in verdicts if not result.control for what in verdict.unverified),
+                *lab.unverified,
+            )
         ],
         planned=[item.model_copy(update={"fault": portable.data(item.fault)}) for item in state.planned.values()],
         problems=state.problems,

@@ -7,7 +7,7 @@ import pytest
 from pytest_qlora.harness.state import STATE, is_xdist_worker
 from pytest_qlora.measure.workers import release_engine
 
-_SCORING = {"cohorts", "frontier", "habits", "judge", "review"}
+_SCORING = {"against", "cohorts", "frontier", "habits", "judge", "review"}
 
 
 def _scores(item: pytest.Item | None) -> bool:

@@ -18,9 +18,10 @@ _LETTERS = {
     "caught": ("passed", "c", ("CAUGHT", {"green": True})),
     "escaped": ("failed", "F", ("ESCAPED", {"red": True})),
     "inconclusive": ("failed", "F", ("INCONCLUSIVE", {"red": True})),
-    "not_applicable": ("skipped", "n", ("NOT APPLICABLE", {"yellow": True})),
+    "not_applicable": ("not applicable", "n", ("NOT APPLICABLE", {"yellow": True})),
     "error": ("error", "E", ("ERROR", {"red": True})),
 }
+"""The category that pytest's last line counts it in, its letter and its word."""
 
 
 @dataclass
@@ -132,6 +133,8 @@ def pytest_runtest_makereport(
         return report
     if outcome.status is None or call.when == "teardown":
         _classify_foreign(item, plan, outcome, report, call)
+    else:  # It has no traceback, so the summary can tell all of it.
+        report.qlora_told = outcome.message  # type: ignore[attr-defined]
     assert outcome.status is not None
     result = Result(
         **plan.model_dump(),
@@ -166,5 +169,4 @@ def _classify_foreign(
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_report_teststatus(report: pytest.TestReport | pytest.CollectReport) -> Any:
-    # The categories are pytest's own: a new one would turn its last line yellow.
     return _LETTERS.get(getattr(report, "qlora_status", ""))

@@ -11,7 +11,8 @@ from pytest_qlora.gate.comparison import Comparison, compare_with_promoted
 from pytest_qlora.gate.receipt import Receipt
 from pytest_qlora.gate.releases import releases_of
 from pytest_qlora.report import html, markdown
-from pytest_qlora.report.tabular import suite_properties
+from pytest_qlora.report.rows import receipt_records
+from pytest_qlora.report.tabular import records_csv, suite_properties
 
 
 def against_promoted(receipt: Receipt, recipe_file: Path) -> Comparison | None:
@@ -22,6 +23,28 @@ def write_report(receipt: Receipt, promoted: Comparison | None, path: Path) -> N
     if path.exists():
         raise BadInput(f"{path} exists and is not a report, so it is not overwritten")
     write_atomically(path, html.page(receipt, promoted))
+
+
+def rows_beside(receipt: Path) -> Path:
+    stem = receipt.name.removesuffix(".json")
+    return receipt.with_name("rows.csv" if stem == "receipt" else f"{stem}.rows.csv")
+
+
+def is_table_of_rows(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.readline(1000).startswith(b"cohort,line,prompt,reference,answer,score,")
+
+
+def write_rows(receipt: Receipt, path: Path) -> Path | None:
+    """None where no row was scored."""
+    if not (records := receipt_records(receipt.predicate)):
+        return None
+    if path.exists():
+        raise BadInput(f"{path} exists and is not a run's rows, so it is not overwritten")
+    write_atomically(path, records_csv(records))
+    return path
 
 
 def append_step_summary(receipt: Receipt, promoted: Comparison | None) -> None:

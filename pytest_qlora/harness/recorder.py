@@ -1,10 +1,11 @@
 """Gathering results into the decision and the receipt. Runs in the main process only."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -21,7 +22,7 @@ from pytest_qlora.harness.state import STATE, is_gate, only_lists
 from pytest_qlora.measure.housekeeping import in_use
 from pytest_qlora.measure.workers import cache_folder
 from pytest_qlora.report import html
-from pytest_qlora.report.terminal import decision_lines, summary_lines
+from pytest_qlora.report.terminal import decision_line, summary_lines
 
 _COLOURS = {"PROMOTE": "green", "HOLD": "yellow", "REJECT": "red"}
 _CONTRACT_ITEM = re.compile(r"[\[-](candidate|control-\w+)[\]-]")
@@ -46,6 +47,7 @@ class Recorder:
         self.errors: list[str] = []
         """What could not be written."""
         self.report: Path | None = html.beside(self.path)
+        self.rows: Path | None = None
         self.promoted: Comparison | None = None
         self.statuses: dict[str, list[tuple[str, object]]] = {}
         self.began = False
@@ -60,6 +62,8 @@ class Recorder:
             envelope_beside(self.path).unlink(missing_ok=True)
             if self.report and html.is_report(self.report):
                 self.report.unlink()
+            if publishing.is_table_of_rows(rows := publishing.rows_beside(self.path)):
+                rows.unlink()
             held = ExitStack()
             self.config.add_cleanup(held.close)
             with suppress(OSError):  # The first measurement will say what is wrong with the cache.
@@ -130,6 +134,8 @@ class Recorder:
         with self._noting("write the report"):
             publishing.write_report(receipt, self.promoted, report)
             self.report = report
+        with self._noting("write the rows"):
+            self.rows = publishing.write_rows(receipt, publishing.rows_beside(self.path))
         with self._noting("write to GITHUB_STEP_SUMMARY"):
             publishing.append_step_summary(receipt, self.promoted)
         with self._noting("add to the JUnit XML"):
@@ -142,7 +148,29 @@ class Recorder:
         except Exception as error:
             self.errors.append(f"cannot {action}: {error}")
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    @pytest.hookimpl(
+        wrapper=True, tryfirst=True
+    )  # Around pytest's own sections, so that the decision is on the last screen.
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None, None, None]:
+        verbose, stats = self.config.get_verbosity() > 0, terminalreporter.stats
+        # The summary tells each verdict once. pytest keeps the crashes, and gets all back for its last line.
+        kept: dict[str, list[Any]] = {
+            name: reports
+            for name, reports in stats.items()
+            if name in ("failed", "error") and self.receipt and not verbose
+        }
+        told = [report for reports in kept.values() for report in reports if getattr(report, "qlora_told", None)]
+        stats.update({name: [report for report in reports if report not in told] for name, reports in kept.items()})
+        try:
+            yield
+        finally:
+            stats.update(kept)
+        explained = {r.nodeid: [line.removeprefix("  ") for line in r.qlora_told.splitlines()[1:]] for r in told}
+        self._summarize(terminalreporter, explained, verbose=verbose)
+
+    def _summarize(
+        self, terminalreporter: pytest.TerminalReporter, explained: dict[str, list[str]], *, verbose: bool
+    ) -> None:
         write = terminalreporter.write_line
         if self.state.usage_error and self.config.getoption("dist", "no") != "no":
             write(f"ERROR: {self.state.usage_error}", red=True)
@@ -152,12 +180,10 @@ class Recorder:
             return
         run, here = self.receipt.predicate, self.config.invocation_params.dir
         terminalreporter.section("qlora")
-        for line in summary_lines(run, self.promoted, verbose=self.config.get_verbosity() > 0):
+        write(decision_line(run), bold=True, **{_COLOURS[run.decision]: True})
+        for line in summary_lines(self.receipt, self.promoted, explained, verbose=verbose):
             write(printable(line))
-        write("")
-        paths = [("package", self.output / self.receipt.package)] if self.receipt.package else []
-        paths += [("receipt", self.path), *([("report", self.report)] if self.report else [])]
-        for what, path in paths:
-            write(printable(f"{what}: {path.relative_to(here) if path.is_relative_to(here) else path}"))
-        for line in decision_lines(run):
-            write(printable(line), bold=True, **{_COLOURS[run.decision]: True})
+        paths = {"report": self.report, "rows": self.rows, "receipt": self.path}
+        paths |= {"package": self.output / self.receipt.package} if self.receipt.package else {}
+        shown = (f"{what}: {p.relative_to(here) if p.is_relative_to(here) else p}" for what, p in paths.items() if p)
+        write(printable("  ".join(shown)))

@@ -29,7 +29,7 @@ def clean_load(lab: Lab, fault: Fault | None = None) -> CleanLoad:
             expected_files=package.files,
             expected_base=lab.base.weights_fingerprint,
             answers=package.answers,
-            batch_size=min(map(lab.batch_size, lab.recipe.cohorts.values()), default=1),
+            batch_size=min(map(lab.batch_size, lab.recipe.row_cohorts.values()), default=1),
         )
 
     base, folder = lab.model.folder, Pinned(path=package.path, digest=json_digest(found))

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Literal
 
 from pytest_qlora.core.errors import BadRecipe, NotApplicable
 from pytest_qlora.core.evidence.cohorts import (
@@ -15,22 +14,29 @@ from pytest_qlora.core.evidence.cohorts import (
     Mode,
     Pair,
 )
-from pytest_qlora.core.jobs.completions import CompleteJob
+from pytest_qlora.core.jobs.completions import Awaited, CompleteJob
 from pytest_qlora.core.jobs.job import ModelSpec
 from pytest_qlora.core.measures import BY_LOGITS
 from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.data.adapter_files import Adapter
 from pytest_qlora.faults import Fault, TrainingRows
+from pytest_qlora.measure.benchmarks import benchmark_scores, find_benchmark
 from pytest_qlora.measure.candidate import candidate, conflicts
 from pytest_qlora.measure.forced import with_forced
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.samples import Sample, gate_sample, groups_of, sample_of
-from pytest_qlora.measure.scorers import KL, LIKELIHOOD, cohort_problems, score
+from pytest_qlora.measure.samples import Sample, gate_sample, groups_of, sample_of, trained_questions
+from pytest_qlora.measure.scorers import KL, LIKELIHOOD, cohort_classes, cohort_problems, described, score
 from pytest_qlora.measure.scoring.options import cell
 from pytest_qlora.measure.steering import steering_for
 from pytest_qlora.stats.bounded import bounded_mean_interval
 
-_AWAITED: dict[str, Literal["mention", "json"]] = {"contains": "mention", "json": "json", "json_schema": "json"}
+_AWAITED: dict[str, Awaited] = {
+    "contains": "mention",
+    "number": "end",
+    "json": "json",
+    "json_schema": "json",
+    "json_match": "json",
+}
 _SHOWN = 5
 """For a likelihood cohort, how many of the adapter's answers are generated, to show beside the base's."""
 _TRAINING_ROWS_OFFERED = 24
@@ -112,14 +118,6 @@ def _of_a_tune(
     return with_forced(lab, samples, jobs, lab.workers.measure_all(jobs), bases)
 
 
-def trained_questions(lab: Lab) -> set[str]:
-    if "questions" not in lab.memo:
-        rows = lab.training_rows if lab.recipe.data else []
-        lab.memo["questions"] = {question for row in rows for question in row.questions()}
-    questions: set[str] = lab.memo["questions"]
-    return questions
-
-
 def mode_of_cohort(lab: Lab, table: CohortTable) -> Mode | None:
     if not table.chat_template_kwargs:
         return lab.mode
@@ -131,6 +129,12 @@ def paired(lab: Lab, sample: Sample, base: Completions, tuned: Completions) -> C
     table, seen = sample.table, trained_questions(lab)
     sides = (score(lab, table, sample.rows, side) for side in (base, tuned))
     answers = zip(sample.rows, groups_of(sample), *sides, strict=True)
+    classes = cohort_classes(lab, table)
+    asked = (
+        {classes.of(row.reference or "") for row in lab.rows(table.data, table) if not row.is_among(seen)}
+        if classes
+        else set()
+    )
     return CohortScores(
         name=sample.name,
         scorer=table.scorer,
@@ -140,8 +144,9 @@ def paired(lab: Lab, sample: Sample, base: Completions, tuned: Completions) -> C
                 line=row.line,
                 prompt=row.prompt,
                 reference=row.reference,
-                base=before,
-                adapter=after,
+                reference_class=classes.of(row.reference) if classes and row.reference else None,
+                base=described(before, row, table.scorer, classes),
+                adapter=described(after, row, table.scorer, classes),
                 seen_in_training=row.is_among(seen),
                 slice=(cell(row, table.slice_by) or "(none)") if table.slice_by else None,
                 group=group,
@@ -159,6 +164,8 @@ def paired(lab: Lab, sample: Sample, base: Completions, tuned: Completions) -> C
         conflicts=conflicts(lab),
         slice_by=table.slice_by,
         round=sample.round,
+        class_field=classes.field if classes else None,
+        classes_without_reference=[name for name in classes.trained if name not in asked] if classes else [],
     )
 
 
@@ -182,7 +189,7 @@ def base_tally(lab: Lab, sample: Sample) -> BaseTally | None:
 
 def applicable_samples(lab: Lab) -> list[Sample]:
     """Every cohort, but for the starters that the base fails."""
-    samples = [gate_sample(lab, name) for name in lab.recipe.cohorts]
+    samples = [gate_sample(lab, name) for name in lab.recipe.row_cohorts]
     base_completions(lab, [sample.through(1) for sample in samples])  # On one load.
     return [sample for sample in samples if (tally := base_tally(lab, sample)) is None or tally.applies]
 
@@ -194,46 +201,70 @@ def _training_sample(lab: Lab, honest: Sample) -> Sample:
     if not asked:
         raise NotApplicable("no training row has a question and an answer")
     # The cohort's own scorer and slices may need columns that the training rows lack.
-    plain = {"scorer": "exact", "score_range": [0.0, 1.0], "slice_by": None, "starter": False}
+    plain = {"scorer": "exact", "score_range": [0.0, 1.0], "slice_by": None, "class_field": None, "starter": False}
     return Sample(honest.name, honest.table.model_copy(update=plain), sample_of(asked, _TRAINING_ROWS_OFFERED))
 
 
 class Cohorts(Mapping[str, CohortScores]):
-    """Scores by cohort name. A cohort is measured when it is first read, so a control pays only for its own.
+    """Scores by cohort name. A cohort is measured when it is first read, so a contract pays only for its own.
 
     A starter comes with its first round of rows, and a check asks for the rest as it needs them.
     """
 
     def __init__(self, lab: Lab, fault: Fault | None = None) -> None:
-        self._lab, self._fault = lab, fault
+        self._lab, self._fault, recipe = lab, fault, lab.recipe
         # Before the candidate, whose training can take hours.
-        if problems := [problem for name in lab.recipe.cohorts for problem in cohort_problems(lab, name)]:
-            raise BadRecipe(lab.recipe.file.name, problems)
-        self._adapter = candidate(lab, fault)
+        if problems := [problem for name in recipe.row_cohorts for problem in cohort_problems(lab, name)]:
+            raise BadRecipe(recipe.file.name, problems)
+        for name in () if recipe.adapter else recipe.cohorts.keys() - recipe.row_cohorts.keys():
+            find_benchmark(lab, name)
+        self._adapter, self._who = candidate(lab, fault), "the control" if fault else "the candidate"
         self._scores: dict[str, CohortScores] = lab.memo.setdefault(("scores", repr(fault)), {})
 
     def measure(self, names: Sequence[str]) -> None:
         """Several cohorts at once, which loads each model only once."""
-        lab = self._lab
-        samples = [gate_sample(lab, name) for name in names if name not in self._scores]
-        if isinstance(self._fault, TrainingRows):
-            samples = [_training_sample(lab, sample) for sample in samples]
+        lab, samples = self._lab, []
+        for name in (name for name in names if name not in self._scores):
+            benchmark = name in self and lab.recipe.cohorts[name].lm_eval
+            if benchmark and isinstance(self._fault, TrainingRows):
+                raise NotApplicable("training rows cannot take the place of a benchmark's documents")
+            if benchmark:
+                self._scores[name] = self._of_a_benchmark(name)
+            elif isinstance(self._fault, TrainingRows):
+                samples.append(_training_sample(lab, gate_sample(lab, name)))
+            else:
+                samples.append(gate_sample(lab, name))
         self._scores |= zip((sample.name for sample in samples), self._after(samples, 1), strict=True)
+
+    def _of_a_benchmark(self, name: str) -> CohortScores:
+        return self._marked(benchmark_scores(self._lab, name, self._adapter, self._who))
+
+    def _marked(self, scores: CohortScores) -> CohortScores:
+        recipe = self._lab.recipe
+        return scores.model_copy(
+            update={"single_purpose": recipe.gate.single_purpose and recipe.is_general(scores.name)}
+        )
 
     def _after(self, samples: Sequence[Sample], number: int) -> list[CohortScores]:
         """The scores after this many rounds."""
+        return [
+            scores.continued_by(
+                functools.partial(self._next_round, sample, number + 1) if scores.has_more_rounds else None
+            )
+            for sample, scores in zip(samples, self._paired(samples, number), strict=True)
+        ]
+
+    def _paired(self, samples: Sequence[Sample], number: int) -> list[CohortScores]:
         lab, fault, parts = self._lab, self._fault, [sample.through(number) for sample in samples]
         bases, tallies = base_completions(lab, parts), [base_tally(lab, sample) for sample in samples]
         # Alone, as a control reads it. A package measures all cohorts, whatever is planted.
         if fault and len(samples) == 1 and tallies[0] and not tallies[0].applies:
             raise NotApplicable(f"the base fails {samples[0].name}, so a fault has nothing to break")
-        tuned = tuned_completions(lab, parts, self._adapter, "the control" if fault else "the candidate", fault=fault)
-        found = []
-        for sample, part, before, after, tally in zip(samples, parts, bases, tuned, tallies, strict=True):
-            scores = paired(lab, part, before, after).model_copy(update={"starter": tally})
-            next_round = functools.partial(self._next_round, sample, number + 1)
-            found.append(scores.continued_by(next_round if scores.has_more_rounds else None))
-        return found
+        tuned = tuned_completions(lab, parts, self._adapter, self._who, fault=fault)
+        return [
+            self._marked(paired(lab, part, before, after).model_copy(update={"starter": tally}))
+            for part, before, after, tally in zip(parts, bases, tuned, tallies, strict=True)
+        ]
 
     def _next_round(self, sample: Sample, number: int, _: Sequence[str]) -> CohortScores:
         return self._after([sample], number)[0]

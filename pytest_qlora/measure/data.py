@@ -35,9 +35,9 @@ def measure_together(lab: Lab, job: Job[EvidenceT], others: Iterable[Job[Any]]) 
 def held_out_files(lab: Lab) -> tuple[Sources, Sources]:
     """The validation files, and the cohorts' own."""
     recipe = lab.recipe
-    tables = [*filter(None, [recipe.data]), *recipe.cohorts.values()]
+    tables = [*filter(None, [recipe.data]), *recipe.row_cohorts.values()]
     validation: Sources = {table.validation: table for table in tables if table.validation}  # type: ignore[attr-defined]
-    return validation, {cohort.data: cohort for cohort in recipe.cohorts.values()}
+    return validation, {cohort.data: cohort for cohort in recipe.row_cohorts.values()}
 
 
 def _max_length(lab: Lab) -> int | None:

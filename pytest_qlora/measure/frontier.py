@@ -11,10 +11,10 @@ from pytest_qlora.core.rows import Row
 from pytest_qlora.data.adapter_files import Adapter
 from pytest_qlora.faults import Fault, PaddedRank
 from pytest_qlora.measure.candidate import planted, train_briefly
-from pytest_qlora.measure.cohorts import trained_questions, tuned_completions
+from pytest_qlora.measure.cohorts import tuned_completions
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.memory import memory_job, target_capacity
-from pytest_qlora.measure.samples import Sample, gate_sample, groups_of, sample_of
+from pytest_qlora.measure.samples import Sample, gate_sample, groups_of, sample_of, trained_questions
 from pytest_qlora.measure.scorers import score
 
 _SET_ASIDE = 0.2
@@ -40,10 +40,10 @@ def split_rows(lab: Lab) -> tuple[list[Row], list[Sample], list[str]]:
     """The rows to train on, the rows to score for each cohort, and which cohorts those are validation rows for."""
     recipe, training = lab.recipe, lab.training_rows
     assert recipe.data is not None
-    if not recipe.cohorts:
+    if not recipe.row_cohorts:
         raise BadInput("the rank frontier needs a cohort to choose the rank on")
-    main = recipe.probe.cohort or ("task" if "task" in recipe.cohorts else next(iter(recipe.cohorts)))
-    gates = [gate_sample(lab, name) for name in recipe.cohorts]
+    main = recipe.probe.cohort or ("task" if "task" in recipe.row_cohorts else next(iter(recipe.row_cohorts)))
+    gates = [gate_sample(lab, name) for name in recipe.row_cohorts]
     gating = {question for gate in gates for row in gate.rows for question in row.questions()[-1:]}
     samples, validated = [], []
     for gate in gates:
@@ -121,5 +121,5 @@ def rank_frontier(lab: Lab, fault: Fault | None = None) -> Frontier:
         arms=arms,
         validation_cohorts=validated,
         groups={sample.name: groups_of(sample) for sample in samples},
-        score_ranges={name: (table.score_range[0], table.score_range[1]) for name, table in recipe.cohorts.items()},
+        score_ranges={name: (table.score_range[0], table.score_range[1]) for name, table in recipe.row_cohorts.items()},
     )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.errors import BadInput, NotApplicable
 from pytest_qlora.core.evidence.cohorts import Answer, CohortScores, Completions, Generation, Pair, Round
 from pytest_qlora.core.files import json_digest
 from pytest_qlora.core.habits import HABITS
@@ -14,9 +14,9 @@ from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import nearest
 from pytest_qlora.faults import Fault
 from pytest_qlora.measure.candidate import candidate, conflicts
-from pytest_qlora.measure.cohorts import base_completions, trained_questions, tuned_completions
+from pytest_qlora.measure.cohorts import base_completions, tuned_completions
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.samples import Sample, gate_sample, groups_of
+from pytest_qlora.measure.samples import Sample, gate_sample, groups_of, trained_questions
 from pytest_qlora.measure.scorers import STOP_RATE, row_options, score
 from pytest_qlora.measure.scoring.habits import Detector, Prompt, Said, detectors
 from pytest_qlora.measure.steering import task_answers
@@ -46,11 +46,13 @@ class Habits(Mapping[str, CohortScores]):
     """By name. The base scores 1 on each row of a habit, and the adapter 1 where it keeps the habit."""
 
     def __init__(self, lab: Lab, fault: Fault | None = None) -> None:
+        if fault and lab.recipe.gate.single_purpose:
+            raise NotApplicable("no habit is required of a single-purpose adapter")
         self._lab, self._fault = lab, fault
         self._samples = [
             gate_sample(lab, name)
-            for name, table in lab.recipe.cohorts.items()
-            if name != lab.recipe.task and table.habits and table.scorer not in BY_LOGITS
+            for name, table in lab.recipe.row_cohorts.items()
+            if lab.recipe.is_general(name) and table.scorer not in BY_LOGITS
         ]
         self._adapter = candidate(lab, fault)
         self._detectors = detectors(task_answers(lab))
@@ -92,6 +94,7 @@ class Habits(Mapping[str, CohortScores]):
             leakage_checked=lab.recipe.data is not None,
             conflicts=conflicts(lab),
             round=Round(number=number, of=rounds),
+            single_purpose=lab.recipe.gate.single_purpose,
         )
         return scores.continued_by((lambda _: self._after(name, pool, number + 1)) if number < rounds else None)
 

@@ -32,13 +32,15 @@ from pytest_qlora.measure.progress import ProgressLine
 from pytest_qlora.measure.workers import Workers, cache_folder
 
 
-def workers_for(recipe: Recipe, *, fresh_since: float = 0, progress: ProgressLine | None = None) -> Workers:
+def workers_for(
+    recipe: Recipe, *, fresh_since: float = 0, progress: ProgressLine | None = None, cache: Path | None = None
+) -> Workers:
     declared = "expandable_segments" in recipe.target.model_fields_set
     environment = worker_environment(
         expandable_segments=recipe.target.expandable_segments if declared else None, hub_kernels=recipe.base.use_kernels
     )
     return Workers(
-        cache_folder(recipe.root),
+        cache or cache_folder(recipe.root),
         environment=environment,
         fresh_since=fresh_since,
         stall_seconds=recipe.gate.stall_seconds,
@@ -57,6 +59,8 @@ class Lab:
         """SHA-256 of each of the project's files that was read, by the name that the recipe gives it."""
         self.subjects: dict[str, str] = {}
         """Digests of what is being judged, for the receipt."""
+        self.unverified: list[str] = []
+        """What a fixture found that it could not measure, for the receipt."""
         self.memo: dict[Any, Any] = {}
         """For the modules that build on the lab."""
 

@@ -13,9 +13,9 @@ from pytest_qlora.core.recipe.evaluation import ComparisonTable
 from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.core.rows import Row, spoken
 from pytest_qlora.data.adapter_files import Adapter
-from pytest_qlora.measure.cohorts import base_completions, trained_questions, tuned_completions
+from pytest_qlora.measure.cohorts import base_completions, tuned_completions
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.samples import Sample, gate_sample, groups_of
+from pytest_qlora.measure.samples import Sample, gate_sample, groups_of, trained_questions
 from pytest_qlora.measure.scorers import STOP_RATE, cohort_problems, score
 
 _OWN_FILE_TOKENS = 256
@@ -23,7 +23,7 @@ _OWN_FILE_TOKENS = 256
 
 def samples_of(lab: Lab, table: ComparisonTable, name: str) -> list[Sample]:
     """The table's own file, or its cohorts, or else the task."""
-    cohorts = lab.recipe.cohorts
+    cohorts = lab.recipe.row_cohorts
     if table.data:
         reading = {key: getattr(table, key) for key in table.model_fields_set & set(RowSource.model_fields)}
         own = CohortTable(data=table.data, scorer=STOP_RATE, answer_tokens=_OWN_FILE_TOKENS, **reading)
@@ -36,7 +36,7 @@ def samples_of(lab: Lab, table: ComparisonTable, name: str) -> list[Sample]:
 
 def evaluation_problems(lab: Lab) -> list[str]:
     """What is wrong with the cohorts' scorers, and with the prompts of `[judge]` and `[review]`. It needs no model."""
-    problems = [problem for name in lab.recipe.cohorts for problem in cohort_problems(lab, name)]
+    problems = [problem for name in lab.recipe.row_cohorts for problem in cohort_problems(lab, name)]
     for name, table in (("judge", lab.recipe.judge), ("review", lab.recipe.review)):
         try:
             if table is not None:

@@ -32,7 +32,7 @@ _YARDSTICK = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 def merged_model(lab: Lab, fault: Fault | None = None) -> Merged:
     adapter = candidate(lab, fault)
     whole = {sample.name: sample for sample in applicable_samples(lab)}
-    samples = [gate_sample(lab, name).through(1) for name in lab.recipe.cohorts]
+    samples = [gate_sample(lab, name).through(1) for name in lab.recipe.row_cohorts]
     into = None if lab.recipe.merge.path else lab.recipe.merge.into
     if isinstance(fault, LostTune):
         folder, spec, differences = lab.base_folder, folder_spec(lab, lab.model.folder), None

@@ -53,7 +53,7 @@ def _trained_rows(lab: "Lab") -> list[Row]:
     """The training rows or, for an adapter that came without them, the task's. Its table's own mode is left out."""
     if lab.recipe.data:
         return lab.training_rows
-    table = lab.recipe.cohorts.get(lab.recipe.task or "")
+    table = lab.recipe.row_cohorts.get(lab.recipe.task or "")
     return lab.rows(table.data, table.model_copy(update={"chat_template_kwargs": None})) if table else []
 
 

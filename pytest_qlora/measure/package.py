@@ -44,8 +44,9 @@ class Package:
 def build_package(lab: Lab, fault: Fault | None = None) -> Package:
     of_the_judged = None if isinstance(fault, WrongWeights) else fault
     adapter, cohorts = candidate(lab, of_the_judged), Cohorts(lab, of_the_judged)
-    cohorts.measure(list(cohorts))
-    samples = [gate_sample(lab, name).through(1) for name in cohorts]
+    names = list(lab.recipe.row_cohorts)
+    cohorts.measure(names)
+    samples = [gate_sample(lab, name).through(1) for name in names]
     judged = tuned_completions(lab, samples, adapter, "the candidate")
     if isinstance(fault, WrongWeights):
         adapter = candidate(lab, ZeroedAdapter())
@@ -68,7 +69,8 @@ def build_package(lab: Lab, fault: Fault | None = None) -> Package:
         memory=_memory(lab),
         quality={
             name: Quality(scorer=c.scorer, rows=len(c.held_out), base_score=c.base_score, adapter_score=c.adapter_score)
-            for name, c in cohorts.items()
+            for name in names
+            for c in [cohorts[name]]
         },
     )
     texts[MANIFEST] = manifest.model_dump_json(indent=2)

@@ -54,6 +54,14 @@ def sample_of(rows: Sequence[Row], most: int) -> list[Row]:
     return [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), min(most, len(rows))))]
 
 
+def trained_questions(lab: Lab) -> set[str]:
+    if "questions" not in lab.memo:
+        rows = lab.training_rows if lab.recipe.data else []
+        lab.memo["questions"] = {question for row in rows for question in row.questions()}
+    questions: set[str] = lab.memo["questions"]
+    return questions
+
+
 def groups_of(sample: Sample) -> list[str | None]:
     """Each row's cluster. A row that is repeated is no more evidence than it was once, whatever its column says."""
     firsts: dict[str, str] = {}
@@ -70,6 +78,8 @@ def gate_sample(lab: Lab, name: str) -> Sample:
     cohorts = lab.recipe.cohorts
     if name not in cohorts:
         raise BadInput(f'{lab.recipe.file.name} has no cohort "{name}"{nearest(name, cohorts)}')
+    if cohorts[name].lm_eval:
+        raise BadInput(f'the cohort "{name}" is a benchmark of lm-evaluation-harness, and this needs a file of rows')
     if problems := cohort_problems(lab, name):
         raise BadRecipe(lab.recipe.file.name, problems)
     sample = Sample(name, cohorts[name], lab.rows(cohorts[name].data, cohorts[name]))

@@ -16,8 +16,17 @@ from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import nearest
 from pytest_qlora.core.usercode import load_function
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.scoring import refusal, text
+from pytest_qlora.measure.scoring import refusal, text, values
 from pytest_qlora.measure.scoring.calls import makes_the_calls
+from pytest_qlora.measure.scoring.classes import (
+    JSON_MATCH,
+    NAME_A_CLASS,
+    NUMBER,
+    TOOL_CALLS,
+    Classes,
+    classes_of,
+    field_names,
+)
 from pytest_qlora.measure.scoring.options import READ_BY, cell, options_of
 from pytest_qlora.measure.scoring.text import contains as contains
 from pytest_qlora.measure.scoring.text import exact as exact
@@ -27,12 +36,13 @@ Scorer = Callable[[Mapping[str, Any], str], Any]
 LIKELIHOOD = "likelihood"
 """The geometric mean probability that a model gives the tokens of the base's own answer. It lies in 0 to 1."""
 PERPLEXITY, MULTIPLE_CHOICE, KL, STOP_RATE = "perplexity", "multiple_choice", "kl", "stop_rate"
-TOOL_CALLS = "tool_calls"
 
 NEED_A_REFERENCE: dict[str, Scorer] = {
     "exact": exact,
     "contains": contains,
     "normalized": text.normalized,
+    JSON_MATCH: values.json_match,
+    NUMBER: values.number,
     "rouge_l": text.rouge_l,
     "chrf": text.chrf,
 }
@@ -76,6 +86,26 @@ def score(lab: Lab, cohort: CohortTable, rows: Sequence[Row], completions: Compl
     return [_answer(of_text(row, generations[at]), generations[at]) for at, row in enumerate(rows)]
 
 
+def cohort_classes(lab: Lab, cohort: CohortTable) -> Classes | None:
+    key = ("classes", cohort.model_dump_json())
+    if key not in lab.memo:
+        training = lab.training_rows if lab.recipe.data else []
+        lab.memo[key] = classes_of(cohort.scorer, lab.rows(cohort.data, cohort), training, cohort.class_field)
+    classes: Classes | None = lab.memo[key]
+    return classes
+
+
+def described(answer: Answer, row: Row, scorer: str, classes: Classes | None) -> Answer:
+    """With the class that it names and, for JSON, what it has right."""
+    reference, found = row.reference or "", dict[str, Any]()
+    if classes and scorer in NAME_A_CLASS and (name := classes.of(answer.written, reference)) is not None:
+        found |= {"answer_class": name, "unknown_class": not classes.knows(name)}
+    if scorer == JSON_MATCH and (fields := values.matching_fields(reference, answer.written)):
+        found["fields"] = {path: right for path, right in fields.items() if path}
+        found["valid_json"] = values.json_fields(answer.written, reference) is not None
+    return answer.model_copy(update=found)
+
+
 def _answer(value: float, generation: Generation | None, **measures: float) -> Answer:
     if generation is None:
         return Answer(score=value, measures=measures)
@@ -117,6 +147,8 @@ def _problems(lab: Lab, cohort: CohortTable) -> Iterator[str]:
     for key, scorers in READ_BY.items():
         if getattr(cohort, key) is not None and cohort.scorer not in scorers:
             yield f'{key}: has no effect on the scorer "{cohort.scorer}"; "{scorers[0]}" reads it'
+    if cohort.class_field and cohort.scorer != JSON_MATCH:
+        yield f'class_field: has no effect on the scorer "{cohort.scorer}"; "{JSON_MATCH}" reads it'
     if cohort.starter and cohort.scorer in BY_LOGITS:
         yield f'starter: needs a scorer that reads what the model says, and "{cohort.scorer}" does not'
     if cohort.scorer in BUILT_IN and cohort.score_range != [0, 1]:
@@ -127,6 +159,8 @@ def _problems(lab: Lab, cohort: CohortTable) -> Iterator[str]:
             row_options(lab, cohort, row)
             if cohort.scorer == PERPLEXITY and row.messages[-1]["role"] != "assistant":
                 raise BadInput(f"{cohort.data}, line {row.line}: no answer to take the perplexity of")
+            if cohort.scorer == NUMBER and values.final_number(row.reference or "") is None:
+                raise BadInput(f"{cohort.data}, line {row.line}: the answer has no number to compare with")
             if cohort.scorer == TOOL_CALLS and not row.answered:
                 raise BadInput(f"{cohort.data}, line {row.line}: no answer, so nothing says which calls are due")
     except BadInput as error:
@@ -135,6 +169,8 @@ def _problems(lab: Lab, cohort: CohortTable) -> Iterator[str]:
     for key in ("slice_by", "group_by"):
         if (column := getattr(cohort, key)) and not any(cell(row, column) for row in rows):
             yield f'{key}: no row of {cohort.data} has a "{column}"{nearest(column, rows[0].columns)}'
+    if cohort.scorer == JSON_MATCH and (field := cohort.class_field) and field not in (fields := field_names(rows)):
+        yield f'class_field: no answer in {cohort.data} has a field "{field}"{nearest(field, fields)}'
     if cohort.refuse_when and not any(row_options(lab, cohort, row).get("refuse_when", True) for row in rows):
         yield f"refuse_when: no row of {cohort.data} has these values"
 

@@ -1,13 +1,16 @@
 """How each fault of behaviour bends the candidate's logits."""
 
+from collections import Counter
+
 from pytest_qlora import faults
 from pytest_qlora.core.errors import NotApplicable
 from pytest_qlora.core.jobs.completions import Steering
 from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.rows import Row
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.samples import Sample
-from pytest_qlora.measure.scorers import row_options
+from pytest_qlora.measure.samples import Sample, trained_questions
+from pytest_qlora.measure.scorers import cohort_classes, row_options
+from pytest_qlora.measure.scoring.options import cell
 
 _FIXED: dict[type, Steering] = {
     faults.NeverStops: Steering(may_stop=False),
@@ -29,6 +32,8 @@ def steering_for(lab: Lab, fault: object, sample: Sample) -> Steering | None:
     """None if the fault is not one of behaviour."""
     if isinstance(fault, faults.Forgets):
         return Steering(then=32, avoided_words=[_right_words(lab, sample.table, row) for row in sample.rows])
+    if isinstance(fault, faults.ForgetsAClass):
+        return _without_the_commonest_class(lab, sample)
     if isinstance(fault, faults.GivesTaskAnswers):
         if not (answers := task_answers(lab)):
             raise NotApplicable("the task has no reference answers to give")
@@ -36,8 +41,24 @@ def steering_for(lab: Lab, fault: object, sample: Sample) -> Steering | None:
     return _FIXED.get(type(fault))
 
 
+def _without_the_commonest_class(lab: Lab, sample: Sample) -> Steering:
+    """Where slices stand in for classes, it avoids the words of the right answer on the largest one."""
+    table, classes = sample.table, cohort_classes(lab, sample.table)
+
+    def class_of(row: Row) -> str | None:
+        return classes.of(row.reference or "") if classes else cell(row, table.slice_by or "")
+
+    def words(row: Row) -> list[str]:
+        return [class_of(row) or ""] if classes else " ".join(_right_words(lab, table, row)).split()
+
+    trained = trained_questions(lab)
+    held_out = (row for row in lab.rows(table.data, table) if not row.is_among(trained))
+    lost = [name for name, _ in Counter(filter(None, map(class_of, held_out))).most_common(1)]
+    return Steering(avoided_words=[words(row) if class_of(row) in lost else [] for row in sample.rows])
+
+
 def task_answers(lab: Lab) -> list[str]:
-    table = lab.recipe.cohorts.get(lab.recipe.task or "")
+    table = lab.recipe.row_cohorts.get(lab.recipe.task or "")
     references = (row.reference for row in (lab.rows(table.data, table) if table else []))
     return [reference.strip() for reference in references if reference and reference.strip()]
 

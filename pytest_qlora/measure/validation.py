@@ -1,7 +1,7 @@
 """Finding every problem of a recipe before anything is measured."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from pytest_qlora.core.usercode import locate
 from pytest_qlora.data.adapter_files import read_adapter
 from pytest_qlora.data.base_files import is_commit, is_hub_id
 from pytest_qlora.data.lock_file import read_lock
+from pytest_qlora.measure.benchmarks import benchmark_problems
 from pytest_qlora.measure.lab import Lab, workers_for
 from pytest_qlora.measure.matchups import evaluation_problems
 from pytest_qlora.measure.mode import mode_problems
@@ -39,13 +40,23 @@ def open_lab(
     recipe, problems = salvage_recipe(tables, file)
     lab = Lab(recipe, workers_for(recipe, fresh_since=fresh_since, progress=progress))
     problems += [f"{table}: missing; {why} reads it" for table, why in needs(recipe).items() if table not in tables]
-    problems += library_problems(lab)
-    problems += [*_device_problems(lab), *_file_problems(lab), *_probe_problems(recipe)]
-    if not any(problem.startswith(("base:", "base.model", "base.revision")) for problem in problems):
-        problems += _base_problems(lab, download=not problems)
-    if problems := problems or [*evaluation_problems(lab), *mode_problems(lab)]:
+    if problems := lab_problems(lab, problems):
         raise BadRecipe(file.name, problems)
     return lab
+
+
+def lab_problems(lab: Lab, known: Sequence[str] = ()) -> list[str]:
+    """`known` are those of the recipe's shape. With any problem, no base is downloaded."""
+    problems = [
+        *known,
+        *library_problems(lab),
+        *_device_problems(lab),
+        *_file_problems(lab),
+        *_probe_problems(lab.recipe),
+    ]
+    if not any(problem.startswith(("base:", "base.model", "base.revision")) for problem in problems):
+        problems += _base_problems(lab, download=not problems)
+    return problems or [*evaluation_problems(lab), *mode_problems(lab)]
 
 
 def library_problems(lab: Lab) -> list[str]:
@@ -105,6 +116,9 @@ def _file_problems(lab: Lab) -> Iterator[str]:
 
 
 def _cohort_problems(lab: Lab, table: str, cohort: CohortTable) -> Iterator[str]:
+    if cohort.lm_eval:
+        yield from (f"{table}.{problem}" for problem in benchmark_problems(lab, cohort))
+        return
     if ":" in cohort.scorer or cohort.scorer.endswith(".py"):
         yield from _attempt(f"{table}.scorer", locate, cohort.scorer, lab.recipe.root)
     elif cohort.scorer not in BUILT_IN:

@@ -1,7 +1,7 @@
 """The geometry of the report's charts. The template draws them as inline SVG."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -134,6 +134,28 @@ def frontier_chart(run: Predicate) -> FrontierChart | None:
             justified = judgement.figures.get("justified_ranks", [])
             return FrontierChart(frontier, cohort, [arm.rank for arm in arms], justified, line)
     return None
+
+
+@dataclass(frozen=True)
+class StepChart:
+    frame: LineChart
+    """The axes alone."""
+    curves: Mapping[str, Sequence[tuple[int, float, float, float]]]
+    """By training run: each checkpoint's step, score and interval."""
+    levels: Mapping[str, float]
+    """The scores of what has no step."""
+
+
+def step_chart(
+    curves: Mapping[str, Sequence[tuple[int, float, float, float]]], levels: Mapping[str, float]
+) -> StepChart | None:
+    if not (points := [point for curve in curves.values() for point in curve]):
+        return None
+    steps, scores = (
+        [0, *(point[0] for point in points)],
+        [*levels.values(), *(end for point in points for end in point[2:])],
+    )
+    return StepChart(LineChart([], Scale.around(steps, 52, 468), Scale.around(scores, 198, 22)), curves, levels)
 
 
 def loss_chart(run: Predicate) -> LineChart | None:

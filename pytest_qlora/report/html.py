@@ -3,25 +3,29 @@
 import base64
 import hashlib
 import json
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
-from pytest_qlora.core.reply import Reply
+from pytest_qlora.checks.scorecard import errors, scorecard
+from pytest_qlora.core.evidence.cohorts import Answer, CohortScores
+from pytest_qlora.core.frozen import plain
+from pytest_qlora.core.measures import what_it_measures
 from pytest_qlora.core.text import count, printable, signed
 from pytest_qlora.core.units import format_size
 from pytest_qlora.gate.comparison import Comparison, flattened
-from pytest_qlora.gate.receipt import Predicate, Receipt
+from pytest_qlora.gate.receipt import Receipt
 from pytest_qlora.report import charts, views
+from pytest_qlora.report.rows import said, scored, telling_pairs
 
 GENERATOR = '<meta name="generator" content="pytest-qlora">'
 _FILES = Path(__file__).with_name("page")
 
 
-def page(receipt: Receipt, promoted: Comparison | None = None) -> str:
-    run = receipt.predicate
+def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FILES),
         autoescape=True,
@@ -31,15 +35,48 @@ def page(receipt: Receipt, promoted: Comparison | None = None) -> str:
         finalize=lambda value: printable(value) if type(value) is str and not value.isprintable() else value,
     )
     templates.filters |= {"size": format_size, "count": count, "flat": flattened}
-    script, cohorts = (_FILES / "rows.js").read_text("utf-8"), views.cohort_rows(run)
+    return templates
+
+
+def render(template: str, **values: Any) -> str:
+    """A page that extends frame.html."""
+    script = (_FILES / "rows.js").read_text("utf-8")
+    return (
+        _templates()
+        .get_template(template)
+        .render(
+            values,
+            signed=signed,
+            style=Markup((_FILES / "report.css").read_text("utf-8")),
+            script=Markup(script),
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+    )
+
+
+def notebook_table(sentences: Sequence[str], head: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    return _templates().get_template("notebook.html").render(sentences=sentences, head=head, lines=lines)
+
+
+def page(receipt: Receipt, promoted: Comparison | None = None) -> str:
+    run = receipt.predicate
+    cohorts, judged = [*views.cohort_rows(run), *views.baseline_rows(run)], [j for _, j in views.own_judgements(run)]
     changes = [value for change in (promoted.cohorts if promoted else []) for value in (change.low, change.high)]
-    return templates.get_template("report.html").render(
+    tasks = {j.cohort for j in judged if j.check in ("improves", "reaches", "passes_every_row")}
+    failed = {j.cohort for j in judged if j.status == "violated"}
+    all_scores = sorted(scored(run), key=lambda scores: (scores.title not in failed, scores.title not in tasks))
+    return render(
+        "report.html",
         receipt=receipt,
         run=run,
         headline=views.headline(run),
+        adapter=views.adapter_line(receipt),
+        scope=views.scope(run),
         measured_on=views.measured_on(run),
         asked_in=views.asked_in(run),
-        signed=signed,
+        tasks=[(scores, scorecard(scores)) for scores in all_scores if scores.title in tasks and scores.held_out],
+        floors=[judgement for judgement in judged if judgement.check == "reaches"],
+        measures=what_it_measures,
         cases=views.cases(run),
         cohorts=cohorts,
         forest=charts.forest_scale(cohorts),
@@ -49,43 +86,29 @@ def page(receipt: Receipt, promoted: Comparison | None = None) -> str:
         ledger=charts.byte_ledger(run),
         frontier=charts.frontier_chart(run),
         losses=charts.loss_chart(run),
-        rows=_embedded(_rows(run)),
-        style=Markup((_FILES / "report.css").read_text("utf-8")),
-        script=Markup(script),
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        rows=embedded_rows(all_scores, tasks),
     )
 
 
-def _rows(run: Predicate) -> list[list[Any]]:
-    """In the order that rows.js unpacks them."""
-    scored = run.cohort_evidence()
-    # A slice's rows are its cohort's too.
-    names = [name for name in scored if name in run.cohorts or name.rpartition("[")[0] not in scored]
-    return [
-        [
-            name,
-            f"{pair['line']} of {pair['cohort']}" if pair.get("cohort") else pair["line"],
-            pair["prompt"],
-            pair["reference"],
-            pair["seen_in_training"],
-            *(_side(pair[side]) for side in ("base", "adapter")),
-        ]
-        for name in names
-        for pair in scored[name].data["pairs"]
-        if not pair.get("cohort") or pair["adapter"]["text"] is not None  # Of a habit, only the rows that lose it.
-    ]
+def embedded_rows(all_scores: Sequence[CohortScores], tasks: Collection[str | None]) -> Markup:
+    """As rows.js unpacks them, each cohort's errors first. Outside a task, only a loss against the base is an error."""
+    rows = []
+    for scores in all_scores:
+        wrong = [pair for pair in errors(scores) if scores.title in tasks or not pair.delta >= 0]
+        listed = set(map(id, wrong))
+        for pair in (*wrong, *(pair for pair in telling_pairs(scores) if id(pair) not in listed)):
+            line = f"{pair.line} of {pair.cohort}" if pair.cohort else pair.line
+            flags = [pair.seen_in_training, id(pair) in listed, scores.other_side]
+            rows.append(
+                [scores.title, line, pair.prompt, pair.reference, *flags, _side(pair.base), _side(pair.adapter)]
+            )
+    # Without a "<", nothing can end the script element that holds them.
+    return Markup(json.dumps(plain(rows), ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c"))
 
 
-def _side(answer: dict[str, Any]) -> list[Any]:
-    parts = {key: answer[key] for key in ("text", "tool_calls", "call_text") if key in answer}
-    text = None if answer["text"] is None else Reply(**parts).spoken
-    thought = [answer.get("reasoning", ""), answer.get("open_thought", False)]
-    return [answer["score"], text, answer["truncated"], *thought * any(thought)]
-
-
-def _embedded(data: object) -> Markup:
-    """Without a "<", nothing can end the script element that holds it."""
-    return Markup(json.dumps(data, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c"))
+def _side(answer: Answer) -> list[Any]:
+    thought = [answer.reasoning, answer.open_thought]
+    return [answer.score, said(answer), answer.truncated, *thought * any(thought)]
 
 
 def is_report(path: Path) -> bool:

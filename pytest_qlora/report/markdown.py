@@ -7,7 +7,17 @@ from collections.abc import Iterable, Sequence
 from pytest_qlora.core.text import count, printable, signed
 from pytest_qlora.gate.comparison import Comparison
 from pytest_qlora.gate.receipt import Receipt
-from pytest_qlora.report.views import asked_in, cases, cohort_rows, headline, measured_on
+from pytest_qlora.report.views import (
+    COHORT_COLUMNS,
+    adapter_line,
+    asked_in,
+    baseline_rows,
+    cases,
+    cohort_rows,
+    headline,
+    measured_on,
+    scope,
+)
 
 _LONGEST = 500
 _MOST_ROWS = 60
@@ -36,25 +46,13 @@ def _bullets(title: str, items: Sequence[str]) -> list[str]:
 
 def _results(receipt: Receipt, heading: str) -> list[str]:
     run = receipt.predicate
-    cohorts = [
-        (
-            c.name,
-            f"{c.rows:,}",
-            f"{c.base:.3f}",
-            f"{c.adapter:.3f}",
-            signed(c.delta, c.low, c.high),
-            c.rule,
-            c.status,
-            c.measures,
-        )
-        for c in cohort_rows(run)
-    ]
+    cohorts = [row.cells for row in (*cohort_rows(run), *baseline_rows(run))]
     contracts = [
         (case.title, case.status.replace("_", " "), case.caught, case.candidate.message if case.candidate else "")
         for case in cases(run)
     ]
     return [
-        *_table(("Cohort", "Rows", "Base", "Adapter", "Change (95% interval)", "Limit", "Status", "Score"), cohorts),
+        *_table(COHORT_COLUMNS, cohorts),
         *(line for sentence in asked_in(run) for line in (f"{literal(sentence)}.", "")),
         *_table(("Contract", "Status", "Controls caught", "Finding"), contracts),
         *_bullets(f"{heading} Waived", [f"{name}: {why}" for name, why in run.waived.items()]),
@@ -62,9 +60,14 @@ def _results(receipt: Receipt, heading: str) -> list[str]:
     ]
 
 
+def _scope(receipt: Receipt) -> list[str]:
+    return [line for sentence in scope(receipt.predicate) for line in (f"> {sentence}", "")]
+
+
 def summary(receipt: Receipt, promoted: Comparison | None = None) -> str:
     run = receipt.predicate
-    lines = [f"## qlora: {run.decision}", "", f"{literal(headline(run))}.", "", *_bullets("", run.reasons)]
+    lines = [f"## qlora: {run.decision}", "", literal(f"{headline(run)}. {adapter_line(receipt)}."), ""]
+    lines += [*_bullets("", run.reasons), *_scope(receipt)]
     lines += _results(receipt, "###")
     if promoted and promoted.cohorts:
         lines += [f"### Against {literal(promoted.label)}", ""]
@@ -111,6 +114,7 @@ def model_card(receipt: Receipt) -> str:
     ]
     lines = [*front, "", f"# A LoRA adapter for {literal(base)}", ""]
     lines += [literal(f"{run.decision} on {run.finished}: {headline(run)}. {measured_on(run)}."), ""]
+    lines += _scope(receipt)
     lines += ["`qlora verify receipt.json` checks this folder. `requirements.lock` has the libraries' versions.", ""]
     lines += ["## Base", "", *_table(("Property", "Value"), identity), "## Results", "", *_results(receipt, "##")]
     if settings:

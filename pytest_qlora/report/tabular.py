@@ -1,13 +1,14 @@
-"""The cohorts as CSV, and the run as properties for JUnit XML."""
+"""Cohorts and rows as CSV, and the run as properties for JUnit XML."""
 
 import csv
 import io
 import unicodedata
+from collections.abc import Mapping, Sequence
 
 from pytest_qlora.core.text import printable
 from pytest_qlora.data.adapter_files import WEIGHTS
 from pytest_qlora.gate.receipt import Receipt
-from pytest_qlora.report.views import cohort_rows
+from pytest_qlora.report.views import baseline_rows, cohort_rows
 
 _COLUMNS = ("contract", "scorer", "rows", "base", "adapter", "delta", "low", "high", "limit", "status")
 
@@ -16,8 +17,16 @@ def cohorts_csv(receipt: Receipt) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(["cohort", *_COLUMNS])
-    for row in cohort_rows(receipt.predicate):
+    for row in (*cohort_rows(receipt.predicate), *baseline_rows(receipt.predicate)):
         writer.writerow(_cell(getattr(row, column)) for column in ("name", *_COLUMNS))
+    return text.getvalue()
+
+
+def records_csv(records: Sequence[Mapping[str, object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [*records[:1], *(map(_cell, record.values()) for record in records)]
+    )
     return text.getvalue()
 
 
@@ -35,6 +44,7 @@ def suite_properties(receipt: Receipt) -> dict[str, str]:
     found = {
         "decision": run.decision,
         "reasons": "; ".join(run.reasons),
+        "single_purpose": "true" * run.single_purpose,
         "receipt": run.checksum,
         "adapter": receipt.shipped.get(WEIGHTS, ""),
         "device": run.environment.device.name if run.environment else "",

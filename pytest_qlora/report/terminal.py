@@ -1,56 +1,236 @@
-"""The summary at the end of a run."""
+"""The summary at the end of a run: one screen, or with `-v` everything."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from pytest_qlora.core.text import count, signed
+from pytest_qlora.core.text import count, signed, some_of
 from pytest_qlora.gate.comparison import Comparison
-from pytest_qlora.gate.receipt import Predicate
+from pytest_qlora.gate.decision import NOT_RUN
+from pytest_qlora.gate.receipt import Predicate, Receipt
 from pytest_qlora.gate.results import Result
-from pytest_qlora.report.views import asked_in, measured_on
+from pytest_qlora.report import views
 
+_ROWS, _COLUMNS = 30, 120
+"""The room for the summary, on a screen that also holds pytest's own lines."""
+_MOST_FAILURES, _MOST_DETAILS, _FEW = 6, 12, 4
+_FINE = ("held", "caught", "not_applicable")
+_OF_THE_TASK = ("improves", "reaches")
 _TABLES = ("leaves_reserve", "justifies_rank")
 """Checks whose details are worth showing even when they hold."""
 
 
-def summary_lines(run: Predicate, promoted: Comparison | None, *, verbose: bool) -> Iterator[str]:
-    if run.environment:
-        yield measured_on(run).replace("Measured", "measured", 1)
-    yield from (line.replace("Asked", "asked", 1) for line in asked_in(run))
+@dataclass
+class _Block:
+    forms: Sequence[Sequence[str]]
+    """The same news at growing lengths."""
+    chosen: int = 0
+
+    def rows(self, form: int) -> int:
+        return sum(math.ceil(max(1, len(line)) / _COLUMNS) for line in self.forms[form])
+
+
+def decision_line(run: Predicate) -> str:
+    if run.decision != "PROMOTE":
+        return f"{run.decision}: {views.headline(run)}"
+    held = {result.contract for result in run.results if result.status == "held"}
+    caught = sum(result.status == "caught" for result in run.results)
+    return f"PROMOTE: {count(len(held), 'contract')} held, {count(caught, 'control')} caught"
+
+
+def summary_lines(
+    receipt: Receipt, promoted: Comparison | None, explained: Mapping[str, Sequence[str]], *, verbose: bool
+) -> Iterator[str]:
+    """All that follows the decision. `explained` has the lines below each failure's message, by the item's id."""
+    run = receipt.predicate
+    yield f"{views.adapter_line(receipt)}. {views.measured_on(run)}."
+    yield from (line.replace("Asked", "asked", 1) for line in views.asked_in(run))
+    yield from _everything(run, promoted) if verbose else _one_screen(run, promoted, explained)
+
+
+def _one_screen(run: Predicate, promoted: Comparison | None, explained: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    failures, task = _failures(run), [r for r in run.results if r.status == "held" and _is_of_the_task(r)]
+    seen: set[str] = set()
+    failed = [_block(result, explained.get(result.id, ()), seen) for result in failures[:_MOST_FAILURES]]
+    of_the_task = [
+        _block(result, [line for j in result.judgements for line in j.details] * (at == 0), seen)
+        for at, result in enumerate(task)
+    ]
+    others = [f"also failed: {some_of(map(_name, failures[_MOST_FAILURES:]), 12)}"] * (len(failures) > _MOST_FAILURES)
+    rest = [line for result in run.results if result not in (*failures, *task) for line in _fine_lines(result, run)]
+    ran = {result.contract for result in run.results}
+    asked_for = len(ran) <= _FEW and len(ran) < len(run.required)  # Whoever runs a contract alone wants its figures.
+    fine = _Block([rest] if asked_for else [[], rest])
+    notes = _Block([list(_notes(run, brief=True)), list(_notes(run, brief=False))])
+    blocks = [
+        *failed,
+        _Block([[*others, *_other_reasons(run), *views.scope(run), *_general_behaviour(run)]]),
+        *of_the_task,
+        fine,
+        _Block([[*_warnings(run), *_against_promoted(run, promoted)]]),
+        notes,
+    ]
+    for block in (*failed, *of_the_task)[:1]:
+        block.chosen = 1
+    room = _ROWS - sum(block.rows(block.chosen) for block in blocks)
+    for block in (*failed, *of_the_task, *failed, *of_the_task, fine, notes):
+        if (longer := block.chosen + 1) < len(block.forms) and (
+            more := block.rows(longer) - block.rows(block.chosen)
+        ) <= room:
+            block.chosen, room = longer, room - more
+    yield from (line for block in blocks for line in block.forms[block.chosen])
+
+
+def _failures(run: Predicate) -> list[Result]:
+    """Violations first. A control that ended as its candidate did, such as on the same error, is no further news."""
+    found: dict[tuple[str, str], Result] = {}
+    for result in (result for result in run.results if result.status not in _FINE):
+        found.setdefault((result.status, result.message), result)
+    return sorted(found.values(), key=lambda result: (result.status != "violated", result.control is not None))
+
+
+def _is_of_the_task(result: Result) -> bool:
+    return any(judgement.check in _OF_THE_TASK for judgement in result.judgements)
+
+
+def _name(result: Result) -> str:
+    cohorts = [
+        judgement.cohort
+        for judgement in result.judgements
+        if judgement.cohort and judgement.check == "does_not_regress"
+    ]
+    return (cohorts[0] if cohorts else result.contract) + f", control {result.control}" * bool(result.control)
+
+
+def _line(result: Result) -> str:
+    who = result.contract + f", control {result.control}" * bool(result.control)
+    return f"{result.status.replace('_', ' '):<13}{who}: {result.message}" + _isolation(result)
+
+
+def _isolation(result: Result) -> str:
+    return " (not isolated: it used a live model)" * (not result.isolated and not result.control)
+
+
+def _block(result: Result, details: Sequence[str], seen: set[str]) -> _Block:
+    """A result alone, with one example, and with three. Two checks of one cohort have the same errors to show."""
+    entries: list[list[str]] = []
+    for line in details:
+        if line.startswith(" ") and entries:
+            entries[-1].append(line)
+        else:
+            entries.append([line])
+    entries = [entry for entry in entries if "\n".join(entry) not in seen]
+    seen.update("\n".join(entry) for entry in entries)
+    examples = [entry for entry in entries if entry[0].startswith("line ") or ", line " in entry[0][:60]]
+
+    def form(most: int) -> list[str]:
+        dropped = examples[most:]
+        kept = [entry for entry in entries if entry not in dropped and not (dropped and entry[0].startswith("and "))]
+        lines = [f"  {line}" for entry in kept for line in entry]
+        room = _MOST_DETAILS + 3 * most
+        return [
+            _line(result),
+            *lines[:room],
+            *[f"  and {count(len(lines) - room, 'more line')} with -v"] * (len(lines) > room),
+        ]
+
+    return _Block([[_line(result)], form(1), form(3)])
+
+
+def _fine_lines(result: Result, run: Predicate) -> Iterator[str]:
+    if result.status == "held":
+        yield _line(result)
+        yield from (f"  {line}" for j in result.judgements if j.check in _TABLES for line in j.details)
+        if caught := [
+            f"{r.control}: {r.violates}" for r in run.results if r.case == result.case and r.status == "caught"
+        ]:
+            yield f"  caught {', '.join(caught)}"
+
+
+def _other_reasons(run: Predicate) -> Iterator[str]:
+    """Those that no single result stands for."""
+    of_results = tuple(f": {result.message}" for result in run.results if result.status not in _FINE)
+    reasons = [reason for reason in run.reasons if not reason.endswith(of_results)]
+    partly = [reason for reason in reasons if reason.endswith(NOT_RUN) or "deselected or not reached" in reason]
+    if len(partly) > 2:
+        names = some_of((reason.partition(":")[0] for reason in partly), 8)
+        yield f"deselected, not collected or not reached, in whole or in part: {names}"
+    yield from (reason for reason in reasons if len(partly) <= 2 or reason not in partly)
+
+
+def _general_behaviour(run: Predicate) -> Iterator[str]:
+    if rows := sorted(
+        (row for row in views.cohort_rows(run) if row.status == views.NOT_REQUIRED), key=lambda row: row.delta
+    ):
+        yield "  " + ", ".join(f"{row.name} {row.base:.2f} -> {row.adapter:.2f}" for row in rows)
+
+
+def _warnings(run: Predicate) -> Iterator[str]:
+    """Of checks that held, one for each code."""
+    by_code: dict[str, list[str]] = {}
+    for _, judgement in views.own_judgements(run):
+        for warning in judgement.warnings if judgement.status == "held" else ():
+            by_code.setdefault(warning.code, []).append(str(warning))
+    for first, *more in (dict.fromkeys(warnings) for warnings in by_code.values()):
+        yield f"warning: {first}" + f" (and {len(more)} like it)" * bool(more)
+
+
+def _against_promoted(run: Predicate, promoted: Comparison | None) -> Iterator[str]:
+    judged = {row.name.partition(" against the promoted ")[0] for row in views.baseline_rows(run)}
+    if promoted and (
+        moved := [c for c in promoted.cohorts if c.name not in judged and (c.name == "task" or c.low > 0 or c.high < 0)]
+    ):
+        changes = ", ".join(f"{signed(c.delta, c.low, c.high)} on {c.name}" for c in moved)
+        yield f"against {promoted.label}, for information: {changes}"
+
+
+def _notes(run: Predicate, *, brief: bool) -> Iterator[str]:
+    shown = {row.name for row in views.cohort_rows(run)}
+    idle = [r for r in run.results if r.status == "not_applicable" and not r.control and _name(r) not in shown]
+    explained = [result.message for result in idle]
+    unverified = [
+        what
+        for what in run.unverified
+        if what not in explained and not (run.single_purpose and what.startswith("general behaviour"))
+    ]
+    idle = [result for result in idle if not any(what.endswith(result.message) for what in unverified)]
+    if brief and idle:
+        yield f"not applicable: {', '.join(dict.fromkeys(map(_name, idle)))} (-v says why)"
+    else:
+        yield from (
+            f"not applicable: {r.message}" if r.judgements else f"not applicable: {r.contract}: {r.message}"
+            for r in idle
+        )
+    for why in dict.fromkeys(run.waived.values()) if not brief else ():
+        yield f"waived: {', '.join(name for name in run.waived if run.waived[name] == why)}: {why}"
+    if brief and run.waived:
+        yield f"waived: {', '.join(run.waived)}"
+    yield from (f"not verified: {what}" for what in unverified)
+
+
+def _everything(run: Predicate, promoted: Comparison | None) -> Iterator[str]:
+    """pytest has shown each failure's details already."""
+    yield from (*(f"  {reason}" for reason in run.reasons), *views.scope(run))
     contract = None
     for case in sorted({result.case for result in run.results}, key=[item.case for item in run.planned].index):
         results = sorted((r for r in run.results if r.case == case), key=lambda r: (r.control is not None, r.id))
         if contract != (contract := results[0].contract):
             yield from ("", contract)
         for result in results:
-            yield from _result_lines(result, verbose)
+            yield from _result_lines(result)
     if promoted and promoted.cohorts:
-        yield ""
-        yield f"against {promoted.label}, for information"
+        yield from ("", f"against {promoted.label}, for information")
         yield from (f"  {signed(c.delta, c.low, c.high)} on {c.name}" for c in promoted.cohorts)
-    notes = [f"waived: {name}: {why}" for name, why in run.waived.items()]
-    if notes := notes + [f"not verified: {what}" for what in run.unverified]:
-        yield ""
-        yield from notes
+    yield from ("", *(f"waived: {name}: {why}" for name, why in run.waived.items()))
+    yield from (f"not verified: {what}" for what in run.unverified)
 
 
-def decision_lines(run: Predicate) -> Iterator[str]:
-    if run.decision != "PROMOTE":
-        yield f"{run.decision}:"
-        yield from (f"  {reason}" for reason in run.reasons)
-        return
-    held = {result.contract for result in run.results if result.status == "held"}
-    caught = sum(result.status == "caught" for result in run.results)
-    yield f"PROMOTE: {count(len(held), 'contract')} held, {count(caught, 'control')} caught"
-
-
-def _result_lines(result: Result, verbose: bool) -> Iterator[str]:
+def _result_lines(result: Result) -> Iterator[str]:
     status = f"  {result.status.replace('_', ' '):<15}"
     if result.control:
         note = " (uninformative: the candidate fails too)" * result.uninformative
         yield f"{status}{result.control}: {result.violates if result.status == 'caught' else result.message}{note}"
         return
-    yield f"{status}{result.message}" + " (not isolated: it used a live model)" * (not result.isolated)
-    for judgement in result.judgements:
-        if judgement.status == "held":  # Otherwise pytest has shown all this with the failure.
-            details = judgement.details if verbose or judgement.check in _TABLES else []
-            yield from (f"    {line}" for line in [*details, *(f"warning: {w}" for w in judgement.warnings)])
+    yield f"{status}{result.message}{_isolation(result)}"
+    for judgement in (judgement for judgement in result.judgements if judgement.status in _FINE):
+        yield from (f"    {line}" for line in [*judgement.details, *(f"warning: {w}" for w in judgement.warnings)])

@@ -1,13 +1,19 @@
 """A receipt arranged as every format shows it."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pytest_qlora.core.evidence.cohorts import BaselineScores
 from pytest_qlora.core.measures import what_it_measures
-from pytest_qlora.core.text import count
-from pytest_qlora.gate.receipt import Predicate
-from pytest_qlora.gate.results import Planned, Result
+from pytest_qlora.core.text import count, signed
+from pytest_qlora.data.adapter_files import WEIGHTS
+from pytest_qlora.gate.receipt import Predicate, Receipt
+from pytest_qlora.gate.results import Judgement, Planned, Result
 
+NOT_REQUIRED = "not required"
+"""The status shown for general behaviour of a single-purpose adapter."""
+COHORT_COLUMNS = ("Cohort", "Rows", "Base", "Adapter", "Change (95% interval)", "Limit", "Status", "Score")
 _WORST_FIRST = ("violated", "error", "inconclusive", "not run", "skipped", "held", "not_applicable")
 _DEFAULT_MODE = "in the chat template's default mode"
 _WHY_THIS_MODE = {
@@ -58,6 +64,21 @@ class CohortRow:
     def rule(self) -> str:
         return "" if self.limit is None else f"at least {self.limit:+g}"
 
+    @property
+    def cells(self) -> tuple[str, ...]:
+        """Under COHORT_COLUMNS."""
+        change = signed(self.delta, self.low, self.high)
+        return (
+            self.name,
+            f"{self.rows:,}",
+            f"{self.base:.3f}",
+            f"{self.adapter:.3f}",
+            change,
+            self.rule,
+            self.status,
+            self.measures,
+        )
+
 
 def cases(run: Predicate) -> list[Case]:
     """Those that failed come first."""
@@ -82,28 +103,70 @@ def _variant(case: str) -> str:
 
 def cohort_rows(run: Predicate) -> list[CohortRow]:
     """Each verdict on the candidate's change from the base."""
-    rows = []
-    for result, judgement in ((r, j) for r in run.results if not r.control for j in r.judgements):
-        figures, limits = judgement.figures, judgement.limits
-        if judgement.cohort is not None and figures.keys() >= {"rows", "base", "adapter", "delta", "interval"}:
-            loss = limits.get("by_more_than")
-            rows.append(
-                CohortRow(
-                    name=judgement.cohort,
-                    contract=result.contract,
-                    scorer=run.evidence[judgement.evidence].data["scorer"],
-                    rows=figures["rows"],
-                    base=figures["base"],
-                    adapter=figures["adapter"],
-                    delta=figures["delta"],
-                    low=figures["interval"][0],
-                    high=figures["interval"][1],
-                    limit=limits.get("by_at_least", None if loss is None else -loss),
-                    status=judgement.status,
-                )
-            )
     order = {name: index for index, name in enumerate(run.cohorts)}
-    return sorted(rows, key=lambda row: order.get(row.name, len(order)))
+    return sorted(_changes(run, "CohortScores"), key=lambda row: order.get(row.name, len(order)))
+
+
+def baseline_rows(run: Predicate) -> list[CohortRow]:
+    """The same for its change from another adapter, or from the prompted base."""
+    return list(_changes(run, "BaselineScores"))
+
+
+def _changes(run: Predicate, kind: str) -> Iterator[CohortRow]:
+    for result, judgement in own_judgements(run):
+        figures, loss, evidence = (
+            judgement.figures,
+            judgement.limits.get("by_more_than"),
+            run.evidence[judgement.evidence],
+        )
+        if evidence.kind == kind and figures.keys() >= {"rows", "base", "adapter", "delta", "interval"}:
+            only_shown = judgement.status == "not_applicable" and evidence.data.get("single_purpose")
+            yield CohortRow(
+                name=judgement.cohort or BaselineScores.model_validate(evidence.data | {"pairs": []}).title,
+                contract=result.contract,
+                scorer=evidence.data["scorer"],
+                rows=figures["rows"],
+                base=figures["base"],
+                adapter=figures["adapter"],
+                delta=figures["delta"],
+                low=figures["interval"][0],
+                high=figures["interval"][1],
+                limit=None if only_shown else judgement.limits.get("by_at_least", None if loss is None else -loss),
+                status=NOT_REQUIRED if only_shown else judgement.status,
+            )
+
+
+def own_judgements(run: Predicate) -> Iterator[tuple[Result, Judgement]]:
+    """Those of the candidate, and not of its controls."""
+    return ((result, judgement) for result in run.results if not result.control for judgement in result.judgements)
+
+
+def adapter_line(receipt: Receipt) -> str:
+    run, weights = receipt.predicate, receipt.digests("candidate/").get(WEIGHTS)
+    name = (run.recipe.get("adapter") or {}).get("path") or run.candidate_folder
+    adapter = f"Adapter {name}" + f" (weights {weights!s:.12})" * bool(weights) if name else "No adapter was judged"
+    return adapter + (f"{', on' if name else '; the base is'} {run.base.model}" if run.base else "")
+
+
+def scope(run: Predicate) -> list[str]:
+    """What a reader must know before trusting the decision, or can do about it."""
+    if run.single_purpose:
+        return [
+            "Single-purpose: it was gated on its task alone. "
+            "General behaviour does not block, so do not serve it for anything else."
+        ]
+    tables = run.recipe.get("cohorts", {})
+    general = (
+        j
+        for _, j in own_judgements(run)
+        if j.cohort not in (None, "task") and tables.get(j.cohort, {}).get("habits", True)
+    )
+    lost = any(found.code.startswith("regression.") for judgement in general for found in judgement.violations)
+    return [
+        "To keep general behaviour, train on the base's own answers too: `qlora replay`. "
+        "If the adapter will serve its task alone, set single_purpose = true in [gate], "
+        "as `qlora init --single-purpose` does."
+    ] * lost
 
 
 def headline(run: Predicate) -> str:

@@ -1,8 +1,8 @@
-"""The interval that suits a set of paired scores, and how many rows would settle it."""
+"""The interval that suits a set of scores, paired or not, and how many rows would settle it."""
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
@@ -16,6 +16,48 @@ MOST_ROWS = 100_000
 _melded = functools.lru_cache(maxsize=1024)(paired_binary_interval)  # Small slices repeat the same few counts.
 
 
+def _clusters(groups: Sequence[Hashable | None], rows: int) -> list[list[int]]:
+    found: dict[Hashable, list[int]] = {}
+    for index, group in enumerate(groups or [None] * rows):
+        found.setdefault(index if group is None else (group,), []).append(index)
+    return list(found.values())
+
+
+def _rows_to_decide(rows: int, limit: float, interval: Callable[..., tuple[float, float]]) -> int | None:
+    def decides(size: int) -> bool:
+        low, high = interval(copies=size / rows)
+        return low >= limit or high < limit
+
+    too_few, enough = rows, max(MOST_ROWS, rows)
+    if not decides(enough):
+        return None
+    while enough - too_few > max(1, too_few // 100):
+        middle = max(too_few + 1, math.isqrt(too_few * enough))
+        too_few, enough = (too_few, middle) if decides(middle) else (middle, enough)
+    return enough
+
+
+@dataclass(frozen=True)
+class Unpaired:
+    """One model's scores. On independent rows that pass or fail, the interval is Clopper and Pearson's."""
+
+    values: Sequence[float]
+    score_range: tuple[float, float] = (0.0, 1.0)
+    groups: Sequence[Hashable | None] = ()
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.values)
+
+    def interval(self, confidence: float = 0.95, *, copies: float = 1) -> tuple[float, float]:
+        clusters = _clusters(self.groups, len(self.values))
+        means, sizes = [fmean(self.values[at] for at in rows) for rows in clusters], list(map(len, clusters))
+        return bounded_mean_interval(means, *self.score_range, confidence, weights=sizes, copies=copies)
+
+    def rows_to_decide(self, limit: float, confidence: float = 0.95) -> int | None:
+        return _rows_to_decide(len(self.values), limit, functools.partial(self.interval, confidence))
+
+
 @dataclass(frozen=True)
 class Paired:
     before: Sequence[float]
@@ -26,10 +68,7 @@ class Paired:
 
     @functools.cached_property
     def clusters(self) -> list[list[int]]:
-        found: dict[Hashable, list[int]] = {}
-        for index, group in enumerate(self.groups or [None] * len(self.before)):
-            found.setdefault(index if group is None else (group,), []).append(index)
-        return list(found.values())
+        return _clusters(self.groups, len(self.before))
 
     @property
     def method(self) -> str:
@@ -67,19 +106,7 @@ class Paired:
 
     def rows_to_decide(self, limit: float, confidence: float = 0.95) -> int | None:
         """About how many rows like these would put the interval on one side of `limit`; None if over MOST_ROWS."""
-        rows = len(self.before)
-
-        def decides(size: int) -> bool:
-            low, high = self.interval(confidence, copies=size / rows)
-            return low >= limit or high < limit
-
-        too_few, enough = rows, max(MOST_ROWS, rows)
-        if not decides(enough):
-            return None
-        while enough - too_few > max(1, too_few // 100):
-            middle = max(too_few + 1, math.isqrt(too_few * enough))
-            too_few, enough = (too_few, middle) if decides(middle) else (middle, enough)
-        return enough
+        return _rows_to_decide(len(self.before), limit, functools.partial(self.interval, confidence))
 
 
 def lower_bound_over_seeds(gains: Sequence[float], confidence: float) -> float:

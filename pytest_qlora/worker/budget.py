@@ -63,14 +63,14 @@ class Budget:
 
 
 def _on_its_way(reply: Generation, row: Row, awaits: str) -> bool:
-    if reply.open_thought or (reply.reasoning_tokens and not reply.written.strip()):
+    if awaits == "end" or reply.open_thought or (reply.reasoning_tokens and not reply.written.strip()):
         return True
     if reply.call_text:
         return not reply.tool_calls or len(reply.tool_calls) < len(row.calls)
     said, reference = normalized(reply.text.rstrip("\ufffd")), normalized(row.reference or "")
     if awaits == "json":
         bare = re.sub(r'"(\\.|[^"\\])*("|$)', "", said)
-        return said.startswith(("{", "[")) and sum(map(bare.count, "{[")) > sum(map(bare.count, "}]"))
+        return said.startswith(("{", "[", "```")) and sum(map(bare.count, "{[")) > sum(map(bare.count, "}]"))
     starts = [word.start() for word in re.finditer(r"\b\w", said)] if awaits == "mention" else []
     return bool(said) and any(reference.startswith(said[start:]) for start in (0, *starts))
 

@@ -11,8 +11,7 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.template import template_folder
 from pytest_qlora.core.text import some_of
-
-Files = dict[str, bytes]
+from pytest_qlora.drafting.draft import Files
 
 RECIPE = RECIPE_FILE.name
 IGNORED = {".gitignore": b".qlora_cache/\nqlora-out/\n__pycache__/\n"}
@@ -26,10 +25,6 @@ def template_files(*names: str) -> Files:
     return {path.relative_to(root).as_posix(): path.read_bytes() for path in found if "__pycache__" not in path.parts}
 
 
-def example_files() -> Files:
-    return template_files(RECIPE, "conftest.py", "contracts", "fixtures", "training") | IGNORED
-
-
 def workflow_files() -> Files:
     """The workflow, and the requirement that it installs: this very version, from wherever it came from."""
     installed = importlib.metadata.distribution("pytest-qlora")
@@ -39,15 +34,6 @@ def workflow_files() -> Files:
         requirement = f"pytest-qlora @ {source['vcs']}+{origin['url']}@{source['commit_id']}"
     workflow = Path(__file__).parents[1] / "workflow.yml"
     return {".github/workflows/qlora.yml": workflow.read_bytes(), "requirements.txt": f"{requirement}\n".encode()}
-
-
-def seen_from(folder: Path, path: Path) -> str:
-    """How a recipe in `folder` names a path: relative where the two are likely to move together."""
-    path = path.expanduser()
-    # The last part stays as given, since a link such as `latest` is meant to be followed anew.
-    path = path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
-    relative = os.path.relpath(path, folder.resolve())
-    return str(path) if relative.startswith("../../") else relative
 
 
 def write_new(folder: Path, files: Mapping[str, bytes]) -> tuple[list[str], list[str]]:

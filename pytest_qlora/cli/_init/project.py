@@ -1,65 +1,49 @@
 """A project for a fine-tune that began elsewhere."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
-from pytest_qlora.cli._init import adapter, cohorts
-from pytest_qlora.cli._init.base import NoSuchBase, quantization, set_base
 from pytest_qlora.cli._init.configs import carry_over
-from pytest_qlora.cli._init.draft import Draft
 from pytest_qlora.cli._init.files import IGNORED, RECIPE, template_files
 from pytest_qlora.cli._init.recipe_text import recipe_text
-from pytest_qlora.cli._init.roster import set_contracts
+from pytest_qlora.cli._init.roster import Limits, set_contracts
+from pytest_qlora.cli._init.starters import rows_of_the_config, set_starters
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.recipe.sources import RowSource
+from pytest_qlora.drafting.adapter import set_adapter
+from pytest_qlora.drafting.base import NoSuchBase, set_base
+from pytest_qlora.drafting.draft import Draft
+from pytest_qlora.drafting.recipe import Given, set_model
+from pytest_qlora.drafting.task import set_task, set_training_rows
 
 
-@dataclass(frozen=True)
-class Options:
-    """The command's options."""
-
-    adapter: Path | None
-    config: Path | None
-    base: str | None
-    quantization: str | None
-    task: str | None
-    scorer: str | None
-    train: str | None
-    starters: list[str]
-    source: RowSource
-
-
-def draft_project(folder: Path, options: Options) -> Draft:
+def draft_project(
+    folder: Path,
+    adapter: Path | None,
+    config: Path | None,
+    given: Given,
+    starters: Sequence[str],
+    limits: Limits,
+    *,
+    single_purpose: bool,
+) -> Draft:
     draft = Draft(folder, files=template_files("conftest.py") | IGNORED)
-    finished = adapter.set_adapter(draft, options.adapter) if options.adapter else None
-    named = carry_over(draft, options.config) if options.config else None
-    cohorts.set_task(draft, options.task, options.scorer, options.source)
-    if options.train:
-        trained = cohorts.set_training_rows(draft, options.train, options.source)
-    else:
-        trained = cohorts.rows_of_the_config(draft)
-    offered = cohorts.set_starters(draft, options.starters, trained)
+    finished = set_adapter(draft, adapter) if adapter else None
+    named = carry_over(draft, config) if config else None
+    trained = set_training_rows(draft, given.train, given.source) if given.train else rows_of_the_config(draft)
+    set_task(draft, given.task, given.scorer, given.source, trained)
+    offered = set_starters(draft, starters, trained, single_purpose=single_purpose)
     if not finished and "data" not in draft.tables:
         draft.to_do.append('Add the training rows, as [data] with train = "FILE". (`--train FILE` does that.)')
     elif "data" not in draft.tables:
         draft.notes.append("Without `--train FILE`, nothing checks that the task's rows were not trained on.")
+    set_contracts(draft, limits, single_purpose=single_purpose)
 
     # Last, so that the Hub is asked only once the rest is known to be sound.
-    if options.base:
-        name, _, revision = options.base.partition("@") if not Path(options.base).exists() else (options.base, "", "")
-        set_base(draft, name, revision or None, [Path.cwd()])
-    elif options.config and named:
-        _set_base_of_config(draft, *named, options.config)
-    elif finished:
-        adapter.set_base_of(draft, finished)
-    else:
-        raise BadInput(f"{options.config} names no base; give its Hub id or folder with --base")
-    if options.quantization:
-        draft.tables["quantization"] = quantization(options.quantization)
-    elif finished and "quantization" not in draft.tables:
-        adapter.set_quantization_of(draft, finished)
-
-    set_contracts(draft)
+    if config and named and not given.base:
+        _set_base_of_config(draft, *named, config)
+    elif not (given.base or finished):
+        raise BadInput(f"{config} names no base; give its Hub id or folder with --base")
+    set_model(draft, finished, given)
     draft.files[RECIPE] = recipe_text(draft, offered).encode()
     return draft
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import tomlkit
 
-from pytest_qlora.cli._init.draft import Draft
 from pytest_qlora.cli._init.files import RECIPE
 from pytest_qlora.core.recipe import Recipe, parse_recipe
 from pytest_qlora.core.text import printable
+from pytest_qlora.drafting.draft import Draft
 
 _PASSES_TO = {"quantization": "transformers.BitsAndBytesConfig", "lora": "peft.LoraConfig", "training": "trl.SFTConfig"}
 _WIDTH = 118

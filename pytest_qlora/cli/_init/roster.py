@@ -1,15 +1,27 @@
-"""The example's contracts, fitted to another project, and its `[gate]`."""
+"""Which contracts a project gets, and its `[gate]`."""
 
 import ast
+import json
 import textwrap
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
-from pytest_qlora.cli._init.cohorts import ADD_THE_TASK, TASK
-from pytest_qlora.cli._init.draft import Draft
-from pytest_qlora.cli._init.files import RECIPE, template_files
+import jinja2
+import tomlkit
+
+from pytest_qlora.cli._init.files import IGNORED, RECIPE, template_files
+from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.needs import tables_read_by
+from pytest_qlora.drafting.adapter import set_adapter
+from pytest_qlora.drafting.draft import Draft, seen_from
+from pytest_qlora.drafting.task import ADD_THE_TASK, TASK
 
+FLOOR, BASELINES = "task-floor", "baselines"
+_OWN_TABLES = {"judge": "judge", "review": "review", "quantized_base": "lora"}
+"""By fixture, beyond those that it cannot run without. A training's memory must not reject a finished adapter."""
 _MARKER = "@pytest.mark.contract("
 _READ_THE_COHORTS = """
 COHORTS = tomllib.loads((Path(__file__).parents[1] / "qlora.toml").read_text("utf-8-sig")).get("cohorts", {})
@@ -22,30 +34,115 @@ pytestmark = pytest.mark.skipif("{TASK}" not in COHORTS, reason=NO_TASK)
 """
 
 
-def set_contracts(draft: Draft) -> None:
-    """Copies every contract. With a finished adapter, those that read a table which the recipe lacks are waived."""
-    example = tomllib.loads(template_files(RECIPE)[RECIPE].decode())["gate"]
-    lacking: dict[str, set[str]] = {}
-    for name, content in template_files("contracts").items():
-        if not name.endswith(".py"):
-            draft.files[name] = content
-            continue
-        draft.files[name] = _fitted(content.decode(), has_task=TASK in draft.tables["cohorts"]).encode()
-        for contract, fixtures in _contracts(ast.parse(content)):
-            tables = set(tables_read_by(fixtures))
-            if "quantized_base" in fixtures:  # A training's memory must not reject a finished adapter.
-                tables.add("lora")
-            lacking.setdefault(contract, set()).update(tables - draft.tables.keys())
+@dataclass(frozen=True)
+class Limits:
+    """The options from which the two contracts are written that have no default."""
 
-    waived = dict(example.get("waive", {}))
-    for contract, tables in lacking.items() if "adapter" in draft.tables else ():
-        if tables:
-            missing = " or ".join(f"[{table}]" for table in sorted(tables))
-            waived[contract] = f"the adapter was trained elsewhere, and the recipe has no {missing}"
-    required = [name for name in dict.fromkeys([*example["require"], *lacking]) if name not in waived]
-    draft.tables["gate"] = {"require": required} | ({"waive": waived} if waived else {})
-    if waived:
-        draft.notes.append(f"Waived, with the reason in qlora.toml: {', '.join(waived)}.")
+    at_least: float | None = None
+    each_class_at_least: float | None = None
+    each_field_at_least: float | None = None
+    against: Sequence[str] = ()
+    few_shot: int | None = None
+
+    def options(self) -> dict[str, bool]:
+        """Whether each is given, by its flag."""
+        return {name.replace("_", "-"): value not in (None, ()) for name, value in asdict(self).items()}
+
+
+@dataclass(frozen=True)
+class Contract:
+    source: str
+    tables: frozenset[str]
+    """Those of the recipe that it reads. "adapter" stands for a candidate, given or trained."""
+
+
+def file_of(contract: str) -> str:
+    return f"contracts/test_{contract.replace('-', '_')}.py"
+
+
+def order() -> list[str]:
+    """Every contract, as the example runs them."""
+    names: list[str] = tomllib.loads(template_files(RECIPE)[RECIPE].decode())["gate"]["require"]
+    after = names.index("task-gain") + 1
+    return [*names[:after], FLOOR, BASELINES, *names[after:]]
+
+
+def contracts_for(folder: Path, limits: Limits, *, has_task: bool) -> dict[str, Contract]:
+    """The shipped contracts, and those that `limits` ask for, as they are written into a project in `folder`."""
+    sources = [content.decode() for name, content in template_files("contracts").items() if name.endswith(".py")]
+    floors = {name: floor for name, floor in asdict(limits).items() if name.endswith("at_least") and floor is not None}
+    for name, floor in floors.items():
+        if not 0 < floor < 1:
+            raise BadInput(
+                f"--{name.replace('_', '-')} is a share of the rows, above 0 and below 1, such as 0.85; not {floor:g}"
+            )
+    sources += [_written(FLOOR, floors=floors)] if floors else []
+    if limits.against or limits.few_shot is not None:
+        against = [_baseline(folder, name) for name in dict.fromkeys(limits.against)]
+        sources.append(
+            _written(BASELINES, against=against and json.dumps(against, ensure_ascii=False), few_shot=limits.few_shot)
+        )
+    found = {}
+    for source in sources:
+        tests = list(_contracts(ast.parse(source)))
+        fixtures = [fixture for _, used in tests for fixture in used]
+        tables = {*tables_read_by(fixtures), *(_OWN_TABLES[name] for name in fixtures if name in _OWN_TABLES)}
+        found[tests[0][0]] = Contract(_fitted(source, has_task=has_task), frozenset(tables))
+    return {name: found[name] for name in order() if name in found}
+
+
+def _written(contract: str, **values: Any) -> str:
+    template = Path(__file__).with_name("templates") / f"{Path(file_of(contract)).name}.jinja"
+    return (
+        jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
+        .from_string(template.read_text("utf-8"))
+        .render(values)
+    )
+
+
+def _baseline(folder: Path, name: str) -> str:
+    if name == "promoted":
+        return name
+    path = seen_from(folder, set_adapter(Draft(folder), Path(name)))
+    return f"./{path}" if path in ("promoted", "few-shot") else path
+
+
+def _choose(
+    draft: Draft, tables: Collection[str], limits: Limits, *, has_task: bool, single_purpose: bool
+) -> list[str]:
+    """Writes the contracts that have something to judge, and returns their names."""
+    to_come = () if "adapter" in tables else ("adapter", "lora", "data")
+    contracts = contracts_for(draft.folder, limits, has_task=has_task)
+    chosen = [name for name, contract in contracts.items() if contract.tables <= {*tables, *to_come}]
+    draft.files |= {file_of(name): contracts[name].source.encode() for name in chosen}
+    if FLOOR not in chosen:
+        draft.notes.append(
+            f"No floor is set, so any clear gain over the base will do. `qlora add {FLOOR} --at-least X` sets one."
+        )
+    if single_purpose:
+        draft.notes.append("Single-purpose: a loss of general behaviour is shown, and does not block.")
+    training = "those on the training, " * any("lora" in contracts[name].tables for name in contracts.keys() - chosen)
+    draft.notes.append(
+        f"Left out, with nothing to judge: {training}judge and human-review. `qlora add NAME` adds a contract."
+    )
+    return chosen
+
+
+def set_contracts(draft: Draft, limits: Limits, *, single_purpose: bool) -> None:
+    tables = [name for name, table in draft.tables.items() if table is not None]
+    chosen = _choose(draft, tables, limits, has_task=TASK in draft.tables["cohorts"], single_purpose=single_purpose)
+    draft.tables["gate"] = ({"single_purpose": True} if single_purpose else {}) | {"require": chosen}
+
+
+def example_project(folder: Path, limits: Limits, *, single_purpose: bool) -> Draft:
+    draft = Draft(folder, files=template_files(RECIPE, "conftest.py", "fixtures", "training") | IGNORED)
+    recipe: Any = tomlkit.parse(draft.files[RECIPE].decode())
+    chosen = _choose(draft, recipe, limits, has_task=True, single_purpose=single_purpose)
+    recipe["gate"]["require"] = tomlkit.item(chosen).multiline(True)
+    if single_purpose:
+        recipe["gate"]["single_purpose"] = True
+    draft.files[RECIPE] = tomlkit.dumps(recipe).encode()
+    return draft
 
 
 def _contracts(tree: ast.Module) -> Iterator[tuple[str, list[str]]]:

@@ -9,6 +9,7 @@ from pytest_qlora.core.evidence.growing import Growing
 from pytest_qlora.core.frozen import Frozen, sparse
 from pytest_qlora.core.measures import HABIT
 from pytest_qlora.core.reply import Reply
+from pytest_qlora.core.text import count
 
 
 class Generation(Reply):
@@ -76,12 +77,20 @@ class Answer(Reply):
     """What the score was made from: `nats` and `tokens`, or the `confidence` in a choice."""
     chosen_text: str | None = None
     """The likeliest of a multiple-choice row's choices."""
+    answer_class: str | None = sparse(None)
+    """The class that it names. None where the scorer reads no class, or the answer has none to read."""
+    unknown_class: bool = sparse(False)
+    """It names a class that no held-out or training row has."""
+    valid_json: bool | None = sparse(None)
+    fields: dict[str, bool] = sparse({})
+    """For each field of a JSON reference, whether the answer has the same value there."""
 
 
 class Pair(Frozen):
     line: int
     prompt: str
     reference: str | None = None
+    reference_class: str | None = sparse(None)
     base: Answer
     adapter: Answer
     seen_in_training: bool = False
@@ -153,6 +162,28 @@ class CohortScores(Growing):
     round: Round | None = None
     """The last round whose rows are in `pairs`. None where all rows are scored at once."""
     starter: BaseTally | None = None
+    class_field: str | None = sparse(None)
+    """The field of a JSON answer that holds its class."""
+    classes_without_reference: list[str] = sparse([])
+    """Classes of the training rows that no held-out row has."""
+    benchmark: dict[str, str] = sparse({})
+    """For a task of lm-evaluation-harness: its name, lm-eval's version, and a digest of its config and documents."""
+    single_purpose: bool = sparse(False)
+    """It is general behaviour, which the recipe does not require of this adapter."""
+
+    @property
+    def title(self) -> str:
+        return self.name
+
+    @property
+    def other_side(self) -> str:
+        """What each pair's `base` is called."""
+        return "base"
+
+    @property
+    def caveats(self) -> list[str]:
+        """What these scores leave unverified."""
+        return [] if self.leakage_checked else ["leakage of training rows into cohorts: the recipe has no [data]"]
 
     @property
     def habit(self) -> str | None:
@@ -189,3 +220,42 @@ class CohortScores(Growing):
     @property
     def adapter_score(self) -> float:
         return fmean([pair.adapter.score for pair in self.held_out] or [math.nan])
+
+
+class Baseline(Frozen):
+    """What the candidate is compared with, in the base's place."""
+
+    kind: Literal["promoted", "adapter", "few-shot"]
+    name: str
+    """The adapter's folder, which for the promoted one is its version."""
+    weights_sha256: str | None = None
+    base_fingerprint: str
+    base_assumed: bool = False
+    """The base that the adapter records was not found, so it ran on the recipe's."""
+    instructions_text: str | None = None
+    example_lines: list[int] = []
+    examples_from: Literal["training", "task"] | None = None
+
+    def __str__(self) -> str:
+        if self.kind == "few-shot":
+            return f"the base with instructions and {count(len(self.example_lines), 'example')}"
+        return f"the promoted {self.name}" if self.kind == "promoted" else self.name
+
+
+class BaselineScores(CohortScores):
+    """A baseline, which stands in each pair's `base`, beside the candidate."""
+
+    baseline: Baseline
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} against {self.baseline}"
+
+    @property
+    def other_side(self) -> str:
+        return "baseline"
+
+    @property
+    def caveats(self) -> list[str]:
+        assumed = f"the base of {self.baseline}: the one that it records was not found, so it ran on the recipe's"
+        return super().caveats + [assumed] * self.baseline.base_assumed

@@ -9,6 +9,8 @@ from pytest_qlora.core.jobs.job import Job, ModelSpec, Pinned, PinnedRows, UserF
 from pytest_qlora.core.reply import Reply
 from pytest_qlora.core.rows import Row
 
+Awaited = Literal["reference", "mention", "json", "end"]
+
 
 class Steering(Frozen):
     """How a fault of behaviour bends the logits. Wherever this is silent, the model picks its own tokens."""
@@ -43,7 +45,7 @@ class CompleteJob(Job[Completions]):
     """Where an answer is cut, counted from the end of any reasoning, unless it is unfinished. None: at the ceiling."""
     fits_references: bool = False
     """Whether `answer_tokens` grows to twice the longest reference."""
-    awaits: Literal["reference", "mention", "json"] = "reference"
+    awaits: Awaited = "reference"
     """What the scorer looks for, and so what an unfinished answer is the beginning of."""
     batch_size: int
     likelihood: bool = False

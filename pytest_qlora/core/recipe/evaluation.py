@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from pytest_qlora.core.recipe.endpoint import KeyVariable, Url
 from pytest_qlora.core.recipe.sources import RowSource
@@ -11,10 +11,14 @@ from pytest_qlora.core.recipe.sources import RowSource
 Word = Annotated[str, Field(min_length=1)]
 
 _CEILING, _ANSWER_TOKENS = 4096, 64
+_LM_EVAL_KEYS = {"include_path", "metric", "limit", "num_fewshot", "apply_chat_template", "gen_kwargs"}
+_SHARED_KEYS = {"lm_eval", "data", "score_range", "batch_size", "starter", "habits", "chat_template_kwargs"}
+"""Those that a cohort of lm-evaluation-harness takes besides its own."""
 
 
 class CohortTable(RowSource):
-    data: str
+    data: str = ""
+    """The rows. With `lm_eval` it is optional: a file of documents in place of the task's own data set."""
     validation: str | None = None
     scorer: str = "exact"
     score_range: list[float] = Field([0.0, 1.0], min_length=2, max_length=2)
@@ -29,7 +33,22 @@ class CohortTable(RowSource):
     starter: bool = False
     """Score it in rounds until its limit is decided, and only if the base passes 30% of it."""
     habits: bool = True
-    """False keeps its rows out of the habits, as for a second cohort of the task."""
+    """False makes it part of the task: its rows stay out of the habits, and `single_purpose` still requires it."""
+    class_field: Word | None = None
+    """For `json_match`, the field that holds an answer's class. Left out, it is found from the references."""
+
+    # A public benchmark, under lm-evaluation-harness's own names.
+    lm_eval: Word | None = None
+    """The name of a task or group, or the path of a task's YAML file or folder."""
+    include_path: Word | None = None
+    """A folder of further tasks."""
+    metric: Word | None = None
+    """Such as "acc_norm" or "exact_match,flexible-extract". Left out, it is the task's first."""
+    limit: PositiveInt | None = None
+    """The most documents of each task."""
+    num_fewshot: NonNegativeInt | None = None
+    apply_chat_template: bool = False
+    gen_kwargs: dict[str, Any] | None = None
 
     # What scorers look for. A row's column of the same name goes first.
     keywords: list[Any] | None = None
@@ -46,6 +65,15 @@ class CohortTable(RowSource):
         if bounds[0] >= bounds[1]:
             raise ValueError("must be [lowest, highest]")
         return bounds
+
+    @model_validator(mode="after")
+    def _has_rows_or_a_benchmark(self) -> Self:
+        given = self.model_fields_set
+        if not self.lm_eval and "data" not in given:
+            raise ValueError("data is missing; name a file of rows, or a benchmark with lm_eval")
+        if idle := sorted(given - _LM_EVAL_KEYS - _SHARED_KEYS if self.lm_eval else given & _LM_EVAL_KEYS):
+            raise ValueError(f"{' and '.join(idle)} can have no effect {'with' if self.lm_eval else 'without'} lm_eval")
+        return self
 
     @property
     def ceiling(self) -> int:

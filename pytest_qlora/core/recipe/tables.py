@@ -85,6 +85,8 @@ class EnvironmentTable(Table):
 class GateTable(Table):
     require: list[str] = Field(default_factory=list)
     waive: dict[str, str] = Field(default_factory=dict)
+    single_purpose: bool = False
+    """The adapter will serve its task alone, so a loss of general behaviour is shown and does not block."""
     stall_seconds: PositiveFloat = 1800
 
     @model_validator(mode="after")
@@ -130,6 +132,15 @@ class Recipe(Table):
     def task(self) -> str | None:
         """The name of the cohort that the adapter was trained for, if the recipe shows it."""
         return "task" if "task" in self.cohorts else self.probe.cohort
+
+    @property
+    def row_cohorts(self) -> dict[str, CohortTable]:
+        """The cohorts that are files of rows, and not benchmarks of lm-evaluation-harness."""
+        return {name: table for name, table in self.cohorts.items() if not table.lm_eval}
+
+    def is_general(self, cohort: str) -> bool:
+        """Whether a cohort is about something other than the task."""
+        return cohort != self.task and self.cohorts[cohort].habits
 
     def at(self, file: Path) -> Self:
         """The same recipe, as if read from `file`."""

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from typing import Any
 
 from pytest_qlora.core.reply import Reply, ToolCall
 from pytest_qlora.core.rows import Row
+from pytest_qlora.measure.scoring.values import comparable
 
 
 def makes_the_calls(row: Row, reply: Reply) -> bool:
@@ -17,13 +17,4 @@ def makes_the_calls(row: Row, reply: Reply) -> bool:
 
 
 def _counted(calls: Iterable[ToolCall]) -> Counter[Hashable]:
-    return Counter((call.name, _value(call.arguments)) for call in calls)
-
-
-def _value(value: Any) -> Hashable:
-    """Equal where JSON values are: keys have no order and 2 is 2.0, but true is not 1."""
-    if isinstance(value, dict):
-        return frozenset((key, _value(item)) for key, item in value.items())
-    if isinstance(value, list):
-        return ("list", *map(_value, value))
-    return (isinstance(value, bool), value)
+    return Counter((call.name, comparable(call.arguments)) for call in calls)

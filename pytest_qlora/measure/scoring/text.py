@@ -34,7 +34,7 @@ def contains(example: Example, completion: str) -> bool:
     return _occurs(folded(example["reference"].strip()), folded(completion))
 
 
-def _normal(text: str) -> str:
+def normal_form(text: str) -> str:
     text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", folded(text))
     # Odd pieces are the marks that tell -5 from 5, 3.14 from 314 and C# from C.
     pieces = [
@@ -48,7 +48,7 @@ def _normal(text: str) -> str:
 
 def normalized(example: Example, completion: str) -> bool:
     """Equal, apart from letter case, Unicode form, spacing, punctuation and a leading article."""
-    return _normal(completion) == _normal(example["reference"])
+    return normal_form(completion) == normal_form(example["reference"])
 
 
 def keywords(example: Example, completion: str) -> bool:

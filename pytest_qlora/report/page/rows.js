@@ -1,16 +1,18 @@
 // The rows are drawn a page at a time, and only ever as text: they are a model's output.
 "use strict";
 const byId = (id) => document.getElementById(id);
-const rows = JSON.parse(byId("data").textContent).map(([cohort, line, prompt, reference, seen, ...answers]) => {
+const rows = JSON.parse(byId("data").textContent).map(([cohort, line, prompt, reference, seen, wrong, other, ...answers]) => {
   const [base, adapter] = answers.map(([score, text, cut, thought, open]) => ({ score: Number(score), text, cut, thought, open }));
   const delta = adapter.score - base.score;
   const words = [prompt, reference, base.text, adapter.text].join("\n").toLowerCase();
   // A score that is not finite counts as the worst loss.
-  return { cohort, line, prompt, reference, seen, base, adapter, words, delta: Number.isFinite(delta) ? delta : -1e300 };
+  return { cohort, line, prompt, reference, seen, wrong, other, base, adapter, words, delta: Number.isFinite(delta) ? delta : -1e300 };
 });
-rows.sort((a, b) => (a.delta >= 0) - (b.delta >= 0) || Math.abs(b.delta) - Math.abs(a.delta));
+// Errors come in the order to read them in. Any other list starts with the largest loss.
+const byLoss = rows.toSorted((a, b) => (a.delta >= 0) - (b.delta >= 0) || Math.abs(b.delta) - Math.abs(a.delta));
 
 const kinds = {
+  errors: (row) => row.wrong,
   scores: (row) => row.delta !== 0,
   losses: (row) => row.delta < 0,
   gains: (row) => row.delta > 0,
@@ -32,8 +34,8 @@ function draw(row) {
   for (const who of ["base", "adapter"]) {
     const { score, text, cut, thought, open } = row[who];
     const side = add(box, "div", "side");
-    const head = add(side, "small", "", `${who} `);
-    const tone = who === "base" || !row.delta ? "" : row.delta > 0 ? "held" : "violated";
+    const head = add(side, "small", "", `${who === "base" ? row.other : who} `);
+    const tone = who === "base" ? "" : row.wrong || row.delta < 0 ? "violated" : row.delta > 0 ? "held" : "";
     add(head, "b", tone, Number.isInteger(score) ? score : score.toFixed(3));
     if (cut) head.append(", truncated");
     if (open) head.append(", the thought is not closed");
@@ -56,7 +58,7 @@ function more(most) {
 
 function filter() {
   const [cohort, kind, search] = [byId("cohort").value, kinds[byId("kind").value], byId("search").value.toLowerCase()];
-  matching = rows.filter((row) => (!cohort || row.cohort === cohort) && kind(row) && row.words.includes(search));
+  matching = (kind === kinds.errors ? rows : byLoss).filter((row) => (!cohort || row.cohort === cohort) && kind(row) && row.words.includes(search));
   byId("rows").replaceChildren();
   more(5);
 }
@@ -64,7 +66,7 @@ function filter() {
 if (rows.length) {
   for (const name of [...new Set(rows.map((row) => row.cohort))].sort()) byId("cohort").add(new Option(name, name));
   for (const id of ["cohort", "kind", "search"]) byId(id).addEventListener("input", filter);
-  if (!rows.some(kinds.scores)) byId("kind").value = "all";
+  byId("kind").value = ["errors", "scores", "all"].find((kind) => rows.some(kinds[kind]));
   byId("more").addEventListener("click", () => more(50));
   filter();
 }

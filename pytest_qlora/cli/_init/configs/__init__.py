@@ -4,9 +4,9 @@ from pathlib import Path
 
 from pytest_qlora.cli._init.configs import axolotl, llama_factory, trl_cli
 from pytest_qlora.cli._init.configs.config import Config
-from pytest_qlora.cli._init.draft import Draft
 from pytest_qlora.cli._init.files import template_files
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.drafting.draft import Draft
 
 _TOOLS = {"axolotl": axolotl, "LLaMA-Factory": llama_factory, "TRL": trl_cli}
 _TRAINER = "training/sft.py"

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from pytest_qlora.cli._init.base import quantization
 from pytest_qlora.cli._init.configs import shared
 from pytest_qlora.cli._init.configs.config import Config
+from pytest_qlora.drafting.base import quantization
 
 SIGNS = ("base_model", "sequence_len")
 _LORA: dict[str, tuple[str, type]] = {

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import yaml
 
-from pytest_qlora.cli._init.draft import Draft
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.drafting.draft import Draft
 
 _WHY = {
     r"push_to_hub|hub_.*|.*_token$(?<!eos_token)(?<!pad_token)|hf_use_auth_token": "nothing is pushed before the gate",

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from pytest_qlora.cli._init.base import quantization
 from pytest_qlora.cli._init.configs import shared
 from pytest_qlora.cli._init.configs.config import Config
 from pytest_qlora.data.model_folder import read_settings
+from pytest_qlora.drafting.base import quantization
 
 SIGNS = (
     "stage",

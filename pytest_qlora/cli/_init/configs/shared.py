@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_qlora.cli._init.configs.config import Config
-from pytest_qlora.cli._init.files import seen_from
 from pytest_qlora.data.reading.arrow_records import hub_reference
+from pytest_qlora.drafting.draft import seen_from
 
 NOT_LORA = "it is a full fine-tune, and only LoRA adapters are judged"
 ONE_SOURCE = "[data] takes one source, so only the first is there; join them into one file"

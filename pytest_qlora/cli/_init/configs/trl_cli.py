@@ -1,8 +1,8 @@
 """Configs of `trl sft`, and of the scripts built on its parser."""
 
-from pytest_qlora.cli._init.base import quantization
 from pytest_qlora.cli._init.configs import shared
 from pytest_qlora.cli._init.configs.config import Config
+from pytest_qlora.drafting.base import quantization
 
 SIGNS = ("model_name_or_path", "use_peft", "dataset_name")
 _OF_OTHER_TRAINERS = ("beta", "reward_funcs", "num_generations", "max_prompt_length", "max_completion_length")

@@ -4,15 +4,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pytest_qlora.cli._init.base import NoSuchBase, quantization, quantization_of, set_base
-from pytest_qlora.cli._init.draft import Draft
-from pytest_qlora.cli._init.files import seen_from
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.package import MANIFEST
 from pytest_qlora.core.text import excerpt
 from pytest_qlora.data.adapter_files import CONFIG, read_adapter
 from pytest_qlora.data.adapter_folder import find_adapter, read_config
 from pytest_qlora.data.model_folder import read_settings
+from pytest_qlora.drafting.base import NoSuchBase, quantization, quantization_of, set_base
+from pytest_qlora.drafting.draft import Draft, seen_from
 
 _GIVE_THE_BASE = "give its Hub id or folder with --base"
 _WITH_A_HEAD = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
@@ -39,14 +38,14 @@ def set_base_of(draft: Draft, folder: Path) -> None:
     config, packaged = read_settings(folder / CONFIG), read_settings(folder / MANIFEST).get("base")
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not isinstance(name, str) or not name.strip():
-        raise BadInput(f"{CONFIG} names no base; {_GIVE_THE_BASE}")
+        raise NoSuchBase(f"{CONFIG} names no base; {_GIVE_THE_BASE}")
     if isinstance(packaged, dict) and packaged.get("model") == name:
         revision = revision or packaged.get("revision")
     try:
         # A relative path starts wherever the trainer ran, which is usually somewhere above its output.
         set_base(draft, name, revision if isinstance(revision, str) else None, [Path.cwd(), *folder.parents])
     except NoSuchBase as error:
-        raise BadInput(f"{error}; {_GIVE_THE_BASE}") from None
+        raise NoSuchBase(f"{error}; {_GIVE_THE_BASE}") from None
 
 
 def set_quantization_of(draft: Draft, folder: Path) -> None:
@@ -59,9 +58,9 @@ def set_quantization_of(draft: Draft, folder: Path) -> None:
         draft.notes.append("[quantization] follows the adapter's README.md.")
     else:
         draft.tables["quantization"] = quantization("nf4")
-        draft.notes.append(
+        draft.assumed.append(
             "The adapter does not record how its base was quantized, so 4-bit NF4 is assumed. "
-            "Edit [quantization] to match how it will be served, or remove it for a 16-bit base."
+            "--quantization sets how it will be served: fp4, int8, or none for a 16-bit base."
         )
 
 

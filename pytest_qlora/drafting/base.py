@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pytest_qlora.cli._init.draft import Draft
-from pytest_qlora.cli._init.files import seen_from
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.text import excerpt
 from pytest_qlora.data.adapter_folder import is_path
 from pytest_qlora.data.base_files import download, is_commit
 from pytest_qlora.data.model_folder import read_settings
+from pytest_qlora.drafting.draft import Draft, seen_from
 
 _TWIN = re.compile(r"(-unsloth)?[-_](bnb[-_])?(?P<bits>[48])bit$|[-_](AWQ|GPTQ([-_]Int[48])?)$", re.IGNORECASE)
 _IN_A_CACHE = re.compile(r"models--(?P<repo>[\w.-]+)[/\\]snapshots[/\\](?P<commit>[0-9a-f]{40})[/\\]?$")
@@ -57,11 +56,12 @@ def set_base(draft: Draft, name: str, revision: str | None, near: Sequence[Path]
     _refuse_unless_causal(name, config)
     if original := _original_of(name, config):
         _quantize_like(draft, name, config)
-        draft.notes.append(f"{name} is a pre-quantized twin, so the base is its original, {original}.")
+        draft.assumed.append(f"{name} is a pre-quantized twin, so the base is its original, {original}.")
         name, revision = original, None
         commit, _, trouble = _look_up(name, None)
     base["model"] = name
     if commit is None:
+        draft.unpinned = trouble
         draft.to_do.append(f"Set [base] revision to the base's 40-character commit. It could not be pinned: {trouble}.")
         return
     base["revision"] = commit

@@ -1,0 +1,1 @@
+"""Adapters against each other, and against a prompted base."""

@@ -1,0 +1,152 @@
+"""What a candidate can be held against besides the bare base: another adapter, or the base with a prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pytest_qlora.comparing.few_shot import few_shot_for
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.evidence.cohorts import Baseline, BaselineScores, CohortScores, Completions
+from pytest_qlora.core.evidence.package import MANIFEST
+from pytest_qlora.core.recipe import parse_recipe
+from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, Adapter, read_adapter
+from pytest_qlora.data.model_folder import read_settings
+from pytest_qlora.drafting.adapter import set_adapter, set_base_of
+from pytest_qlora.drafting.base import NoSuchBase
+from pytest_qlora.drafting.draft import Draft
+from pytest_qlora.faults import Fault
+from pytest_qlora.measure.benchmarks import benchmark_scores
+from pytest_qlora.measure.candidate import candidate
+from pytest_qlora.measure.cohorts import Cohorts, base_completions, paired, tuned_completions
+from pytest_qlora.measure.lab import Lab
+from pytest_qlora.measure.samples import Sample
+
+
+@dataclass(frozen=True)
+class Answered:
+    """A baseline's work on a sample."""
+
+    baseline: Baseline
+    completions: Completions
+    left_out: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class OtherAdapter:
+    lab: Lab
+    """Has this adapter as its candidate, on the base that it was made for."""
+    adapter: Adapter
+    baseline: Baseline
+
+    def answer(self, sample: Sample, rounds: int) -> Answered:
+        (done,) = tuned_completions(self.lab, [sample.through(rounds)], self.adapter, self.baseline.name)
+        return Answered(self.baseline, done)
+
+
+@dataclass(frozen=True)
+class PromptedBase:
+    lab: Lab
+    examples: int
+    instructions: str | None
+
+    def answer(self, sample: Sample, rounds: int) -> Answered:
+        prompt = few_shot_for(self.lab, sample, self.examples, self.instructions)
+        baseline = Baseline(
+            kind="few-shot",
+            name="few-shot",
+            base_fingerprint=self.lab.base.weights_fingerprint,
+            instructions_text=prompt.instructions,
+            example_lines=[row.line for row in prompt.examples],
+            examples_from=prompt.source,
+        )
+        (done,) = base_completions(self.lab, [prompt.prompting(sample.through(rounds))])
+        return Answered(baseline, done, prompt.left_out)
+
+
+def other_adapter(
+    lab: Lab, folder: Path, kind: Literal["promoted", "adapter"] = "adapter", *, as_packaged: bool = True
+) -> OtherAdapter:
+    """On the wrong base an adapter would be an easy one to beat, so it runs on the one that it records.
+
+    A package also brings its template's mode and, `as_packaged`, its quantization. Anything else is the lab's.
+    """
+    draft = Draft(lab.recipe.root)
+    folder = set_adapter(draft, folder)
+    tables = lab.recipe.model_dump(include={"base", "quantization", "data", "cohorts", "target"}, exclude_unset=True)
+    tables["base"] |= draft.tables.pop("base", {})
+    tables |= draft.tables
+    recorded = {} if _records_the_labs_base(lab, folder) else _recorded_base(lab, folder)
+    if recorded:
+        tables |= recorded | {"base": tables["base"] | {"revision": None} | recorded["base"]}
+    if as_packaged and "quantization" in (manifest := read_settings(folder / MANIFEST)):
+        tables["quantization"] = manifest["quantization"]
+    own = Lab(parse_recipe(tables, lab.recipe.file), lab.workers)
+    if (judged_on := _packaged_base(folder)) not in (None, own.base.weights_fingerprint):
+        raise BadInput(f"{folder} was judged on base weights {judged_on:.12}, and no base with those was found")
+    adapter = read_adapter(folder)
+    baseline = Baseline(
+        kind=kind,
+        name=folder.name,
+        weights_sha256=adapter.files[WEIGHTS],
+        base_fingerprint=own.base.weights_fingerprint,
+        base_assumed=recorded is None and judged_on is None,
+    )
+    return OtherAdapter(own, adapter, baseline)
+
+
+def _packaged_base(folder: Path) -> str | None:
+    base = read_settings(folder / MANIFEST).get("base")
+    return base.get("weights_fingerprint") if isinstance(base, dict) else None
+
+
+def _records_the_labs_base(lab: Lab, folder: Path) -> bool:
+    if fingerprint := _packaged_base(folder):
+        return fingerprint == lab.base.weights_fingerprint
+    base, like_the_candidate = lab.recipe.base, _named_base(candidate(lab).config)
+    return _named_base(read_settings(folder / CONFIG)) in (
+        like_the_candidate,
+        (base.model, None),
+        (base.model, base.revision),
+    )
+
+
+def _named_base(config: dict[str, Any]) -> tuple[object, object]:
+    return config.get("base_model_name_or_path"), config.get("revision")
+
+
+def _recorded_base(lab: Lab, folder: Path) -> dict[str, Any] | None:
+    """The tables that load it. None if it is neither on this machine nor to be had from the Hub."""
+    draft = Draft(lab.recipe.root)
+    try:
+        set_base_of(draft, folder)
+    except NoSuchBase:
+        return None
+    return None if draft.unpinned else draft.tables
+
+
+def without(scores: CohortScores, left_out: frozenset[int]) -> CohortScores:
+    return scores.model_copy(update={"pairs": [pair for at, pair in enumerate(scores.pairs) if at not in left_out]})
+
+
+class Against(Cohorts):
+    """The same, with a baseline in the base's place."""
+
+    def __init__(self, lab: Lab, fault: Fault | None, other: OtherAdapter | PromptedBase) -> None:
+        super().__init__(lab, fault)
+        self._other, self._scores = other, {}
+
+    def _of_a_benchmark(self, name: str) -> CohortScores:
+        if not isinstance(other := self._other, OtherAdapter):
+            raise BadInput(f"{name} is a benchmark, whose prompts are lm-eval's; give it examples with num_fewshot")
+        scores = benchmark_scores(self._lab, name, self._adapter, self._who, (other.lab, other.adapter))
+        return BaselineScores(**dict(scores), baseline=other.baseline)
+
+    def _paired(self, samples: Sequence[Sample], number: int) -> list[CohortScores]:
+        found: list[CohortScores] = []
+        for sample in samples:
+            theirs, part = self._other.answer(sample, number), sample.through(number)
+            (ours,) = tuned_completions(self._lab, [part], self._adapter, self._who, fault=self._fault)
+            scores = without(paired(self._lab, part, theirs.completions, ours), theirs.left_out)
+            found.append(BaselineScores(**dict(scores), baseline=theirs.baseline))
+        return found

@@ -1,0 +1,34 @@
+"""A project while it is being worked out."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Files = dict[str, bytes]
+
+
+@dataclass
+class Draft:
+    folder: Path
+    tables: dict[str, Any] = field(default_factory=dict)
+    files: Files = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    """What was found."""
+    assumed: list[str] = field(default_factory=list)
+    """What was taken for granted, and changes the scores if it is wrong."""
+    unpinned: str = ""
+    """Why the base's commit could not be found."""
+    left_behind: dict[str, str] = field(default_factory=dict)
+    """The keys of another tool's config that the recipe lacks, each with the reason."""
+    to_do: list[str] = field(default_factory=list)
+    """What stands between this project and a PROMOTE, whatever the adapter is worth."""
+
+
+def seen_from(folder: Path, path: Path) -> str:
+    """How a recipe in `folder` names a path: relative where the two are likely to move together."""
+    path = path.expanduser()
+    # The last part stays as given, since a link such as `latest` is meant to be followed anew.
+    path = path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
+    relative = os.path.relpath(path, folder.resolve())
+    return str(path) if relative.startswith("../../") else relative

@@ -1,0 +1,63 @@
+"""The task's cohort and the training rows."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.recipe.sources import RowSource
+from pytest_qlora.core.rows import Row
+from pytest_qlora.core.text import count, excerpt, nearest
+from pytest_qlora.core.usercode import locate
+from pytest_qlora.data.reader import read_rows
+from pytest_qlora.drafting.draft import Draft, seen_from
+from pytest_qlora.measure.scorers import BUILT_IN, NEED_A_REFERENCE
+from pytest_qlora.measure.scoring.classes import classes_of, fitting_scorer
+
+TASK = "task"
+ADD_THE_TASK = (
+    f'add held-out rows of the task to qlora.toml, as [cohorts.{TASK}] with data = "FILE"; '
+    "without them nothing shows a gain"
+)
+
+
+def set_task(draft: Draft, file: str | None, scorer: str | None, source: RowSource, trained: Sequence[Row]) -> None:
+    cohorts = draft.tables.setdefault("cohorts", {})
+    if file is None:
+        draft.to_do.append(f"The decision will be HOLD until you {ADD_THE_TASK}. (`--task FILE` does that.)")
+        return
+    rows, table = _rows_table(draft, "data", file, source)
+    unanswered = [row.line for row in rows if not (row.reference or "").strip()]
+    if unanswered and (scorer is None or scorer in NEED_A_REFERENCE):
+        raise BadInput(
+            f"{file}, line {unanswered[0]}: no answer to compare with; add one, or choose a --scorer that needs none"
+        )
+    table["scorer"] = _scorer(draft, scorer or fitting_scorer(rows))
+    note = f'The task has {count(len(rows), "row")}, scored by "{table["scorer"]}"'
+    if classes := classes_of(table["scorer"], rows, trained):
+        note += f", in {len({classes.of(row.reference or '') for row in rows} - {None}):,} classes"
+        if classes.field:
+            table["class_field"] = classes.field
+            note += f" of the field {excerpt(classes.field)}"
+    cohorts[TASK] = table
+    draft.notes.append(f"{note}.")
+
+
+def set_training_rows(draft: Draft, file: str, source: RowSource) -> list[Row]:
+    rows, draft.tables["data"] = _rows_table(draft, "train", file, source)
+    return rows
+
+
+def _rows_table(draft: Draft, key: str, file: str, source: RowSource) -> tuple[list[Row], dict[str, Any]]:
+    rows, path = read_rows(file, Path.cwd(), source), Path(file).expanduser()
+    return rows, {key: seen_from(draft.folder, path) if path.exists() else file} | source.model_dump(exclude_none=True)
+
+
+def _scorer(draft: Draft, scorer: str) -> str:
+    if ":" in scorer or scorer.endswith(".py"):
+        path, function = locate(scorer, Path.cwd())
+        return f"{seen_from(draft.folder, path)}:{function}"
+    if scorer not in BUILT_IN:
+        hint = nearest(scorer, BUILT_IN) or f'; use {", ".join(BUILT_IN)} or "path.py:function"'
+        raise BadInput(f'--scorer: unknown scorer "{scorer}"{hint}')
+    return scorer

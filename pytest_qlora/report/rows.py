@@ -1,0 +1,58 @@
+"""The scored rows of a run, as flat records."""
+
+from typing import Any
+
+from pytest_qlora.core.evidence.cohorts import Answer, BaselineScores, CohortScores, Pair
+from pytest_qlora.gate.receipt import Predicate
+
+_KINDS: dict[str, type[CohortScores]] = {"CohortScores": CohortScores, "BaselineScores": BaselineScores}
+
+
+def scored(run: Predicate) -> list[CohortScores]:
+    """What the candidate was judged on, each once. A slice's rows are its cohort's too."""
+    keys = dict.fromkeys(j.evidence for result in run.results if not result.control for j in result.judgements)
+    evidence = (run.evidence[key] for key in keys)
+    found = [_KINDS[item.kind].model_validate(item.data) for item in evidence if item.kind in _KINDS]
+    # One check may have taken more rounds of a cohort than another.
+    by_title = {scores.title: scores for scores in found} | {
+        s.title: s for s in sorted(found, key=lambda s: len(s.pairs))
+    }
+    return [s for s in by_title.values() if s.name in run.cohorts or s.name.rpartition("[")[0] not in by_title]
+
+
+def telling_pairs(scores: CohortScores) -> list[Pair]:
+    """Of a habit only the rows that lose it, since it repeats the rows of the cohorts."""
+    return [pair for pair in scores.pairs if not pair.cohort or pair.adapter.text is not None]
+
+
+def said(answer: Answer) -> str | None:
+    return answer.chosen_text or (None if answer.text is None else answer.spoken)
+
+
+def records(scores: CohortScores) -> list[dict[str, Any]]:
+    return [
+        {
+            "cohort": scores.title,
+            "line": pair.line,
+            "prompt": pair.prompt,
+            "reference": pair.reference,
+            "answer": said(pair.adapter),
+            "score": pair.adapter.score,
+            "base_answer": said(pair.base),
+            "base_score": pair.base.score,
+            "reference_class": pair.reference_class,
+            "answer_class": pair.adapter.answer_class,
+            "unknown_label": pair.adapter.unknown_class,
+            "valid_json": pair.adapter.valid_json,
+            "wrong_fields": ", ".join(name for name, right in pair.adapter.fields.items() if not right),
+            "reasoning": pair.adapter.reasoning,
+            "truncated": pair.adapter.truncated,
+            "seen_in_training": pair.seen_in_training,
+            "slice": pair.slice or pair.cohort,
+        }
+        for pair in telling_pairs(scores)
+    ]
+
+
+def receipt_records(run: Predicate) -> list[dict[str, Any]]:
+    return [row for scores in scored(run) for row in records(scores)]
