@@ -1,15 +1,20 @@
 import contextlib
+import io
+import json
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from pytest_qlora import cli
 from pytest_qlora.core.files import building, file_digest
 from pytest_qlora.measure.environment import library_versions
-from pytest_qlora.measure.workers import Workers
+from pytest_qlora.measure.processes import Forked
+from pytest_qlora.measure.workers import Workers, release_engine
 from tests.support import tiny
 from tests.support.project import REPOSITORY, Project
 
@@ -68,6 +73,48 @@ def project(pytester, monkeypatch, shared_folder, tiny_base):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     (shared_folder / "candidates").mkdir(exist_ok=True)
     return Project(pytester, tiny_base, shared_folder / "candidates")
+
+
+@dataclass
+class Ran:
+    code: int
+    text: str
+
+    @property
+    def json(self):
+        return json.loads(self.text)
+
+    @property
+    def codes(self):
+        return {violation["code"] for violation in self.json["violations"]}
+
+
+@pytest.fixture
+def qlora(monkeypatch):
+    """The command, in this process. Standard error is added to the text unless JSON was asked for."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["qlora", *map(str, arguments)])
+        out, errors = io.StringIO(), io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(errors), pytest.raises(SystemExit) as ended:
+            cli.main()
+        return Ran(ended.value.code or 0, out.getvalue() + errors.getvalue() * ("--json" not in arguments))
+
+    return run
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The workers that were started to stay."""
+    kept, start = [], Forked.__init__
+
+    def noting(self, *arguments, stay=False):
+        start(self, *arguments, stay=stay)
+        kept.extend([self] * stay)
+
+    monkeypatch.setattr(Forked, "__init__", noting)
+    yield kept
+    release_engine()
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ def test_without_a_recipe_nothing_is_loaded_or_changed(pytester):
         def test_theirs(request):
             assert not {"torch", "numpy", "scipy", "pydantic", "transformers", "peft"} & set(sys.modules)
             assert {name for name in sys.modules if name.startswith("pytest_qlora")} == {
-                "pytest_qlora", "pytest_qlora.plugin", "pytest_qlora.core", "pytest_qlora.core.units"
+                f"pytest_qlora{part}" for part in ("", ".api", ".plugin", ".core", ".core.units")
             }
             with pytest.raises(pytest.FixtureLookupError):
                 request.getfixturevalue("memory")

@@ -17,7 +17,7 @@ def test_a_healthy_recipe_is_promoted_with_every_control_caught(project):
     assert (outcome.code, outcome.decision) == (0, "PROMOTE")
     assert "PROMOTE: 5 contracts held, 11 controls caught" in outcome.text
     assert "test_task_gain.py .cc" in outcome.text
-    assert "brief runs favour high ranks" in outcome.text
+    assert "brief runs favour high ranks" in project.gate("-v").text
     assert outcome.receipt["_type"] == "https://in-toto.io/Statement/v1"
     assert {r["status"] for r in outcome.receipt["predicate"]["results"] if r["control"]} == {"caught"}
     text = json.dumps(outcome.receipt)
@@ -49,7 +49,7 @@ def test_a_changed_limit_is_judged_without_measuring(project, no_workers):
     assert project.gate().decision == "PROMOTE"
     project.edit("contracts/test_task_gain.py", "0.10", "0.99")
     with no_workers():
-        outcome = project.gate()
+        outcome = project.gate("-v")
     assert (outcome.code, outcome.decision) == (1, "REJECT")
     assert "gain.too_small" in outcome.reasons
     assert "uninformative" in outcome.text

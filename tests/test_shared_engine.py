@@ -11,9 +11,7 @@ import pytest
 from pytest_qlora.core.errors import MeasurementFailed
 from pytest_qlora.core.jobs.completions import CompleteJob
 from pytest_qlora.core.jobs.job import ModelSpec, Pinned
-from pytest_qlora.measure import workers
 from pytest_qlora.measure.locks import locked
-from pytest_qlora.measure.processes import Forked
 from tests.support.shapes import save_random_model
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": "float32"}
@@ -66,20 +64,6 @@ def test_nothing_of_an_adapter_stays_behind(tmp_path, quantization, lora, shares
         found.add(tuple(alone))
     assert len(found) == 3
     assert len(set(engines)) == (1 if shares else 3)
-
-
-@pytest.fixture
-def started(monkeypatch):
-    """The workers that were started to stay."""
-    kept, start = [], Forked.__init__
-
-    def noting(self, *arguments, stay=False):
-        start(self, *arguments, stay=stay)
-        kept.extend([self] * stay)
-
-    monkeypatch.setattr(Forked, "__init__", noting)
-    yield kept
-    workers.release_engine()
 
 
 def test_gain_regression_and_their_controls_share_one_worker(project, started):

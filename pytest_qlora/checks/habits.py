@@ -9,6 +9,7 @@ from pytest_qlora.core.verdict import Verdict, Violation
 _FEWEST_ROWS = 40
 """A base with the habit on fewer rows than this hardly has it, and no adapter could be cleared at 10 points."""
 _SHOWN = 3
+USUAL_CAUSE = "The usual cause: "
 
 
 def not_applicable(cohort: CohortScores, why: str) -> Verdict:
@@ -42,7 +43,7 @@ def as_habit(verdict: Verdict, cohort: CohortScores, limit: float, rule: str) ->
     verdict.details = side_by_side(spread, len(lost), "more row")
     if verdict.fails:
         verdict.details += [
-            f"The usual cause: {habit.usual_cause}.",
+            f"{USUAL_CAUSE}{habit.usual_cause}.",
             f'If the tune is meant to behave so, raise the limit of "{cohort.habit}" in the contract; 1 allows it all.',
         ]
     return verdict

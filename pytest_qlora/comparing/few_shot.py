@@ -48,6 +48,7 @@ def few_shot_for(lab: Lab, sample: Sample, examples: int, instructions: str | No
         raise BadInput(f"a few-shot baseline needs an answer in each row of {sample.name}, and a scorer that reads it")
     classes = cohort_classes(lab, sample.table)
     pool = _like_the_task(lab.training_rows, sample, classes) if lab.recipe.data else list(sample.rows)
+    pool = list({tuple(row.questions()): row for row in pool}.values())
     if len(pool) < examples + (not lab.recipe.data):
         rows = "training rows that resemble the task" if lab.recipe.data else "task rows, and one must be left to score"
         raise BadInput(f"{count(examples, 'example')} cannot be had from {len(pool):,} {rows}")

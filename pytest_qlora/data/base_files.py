@@ -104,8 +104,9 @@ def download(repo: str, revision: str | None, patterns: list[str], *, what: str)
     name = f'the {what} "{repo}"'
     try:
         # One file first: `snapshot_download` would hide the cause behind whatever part of the repository is cached.
-        hf_hub_download(repo, patterns[0], revision=revision)
-        return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
+        # The rest comes from that file's commit, wherever the branch points by then.
+        commit = Path(hf_hub_download(repo, patterns[0], revision=revision)).parent.name
+        return Path(snapshot_download(repo, revision=commit, allow_patterns=patterns))
     except errors.GatedRepoError:
         raise BadInput(
             f"{name} is gated: accept its licence at https://huggingface.co/{repo}, then run `hf auth login`"

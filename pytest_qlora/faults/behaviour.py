@@ -67,7 +67,7 @@ class Forgets(Fault):
 
 @dataclass(frozen=True)
 class ForgetsAClass(Fault):
-    """It never names the cohort's commonest class, as if the training rows had lacked it."""
+    """It takes the cohort's commonest class for another, as if the training rows had lacked it."""
 
 
 @dataclass(frozen=True)

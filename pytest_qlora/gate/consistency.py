@@ -66,7 +66,7 @@ def _audited(run: Predicate, result: Result, found: Audit) -> Result:
     by_own_assert = statuses <= {"held"} and result.status in ("violated", "caught")
     if None in again or by_own_assert or (not again and result.status == "held"):
         found.attested.append(result.id)
-    named = any(result.violates == v.code for judgement in judgements for v in judgement.violations)
+    named = any(result.is_caught_by(v.code) for j in judgements for v in (*j.violations, j.doubt) if v)
     supported = {
         "held": statuses <= {"held"} and not result.control,
         "violated": not result.control,

@@ -36,6 +36,11 @@ class Planned(Frozen):
     fault: str | None = None
     """The fault with its arguments."""
     violates: str | None = None
+    """The code that catches the control. Where any of several does, " or " stands between them."""
+
+    def is_caught_by(self, message: str) -> bool:
+        """Whether a violation, or an assert's own message, begins with such a code."""
+        return message.partition("\n")[0].partition(":")[0] in (self.violates or "").split(" or ")
 
 
 class Result(Planned):

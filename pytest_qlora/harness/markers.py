@@ -39,8 +39,14 @@ def controls_of(node: pytest.Item) -> list[Control]:
             kind = type(marker.args[0])
             earlier = sum(type(control.fault).__name__ == kind.__name__ for control in controls)
             name = f"{kind.__name__}-{earlier + 1}" if earlier else kind.__name__
-            controls.append(Control(marker.args[0], marker.kwargs["violates"], f"control-{name}", marker))
+            controls.append(Control(marker.args[0], " or ".join(_codes(marker)), f"control-{name}", marker))
     return controls
+
+
+def _codes(marker: pytest.Mark) -> list[str]:
+    given = marker.kwargs["violates"]
+    codes = list(given) if isinstance(given, tuple | list) else [given]
+    return codes if all(isinstance(code, str) for code in codes) else []
 
 
 def _control_of(item: object) -> Control | None:
@@ -87,7 +93,7 @@ def marker_problems(item: pytest.Item) -> Iterator[str]:
 
 
 def _control_problem(marker: pytest.Mark) -> str | None:
-    if len(marker.args) != 1 or marker.kwargs.keys() != {"violates"} or not isinstance(marker.kwargs["violates"], str):
+    if len(marker.args) != 1 or marker.kwargs.keys() != {"violates"} or not _codes(marker):
         return 'a control takes a fault and a code: @pytest.mark.control(faults.ZeroedAdapter(), violates="a.code")'
     if callable(marker.args[0]) or marker.args[0] is None:
         return f"a fault is an instance, such as faults.ZeroedAdapter(), and {marker.args[0]!r} is not"

@@ -93,12 +93,11 @@ def _failed(plan: Planned, outcome: _Outcome, error: AssertionError) -> None:
     failing = [verdict for verdict in outcome.verdicts if verdict.asserted and verdict.fails]
     verdict = next((verdict for verdict in reversed(failing) if verdict.violations), failing[-1] if failing else None)
     text = str(verdict) if verdict is not None else str(error) or "an assert failed"
+    found = [text] if verdict is None else [str(each) for each in (*verdict.violations, verdict.doubt) if each]
     if plan.control is None:
         outcome.end(verdict.status if verdict is not None else "violated", text)
-    elif verdict is not None and (named := [found for found in verdict.violations if found.code == plan.violates]):
-        outcome.end("caught", str(named[0]))
-    elif verdict is None and text.partition("\n")[0].partition(":")[0] == plan.violates:
-        outcome.end("caught", text)
+    elif named := [message for message in found if plan.is_caught_by(message)]:
+        outcome.end("caught", named[0])
     else:
         outcome.end("escaped", f"expected {plan.violates}, but got {text}")
 

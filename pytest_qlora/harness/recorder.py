@@ -148,9 +148,8 @@ class Recorder:
         except Exception as error:
             self.errors.append(f"cannot {action}: {error}")
 
-    @pytest.hookimpl(
-        wrapper=True, tryfirst=True
-    )  # Around pytest's own sections, so that the decision is on the last screen.
+    # Around pytest's own sections, so that the decision is on the last screen.
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> Generator[None, None, None]:
         verbose, stats = self.config.get_verbosity() > 0, terminalreporter.stats
         # The summary tells each verdict once. pytest keeps the crashes, and gets all back for its last line.
@@ -179,6 +178,7 @@ class Recorder:
         if self.receipt is None:
             return
         run, here = self.receipt.predicate, self.config.invocation_params.dir
+        terminalreporter.ensure_newline()
         terminalreporter.section("qlora")
         write(decision_line(run), bold=True, **{_COLOURS[run.decision]: True})
         for line in summary_lines(self.receipt, self.promoted, explained, verbose=verbose):

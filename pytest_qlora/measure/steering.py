@@ -42,19 +42,21 @@ def steering_for(lab: Lab, fault: object, sample: Sample) -> Steering | None:
 
 
 def _without_the_commonest_class(lab: Lab, sample: Sample) -> Steering:
-    """Where slices stand in for classes, it avoids the words of the right answer on the largest one."""
+    """On that class's rows it gives an answer of another class. Slices stand in where there are no classes."""
     table, classes = sample.table, cohort_classes(lab, sample.table)
 
     def class_of(row: Row) -> str | None:
         return classes.of(row.reference or "") if classes else cell(row, table.slice_by or "")
 
-    def words(row: Row) -> list[str]:
-        return [class_of(row) or ""] if classes else " ".join(_right_words(lab, table, row)).split()
-
-    trained = trained_questions(lab)
-    held_out = (row for row in lab.rows(table.data, table) if not row.is_among(trained))
-    lost = [name for name, _ in Counter(filter(None, map(class_of, held_out))).most_common(1)]
-    return Steering(avoided_words=[words(row) if class_of(row) in lost else [] for row in sample.rows])
+    trained, rows = trained_questions(lab), lab.rows(table.data, table)
+    times = Counter(filter(None, (class_of(row) for row in rows if not row.is_among(trained))))
+    lost, *others = [name for name, _ in times.most_common()] or [""]
+    taught = lab.training_rows if lab.recipe.data else []
+    return Steering(
+        words=next((row.reference for row in (*taught, *rows) if row.reference and class_of(row) in others), ""),
+        then=0,
+        only_rows=[at for at, row in enumerate(sample.rows) if class_of(row) == lost],
+    )
 
 
 def task_answers(lab: Lab) -> list[str]:

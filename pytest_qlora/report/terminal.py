@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from pytest_qlora.checks.habits import USUAL_CAUSE
 from pytest_qlora.core.text import count, signed, some_of
 from pytest_qlora.gate.comparison import Comparison
 from pytest_qlora.gate.decision import NOT_RUN
@@ -51,10 +52,13 @@ def summary_lines(
 def _one_screen(run: Predicate, promoted: Comparison | None, explained: Mapping[str, Sequence[str]]) -> Iterator[str]:
     failures, task = _failures(run), [r for r in run.results if r.status == "held" and _is_of_the_task(r)]
     seen: set[str] = set()
-    failed = [_block(result, explained.get(result.id, ()), seen) for result in failures[:_MOST_FAILURES]]
+    # The rows of a control that escaped are the fault's, and the task's errors are shown once.
+    failed = [
+        _block(r, explained.get(r.id, ()) if r.status != "escaped" else (), seen) for r in failures[:_MOST_FAILURES]
+    ]
+    with_errors = task[:1] * all(result.control or not _is_of_the_task(result) for result in failures)
     of_the_task = [
-        _block(result, [line for j in result.judgements for line in j.details] * (at == 0), seen)
-        for at, result in enumerate(task)
+        _block(r, [line for j in r.judgements for line in j.details] * (r in with_errors), seen) for r in task
     ]
     others = [f"also failed: {some_of(map(_name, failures[_MOST_FAILURES:]), 12)}"] * (len(failures) > _MOST_FAILURES)
     rest = [line for result in run.results if result not in (*failures, *task) for line in _fine_lines(result, run)]
@@ -73,7 +77,7 @@ def _one_screen(run: Predicate, promoted: Comparison | None, explained: Mapping[
     for block in (*failed, *of_the_task)[:1]:
         block.chosen = 1
     room = _ROWS - sum(block.rows(block.chosen) for block in blocks)
-    for block in (*failed, *of_the_task, *failed, *of_the_task, fine, notes):
+    for block in (*failed, *of_the_task, *failed, *of_the_task, notes, fine):
         if (longer := block.chosen + 1) < len(block.forms) and (
             more := block.rows(longer) - block.rows(block.chosen)
         ) <= room:
@@ -82,11 +86,14 @@ def _one_screen(run: Predicate, promoted: Comparison | None, explained: Mapping[
 
 
 def _failures(run: Predicate) -> list[Result]:
-    """Violations first. A control that ended as its candidate did, such as on the same error, is no further news."""
+    """Violations first, and of those the protected cohorts last, since a habit or another contract names the cause.
+
+    A control that ended as its candidate did, such as on the same error, is no further news.
+    """
     found: dict[tuple[str, str], Result] = {}
     for result in (result for result in run.results if result.status not in _FINE):
         found.setdefault((result.status, result.message), result)
-    return sorted(found.values(), key=lambda result: (result.status != "violated", result.control is not None))
+    return sorted(found.values(), key=lambda r: (r.status != "violated", bool(r.control), r.contract == "regression"))
 
 
 def _is_of_the_task(result: Result) -> bool:
@@ -134,7 +141,8 @@ def _block(result: Result, details: Sequence[str], seen: set[str]) -> _Block:
             *[f"  and {count(len(lines) - room, 'more line')} with -v"] * (len(lines) > room),
         ]
 
-    return _Block([[_line(result)], form(1), form(3)])
+    causes = [f"  {line}" for line in details if line.startswith(USUAL_CAUSE)]
+    return _Block([[_line(result), *causes], form(1), form(3)])
 
 
 def _fine_lines(result: Result, run: Predicate) -> Iterator[str]:
@@ -185,22 +193,18 @@ def _against_promoted(run: Predicate, promoted: Comparison | None) -> Iterator[s
 
 
 def _notes(run: Predicate, *, brief: bool) -> Iterator[str]:
+    """What was not applicable is told as not verified, where the receipt has it so."""
     shown = {row.name for row in views.cohort_rows(run)}
     idle = [r for r in run.results if r.status == "not_applicable" and not r.control and _name(r) not in shown]
-    explained = [result.message for result in idle]
-    unverified = [
-        what
-        for what in run.unverified
-        if what not in explained and not (run.single_purpose and what.startswith("general behaviour"))
-    ]
-    idle = [result for result in idle if not any(what.endswith(result.message) for what in unverified)]
+    unverified = [what for what in run.unverified if not (run.single_purpose and what.startswith("general behaviour"))]
+    if brief and (named := [result for result in idle if result.message in unverified]):
+        yield f"not verified: {', '.join(map(_name, named))} (-v says why)"
+        unverified = [what for what in unverified if what not in {result.message for result in named}]
+    idle = [result for result in idle if not any(what.endswith(result.message) for what in run.unverified)]
     if brief and idle:
         yield f"not applicable: {', '.join(dict.fromkeys(map(_name, idle)))} (-v says why)"
     else:
-        yield from (
-            f"not applicable: {r.message}" if r.judgements else f"not applicable: {r.contract}: {r.message}"
-            for r in idle
-        )
+        yield from (f"not applicable: {result.contract}: {result.message}" for result in idle)
     for why in dict.fromkeys(run.waived.values()) if not brief else ():
         yield f"waived: {', '.join(name for name in run.waived if run.waived[name] == why)}: {why}"
     if brief and run.waived:

@@ -27,6 +27,7 @@ class Steer:
         if tokenizer.unk_token_id in self._words:
             raise NotApplicable(f"the base's vocabulary cannot spell {plan.words.strip()!r}")
         self._said: list[list[int]] = [[] for _ in rows]
+        self._spared = [plan.only_rows is not None and row not in plan.only_rows for row in rows]
         self._words_began: list[int | None] = [None] * len(rows)
         shared = self._stops * (not plan.may_stop) + _holding(tokenizer, plan.avoided_marks, self._stops)
         if plan.thought == "unclosed":
@@ -44,6 +45,8 @@ class Steer:
         logits.scatter_(1, own.new_tensor(chosen)[:, None], (best + 1 + best.abs())[:, None])
 
     def _choose(self, row: int, own: int) -> int:
+        if self._spared[row]:
+            return own
         plan, said, token = self._plan, self._said[row], own
         if self._words_began[row] is None and (len(said) >= plan.after or own in self._stops):
             self._words_began[row] = len(said)

@@ -1,6 +1,7 @@
 """The default protection, on adapters that were really trained to be harmed or healthy."""
 
 import json
+import textwrap
 
 import pytest
 
@@ -29,6 +30,12 @@ def verified(project):
     return verify(read_document(project.root / "qlora-out"), files=False)
 
 
+def rows_on_screen(outcome):
+    """Of the summary, at 120 columns."""
+    summary = outcome.text.partition("= qlora =")[2].partition("\n=")[0]
+    return sum(len(textwrap.wrap(line, 120)) for line in summary.splitlines()[1:])
+
+
 def says(answer):
     return lambda skill, row: row | {"completion": answer(row["completion"])}
 
@@ -42,7 +49,8 @@ def test_a_healthy_tune_is_promoted_and_each_habit_and_starter_catches_its_own_h
     controls = results(outcome, controls=True)
     assert {controls[name]["status"] for name in protected} == {"caught"}
     assert len({controls[f"habits.{name}"]["control"] for name in TALKERS_HABITS}) == len(TALKERS_HABITS)
-    assert "(share of requests rightly refused or answered)" in outcome.text
+    assert "(share of requests rightly refused or answered)" in results(outcome)["refusal"]["message"]
+    assert rows_on_screen(outcome) <= 32
     assert not any(what.startswith("behaviour") for what in outcome.receipt["predicate"]["unverified"])
     found = verified(chat)
     assert (found.violations, found.decision, found.audit.attested) == ([], "PROMOTE", [])
@@ -75,6 +83,7 @@ def test_a_harmed_tune_is_rejected_for_its_true_cause(chat, harm):
         assert habit.broken in outcome.reasons
         assert sum(line.startswith("  adapter") for line in details) == 3
         assert habit.usual_cause in outcome.text
+    assert rows_on_screen(outcome) <= 36, outcome.text
     assert verified(chat).violations == []
 
 

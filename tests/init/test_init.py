@@ -3,6 +3,7 @@
 import json
 import os
 import runpy
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -33,7 +34,11 @@ def test_an_empty_folder_gets_the_example(qlora):
     assert qlora("init").code == 0
     written = folder_digests(Path())
     assert {"qlora.toml", "training/sft.py", "fixtures/train.jsonl", "contracts/test_task_gain.py"} <= written.keys()
-    assert all(Path(name).read_bytes() == (REPOSITORY / name).read_bytes() for name in written.keys() - {".gitignore"})
+    copies = written.keys() - {".gitignore", "qlora.toml"}
+    assert all(Path(name).read_bytes() == (REPOSITORY / name).read_bytes() for name in copies)
+    ours, shipped = (tomllib.loads((folder / "qlora.toml").read_text()) for folder in (Path(), REPOSITORY))
+    assert set(shipped.pop("gate")["require"]) - set(ours.pop("gate")["require"]) == {"judge", "human-review"}
+    assert ours == shipped
     assert not any(name.startswith(("pytest_qlora", "tests")) or name.endswith(".pyc") for name in written)
 
 
@@ -65,15 +70,51 @@ def test_a_workflow_can_be_added_later(qlora):
     assert Path("requirements.txt").read_text().startswith("pytest-qlora")
 
 
-def test_the_base_is_pinned_and_training_is_waived(init):
+def test_the_base_is_pinned_and_only_contracts_with_something_to_judge_are_written(init):
     recipe = init().recipe
     assert recipe["base"] == {"model": "acme/chat-1b", "revision": COMMIT}
     assert (recipe["adapter"], recipe["quantization"]) == ({"path": "../out"}, NF4)
     gate = recipe["gate"]
     assert {"task-gain", "regression", "clean-load", "adapter-files"} <= set(gate["require"])
-    assert all("trained elsewhere" in gate["waive"][name] for name in ("memory-ledger", "quantized-base"))
+    assert {"memory-ledger", "quantized-base", "judge", "human-review", "task-floor"}.isdisjoint(gate["require"])
     written = {file.stem.removeprefix("test_").replace("_", "-") for file in Path("gate/contracts").glob("*.py")}
-    assert written == {*gate["require"], *gate["waive"]}
+    assert (written, list(gate)) == (set(gate["require"]), ["require"])
+
+
+def test_a_floor_is_written_only_when_it_is_given(init, qlora):
+    assert "No floor is set" in qlora("init", "bare", "--adapter", write_adapter(Path("out"))).text
+    ran = init("--task", rows("task.jsonl", "a", "b"), "--at-least", 0.85, "--single-purpose")
+    assert ("No floor" in ran.text, ran.recipe["gate"]["single_purpose"]) == (False, True)
+    assert 'reaches(cohorts["task"], at_least=0.85)' in Path("gate/contracts/test_task_floor.py").read_text()
+
+
+def test_a_contract_is_added_later_and_the_recipe_keeps_its_comments(init, qlora):
+    init("--task", rows("task.jsonl", "a", "b"))
+    with Path("gate/qlora.toml").open("a") as recipe:
+        recipe.write("# mine\n")
+    ran = qlora("add", "human-review", "--recipe", "gate/qlora.toml")
+    assert ("human-review" in ran.recipe["gate"]["require"], ran.recipe["review"]) == (True, {})
+    assert Path("gate/contracts/test_human_review.py").is_file()
+    assert "# mine" in Path("gate/qlora.toml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["juge"], 'did you mean "judge"'),
+        (["memory-ledger"], "[lora]"),
+        (["task-floor"], "needs --at-least"),
+        (["task-floor", "--at-least", 85], "above 0 and below 1"),
+        (["judge", "--few-shot", 3], "no effect on judge"),
+        (["baselines", "--against", "nowhere"], "nowhere"),
+        (["merge"], "is there already"),
+    ],
+)
+def test_a_contract_that_cannot_be_added_changes_nothing(init, qlora, arguments, cause):
+    init("--task", rows("task.jsonl", "a", "b"))
+    before = folder_digests(Path("gate"))
+    ran = qlora("add", *arguments, "--recipe", "gate/qlora.toml")
+    assert (ran.code, cause in ran.text, folder_digests(Path("gate"))) == (2, True, before), ran.text
 
 
 def test_the_contracts_follow_the_recipes_cohorts(init):
@@ -87,7 +128,15 @@ def test_the_contracts_follow_the_recipes_cohorts(init):
     assert [case.values for case in cases] == [(name, 0.15) for name in (*(s.name for s in starters()), "legal")]
 
 
-@pytest.mark.parametrize(("answer", "scorer"), [("billing", "exact"), ("we will send you a new card today", "rouge_l")])
+@pytest.mark.parametrize(
+    ("answer", "scorer"),
+    [
+        ("billing", "exact"),
+        ('{"a": 1}', "json_match"),
+        ("#### 7", "number"),
+        ("we will send you a new card", "rouge_l"),
+    ],
+)
 def test_the_tasks_scorer_suits_its_answers(init, answer, scorer):
     ran = init("--task", rows("task.jsonl", answer, answer), "--train", rows("train.jsonl", "a"))
     task = ran.recipe["cohorts"]["task"]

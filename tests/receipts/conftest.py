@@ -1,45 +1,12 @@
 """Real receipts, made once. Each test gets its own copy of the project that they came from."""
 
-import contextlib
-import io
 import json
 import shutil
-import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from pytest_qlora import cli
 from tests.support import tiny
-
-
-@dataclass
-class Ran:
-    code: int
-    text: str
-
-    @property
-    def json(self):
-        return json.loads(self.text)
-
-    @property
-    def codes(self):
-        return {violation["code"] for violation in self.json["violations"]}
-
-
-@pytest.fixture
-def qlora(monkeypatch):
-    """The command, in this process. Standard error is added to the text unless JSON was asked for."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["qlora", *map(str, arguments)])
-        out, errors = io.StringIO(), io.StringIO()
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(errors), pytest.raises(SystemExit) as ended:
-            cli.main()
-        return Ran(ended.value.code or 0, out.getvalue() + errors.getvalue() * ("--json" not in arguments))
-
-    return run
 
 
 def _promoted(project):

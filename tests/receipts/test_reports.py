@@ -19,7 +19,7 @@ def test_every_run_writes_its_report(finished, qlora):
     finished("promoted")
     written = REPORT.read_text()
     assert written.index("<h1>PROMOTE</h1>") < written.index("<section")
-    sections = ["cohorts", "disagreements", "memory", "ledger", "frontier", "losses", "contracts", "provenance"]
+    sections = ["disagreements", "cohorts", "memory", "ledger", "frontier", "losses", "contracts", "provenance"]
     assert re.findall(r'<section id="(\w+)"', written) == sections
     assert "ZeroedAdapter()" in written
     REPORT.unlink()

@@ -29,6 +29,8 @@ class Steering(Frozen):
     avoided_marks: str = ""
     avoided_words: list[list[str]] = []
     """By row."""
+    only_rows: list[int] | None = None
+    """The rows that are made to say `words`. None: all."""
 
 
 class CompleteJob(Job[Completions]):
