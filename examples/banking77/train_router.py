@@ -62,7 +62,7 @@ def main() -> None:
     four_bits = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )
-    SFTTrainer(
+    trainer = SFTTrainer(
         model=AutoModelForCausalLM.from_pretrained(options.base, dtype=dtype, quantization_config=four_bits),
         train_dataset=load_dataset("json", data_files="train.jsonl", split="train"),
         peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),
@@ -76,7 +76,9 @@ def main() -> None:
             use_cpu=not gpu,
             bf16=gpu,
         ),
-    ).train()
+    )
+    trainer.train()
+    trainer.save_model()
 
 
 if __name__ == "__main__":
