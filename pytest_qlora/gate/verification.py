@@ -14,7 +14,6 @@ from pytest_qlora.gate.consistency import Audit, audit
 from pytest_qlora.gate.decision import Decision
 from pytest_qlora.gate.reading import Document, read_document
 from pytest_qlora.gate.receipt import SCHEMA_FILE, Receipt, checksum_of
-from pytest_qlora.gate.signing import public_key, signature_problem
 
 _MOST_SHOWN = 10
 
@@ -46,11 +45,14 @@ def verify(
     files: bool = True,
 ) -> Verification:
     found = Verification(document)
-    signer = public_key(key) if key else None
-    if problem := signature_problem(document, signer):
-        found.violations.append(problem)
-    elif signer:
-        found.signed_by = signer.keyid
+    if key or document.envelope:  # Every gate imports this module, and most never meet a signature.
+        from pytest_qlora.gate.signing import public_key, signature_problem
+
+        signer = public_key(key) if key else None
+        if problem := signature_problem(document, signer):
+            found.violations.append(problem)
+        elif signer:
+            found.signed_by = signer.keyid
     if misfits := _schema_violations(document):
         found.violations += misfits
         return found
