@@ -5,8 +5,8 @@ import pytest
 from pytest_qlora import checks, faults
 
 
-@pytest.mark.contract("task-floor")
-@pytest.mark.control(faults.ZeroedAdapter(), violates="task.below_floor")
-def test_task_reaches_the_floor(cohorts):
+@pytest.mark.contract("half-right")
+@pytest.mark.control(faults.ZeroedAdapter(), violates="task.under_half")
+def test_half_the_rows_are_right(cohorts):
     score = cohorts["task"].adapter_score
-    assert checks.that(score, holds=score >= 0.5, code="task.below_floor", claim="half the task's rows are right")
+    assert checks.that(score, holds=score >= 0.5, code="task.under_half", claim="half the task's rows are right")
