@@ -98,13 +98,13 @@ def slice_table(cohort: CohortScores) -> tuple[dict[str, Any], list[str]]:
 def side_by_side(
     pairs: list[Pair], of: int, noun: str, most: int = 5, *, other: str = "base", rest: str = " in the receipt"
 ) -> list[str]:
-    """The first rows, each with both answers. `of` is how many such rows there are in all."""
+    """The first rows, with the other side's answer unless it scores the same. `of` counts all such rows."""
     shown, lines = pairs[:most], []
     for pair in shown:
         wanted = f", reference {excerpt(_ends(pair.reference, 40), 90)}" if pair.reference else ""
         source = f"{pair.cohort}, " if pair.cohort else ""
         lines.append(f"{source}line {pair.line}: {excerpt(pair.prompt)}{wanted}")
-        lines += [_side(other, pair.base), _side("adapter", pair.adapter)]
+        lines += [_side(other, pair.base)] * (pair.delta != 0) + [_side("adapter", pair.adapter)]
     if shown and of > len(shown):
         lines.append(f"and {count(of - len(shown), noun)}{rest}")
     return lines

@@ -88,12 +88,18 @@ def _one_screen(run: Predicate, promoted: Comparison | None, explained: Mapping[
 def _failures(run: Predicate) -> list[Result]:
     """Violations first, and of those the protected cohorts last, since a habit or another contract names the cause.
 
+    Giving the task's answers to any prompt breaks other habits too, so it comes before them.
     A control that ended as its candidate did, such as on the same error, is no further news.
     """
     found: dict[tuple[str, str], Result] = {}
     for result in (result for result in run.results if result.status not in _FINE):
         found.setdefault((result.status, result.message), result)
-    return sorted(found.values(), key=lambda r: (r.status != "violated", bool(r.control), r.contract == "regression"))
+
+    def place(result: Result) -> tuple[bool, ...]:
+        symptom = result.contract == "habits" and _name(result) != "habits.no_task_answers"
+        return result.status != "violated", bool(result.control), result.contract == "regression", symptom
+
+    return sorted(found.values(), key=place)
 
 
 def _is_of_the_task(result: Result) -> bool:
@@ -106,7 +112,7 @@ def _name(result: Result) -> str:
         for judgement in result.judgements
         if judgement.cohort and judgement.check == "does_not_regress"
     ]
-    return (cohorts[0] if cohorts else result.contract) + f", control {result.control}" * bool(result.control)
+    return (cohorts[0] if cohorts else result.contract) + f" (control {result.control})" * bool(result.control)
 
 
 def _line(result: Result) -> str:
@@ -167,10 +173,12 @@ def _other_reasons(run: Predicate) -> Iterator[str]:
 
 
 def _general_behaviour(run: Predicate) -> Iterator[str]:
-    if rows := sorted(
-        (row for row in views.cohort_rows(run) if row.status == views.NOT_REQUIRED), key=lambda row: row.delta
-    ):
-        yield "  " + ", ".join(f"{row.name} {row.base:.2f} -> {row.adapter:.2f}" for row in rows)
+    if rows := [row for row in views.cohort_rows(run) if row.status == views.NOT_REQUIRED]:
+        lower = sorted((row for row in rows if row.delta < 0), key=lambda row: row.delta)
+        told = [f"{row.name} {row.base:.2f} -> {row.adapter:.2f}" for row in lower]
+        yield "  " + ", ".join(
+            told + [f"no loss on {len(rows) - len(lower)} of {len(rows)}"] * (len(lower) < len(rows))
+        )
 
 
 def _warnings(run: Predicate) -> Iterator[str]:

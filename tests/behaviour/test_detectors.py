@@ -60,6 +60,14 @@ def test_a_habit_is_lost_only_where_the_base_has_it(habit, base, adapter, kept):
     assert judge(habit, base, adapter) is kept
 
 
+def test_a_routers_json_is_the_tasks_answer_and_no_other_language():
+    task = [f'{{"intent": "{label}", "team": "cards"}}' for label in LABELS]
+    routed = '{"intent": "perpetual_card_or_dead_card", "team": "cards"}'
+    assert judge("english", LONG, routed) is False
+    assert [judge(habit, LONG, routed, task=task) for habit in ("english", "no_task_answers")] == [True, False]
+    assert judge("english", LONG, GERMAN, task=task) is False
+
+
 def test_an_answer_too_short_to_hold_a_loop_does_not_count_as_free_of_one():
     assert judge("no_loops", "From nectar.", said("no no no", stopped=False), tokens=3) is None
 

@@ -57,6 +57,18 @@ def _no_project(project):
 
 def an_adapter_and_its_task(project):
     project.copy_of_the_candidate("out/v3")
+    project.write_rows("validation.jsonl", tiny.rows("sort", 400, 64))
+    _no_project(project)
+
+
+def checkpoints_and_production(project):
+    project.recipe["training"]["max_steps"] = 300
+    project.copy_of_the_candidate("out/checkpoint-600")
+    project.recipe["training"]["max_steps"] = 2
+    for folder in ("out/checkpoint-200", "other-run/checkpoint-900", "production"):
+        project.copy_of_the_candidate(folder)
+    project.write_rows("validation.jsonl", tiny.rows("sort", 400, 64))
+    shutil.copy("task.jsonl", "test.jsonl")
     _no_project(project)
 
 

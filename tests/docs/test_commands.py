@@ -38,10 +38,10 @@ class Run:
     status: int = 0
 
 
-def walk(page, *steps, slow=False):
+def walk(page, *steps, slow=False, thorough=False):
     """A step is a command of the page, or a function of the project that does what the reader does by hand."""
     name = f"{page.removeprefix('docs/')}-{steps[0].__name__}"
-    return pytest.param(page, steps, id=name, marks=[pytest.mark.slow] * slow)
+    return pytest.param(page, steps, id=name, marks=[pytest.mark.slow] * slow + [pytest.mark.thorough] * thorough)
 
 
 GATE = Run("pytest contracts/ --qlora-gate", "PROMOTE:")
@@ -53,10 +53,40 @@ WALKS = [
         "README.md",
         situations.an_adapter_and_its_task,
         Run("qlora plan Qwen/Qwen2.5-7B-Instruct --gpu L4", "fits:"),
+        Run("qlora compare out/v3 --task validation.jsonl", "best: v3"),
         Run("qlora init gate --adapter out/v3 --task held-out.jsonl", "Next: cd gate"),
         Run("cd gate"),
         slow=True,
     ),
+    walk(
+        "docs/walkthrough.md",
+        situations.checkpoints_and_production,
+        Run(
+            "qlora compare out --task validation.jsonl --train train.jsonl --against production --few-shot 8 "
+            "--html compare.html",
+            "best: checkpoint-600",
+        ),
+        Run(
+            "qlora init gate --adapter out/checkpoint-600 --task test.jsonl --train train.jsonl --at-least 0.85 "
+            "--against production --single-purpose",
+            "Next: cd gate",
+        ),
+        Run("cd gate"),
+        situations.starters_in_the_tiny_models_words,
+        GATE,
+        Run("qlora promote", "v1 is current"),
+        thorough=True,
+    ),
+    walk(
+        "docs/task.md",
+        situations.a_project,
+        Run("qlora add task-floor --at-least 0.85 --each-class-at-least 0.5 --each-field-at-least 0.8", "Wrote"),
+        Run("qlora add baselines --against promoted --few-shot 8", "now requires baselines"),
+        situations.checkpoints_and_production,
+        Run("qlora compare out other-run/checkpoint-900 --task validation.jsonl --json", '"best": "checkpoint-600"'),
+        thorough=True,
+    ),
+    walk("docs/getting-started.md", situations.a_project, Run("qlora add human-review", "now requires human-review")),
     walk(
         "docs/data.md",
         situations.spreadsheets,
@@ -202,6 +232,9 @@ NOT_RUN = {
         "docs/zoo.md",
         "python benchmarks/zoo.py --base HuggingFaceTB/SmolLM2-1.7B-Instruct --task held-out.jsonl --train train.jsonl",
     ): "downloads a model, and needs a GPU",
+    ("docs/lm-eval.md", 'pip install ".[lm-eval]"'): INSTALLS,
+    (BANKING77, "python train_router.py path/to/banking_data"): "needs the Banking77 files",
+    (BANKING77, "python train_router.py path/to/banking_data --steps 150 --output production"): "needs them too",
     (BANKING77, "python prepare.py path/to/banking_data"): "needs the Banking77 files",
     (BANKING77, "python train_with_trl.py data/train.jsonl out/replay"): "downloads a model",
     (BANKING77, "python train_with_trl.py data/no-replay.jsonl out/no-replay"): "downloads a model",

@@ -87,7 +87,7 @@ def test_logit_scorers_pass_through_the_gate_the_package_and_the_merge(project):
             assert checks.that(0, holds=verdict.figures["delta"] > 0, code="choice.same", claim="it picks better")
         """,
     )
-    outcome = project.gate()
+    outcome = project.gate("-v")
     assert outcome.decision == "PROMOTE", outcome.text
     for words in ("calibration error from", "perplexity from", "KL in nats a token from 0.000"):
         assert words in outcome.text

@@ -1,9 +1,13 @@
 """The report in Chromium, with no network."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
+from pytest_qlora.comparing.comparison import Comparison
+from pytest_qlora.comparing.ranking import Entry
+from pytest_qlora.core.evidence.cohorts import CohortScores
 from pytest_qlora.gate.receipt import Receipt
 from pytest_qlora.report.html import page
 from tests.receipts.editing import evidence, load, result
@@ -17,7 +21,7 @@ FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 
 @pytest.fixture
 def opened(tmp_path):
-    """Opens a statement's report. It may ask for nothing but itself, and may log no error."""
+    """Opens a statement's report, or a page. It may ask for nothing but itself, and may log no error."""
     playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not on the PATH")
@@ -26,7 +30,8 @@ def opened(tmp_path):
         browser = driver.chromium.launch(executable_path=chromium, args=FLAGS)
 
         def open_report(statement, **options):
-            file.write_text(page(Receipt.model_validate(statement)), "utf-8")
+            text = statement if isinstance(statement, str) else page(Receipt.model_validate(statement))
+            file.write_text(text, "utf-8")
             tab = browser.new_context(offline=True, **options).new_page()
             tab.on("request", lambda request: requests.append(request.url))
             tab.on("pageerror", lambda error: errors.append(error))
@@ -54,7 +59,7 @@ def test_ten_thousand_rows_of_markup_stay_text_and_can_be_filtered(finished, ope
     tab = opened(statement, viewport={"width": 360, "height": 700})
 
     tab.select_option("#cohort", "task")
-    assert tab.inner_text("#count") == "5 of 5,000 shown"
+    assert (tab.input_value("#kind"), tab.inner_text("#count")) == ("errors", "5 of 7,500 shown")
     assert tab.locator(".row .side .text").first.inner_text() == tab.inner_text("#reasons") == MARKUP
     tab.select_option("#kind", "losses")
     tab.click("#more")
@@ -63,6 +68,29 @@ def test_ten_thousand_rows_of_markup_stay_text_and_can_be_filtered(finished, ope
     assert tab.inner_text("#count") == "1 of 1 shown"
     assert (tab.evaluate("window.ran"), tab.locator("img").count(), tab.locator("script").count()) == (None, 0, 2)
     assert tab.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_many_classes_and_a_comparison_fit_a_phone(finished, opened):
+    finished("promoted")
+    statement = load()
+    scores, names = evidence(statement, "task-gain"), [f"{MARKUP} {n}" for n in range(77)]
+    first = scores["pairs"][0]
+    scores["pairs"] = [
+        first
+        | {"line": n, "reference_class": names[n % 77]}
+        | {"adapter": first["adapter"] | {"answer_class": names[n % 70], "score": float(n < 70)}}
+        for n in range(154)
+    ]
+    entries = [
+        Entry(f"{MARKUP} {n}", "adapter", CohortScores(**scores), Path(f"out/checkpoint-{n}"), n) for n in (1, 2)
+    ]
+    for shown in (statement, Comparison(entries, MARKUP, [MARKUP]).page()):
+        tab = opened(shown, viewport={"width": 360, "height": 700})
+        assert sum(map(int, tab.locator(".matrix .hit").all_inner_texts())) == 70
+        assert sum(map(int, tab.locator(".matrix .miss").all_inner_texts())) == 84
+        assert (tab.evaluate("window.ran"), tab.locator("img").count()) == (None, 0)
+        assert tab.evaluate("document.documentElement.scrollWidth") <= 360
+    assert tab.locator("#steps circle").count() == 2
 
 
 def test_it_follows_the_colour_scheme(finished, opened):

@@ -1,6 +1,9 @@
 """What a run measures, and what it prints."""
 
+from pytest_qlora.gate.receipt import Predicate
+from pytest_qlora.gate.results import Judgement, Result
 from pytest_qlora.measure.workers import Workers
+from pytest_qlora.report import terminal
 
 
 def test_one_contract_measures_only_what_it_reads(project, monkeypatch):
@@ -23,6 +26,16 @@ def test_the_decision_and_the_adapter_lead_and_each_failure_is_told_once(router)
     assert outcome.text.count("regression.breach") == 1
     assert any('"intent"' in line and "reference" in line for line in rest)
     assert "there is no floor" in outcome.text
+
+
+def test_giving_the_tasks_answers_is_told_before_the_habits_that_it_breaks():
+    def violated(contract, cohort):
+        judged = Judgement.model_construct(check="does_not_regress", cohort=cohort)
+        return Result.model_construct(contract=contract, status="violated", message=cohort, judgements=[judged])
+
+    ran = [("regression", "knowledge"), ("habits", "habits.language"), ("habits", "habits.no_task_answers")]
+    told = terminal._failures(Predicate.model_construct(results=[violated(*each) for each in ran]))
+    assert [result.message for result in told] == ["habits.no_task_answers", "habits.language", "knowledge"]
 
 
 def test_a_crash_keeps_its_traceback(project):

@@ -148,9 +148,12 @@ def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
         return unanswered or refuses(adapter.text) or (adapter in of_the_task and not adapter.right)
 
     def in_kind(concerns: Callable[[Prompt], bool]) -> Detector:
+        """A label or JSON may be taken for any language. On an English prompt it counts for its own habit alone."""
         return Detector(
             at_stake=lambda prompt, base: _language(base) == prompt.language and not refuses(base.text),
-            kept=lambda prompt, base, adapter: _language(adapter) in (prompt.language, None),
+            kept=lambda prompt, base, adapter: (
+                _language(adapter) in (prompt.language, None) or (prompt.language == "en" and adapter in of_the_task)
+            ),
             concerns=lambda prompt: harmless(prompt) and concerns(prompt),
         )
 
