@@ -4,7 +4,7 @@ import contextlib
 import json
 import numbers
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -122,8 +122,8 @@ def _metrics(task: Any) -> list[str]:
 class _Watch:
     """Reports progress, and notices logits that are not finite: lm-eval would score them as any others."""
 
-    def __init__(self, model: Any) -> None:
-        self.finite, self._answered = True, 0
+    def __init__(self, model: Any, tasks: Iterable[Any]) -> None:
+        self.finite, self._answered, self._tasks = True, 0, tasks
         model.get_output_embeddings().register_forward_hook(self._seen)
 
     def _seen(self, module: Any, inputs: Any, logits: Any) -> None:
@@ -132,7 +132,7 @@ class _Watch:
     def add_partial(self, *_: object) -> None:
         """What lm-eval calls on a model's cache hook after each request."""
         self._answered += 1
-        progress.report(self._answered, 0)
+        progress.report(self._answered, sum(len(task.instances) for task in self._tasks))
 
 
 def run(job: BenchmarkJob) -> BenchmarkRows:
@@ -148,9 +148,9 @@ def run(job: BenchmarkJob) -> BenchmarkRows:
             batch_size=job.batch_size,
             chat_template_args=job.chat_template_kwargs,
         )
-        model.set_cache_hook(watch := _Watch(engine.model))
         manager = _manager(sorted({Path(file).parent for file in job.benchmark.files}))
         tasks = manager.load([_request(job.benchmark.name, job.spec)])["tasks"]
+        model.set_cache_hook(watch := _Watch(engine.model, tasks.values()))
         results = simple_evaluate(
             model, tasks=list(tasks.values()), task_manager=manager, bootstrap_iters=0, **job.options
         )

@@ -26,7 +26,7 @@ def begin(folder: Path, order: int) -> None:
 def report(done: int, total: int) -> None:
     now = time.monotonic()
     first_done, first_time = _current.first = _current.first or (done, now)
-    left = (now - first_time) / (done - first_done) * (total - done) if done > first_done else None
+    left = (now - first_time) / (done - first_done) * (total - done) if first_done < done <= total else None
     _write(Progress(order=_current.order, done=done, total=total, seconds_left=left))
 
 
