@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test test-thorough test-gpu test-all lint check
+.PHONY: demo demo-short test test-thorough test-gpu test-all lint check
 
 demo: $(INSTALLED)
 	$(BIN)/pytest contracts/ --qlora-gate
+
+demo-short: $(INSTALLED)
+	$(BIN)/pytest contracts/test_label_masks.py contracts/test_adapter_files.py contracts/test_task_gain.py
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 -m "not slow and not thorough"
