@@ -36,6 +36,8 @@ class Scorecard:
     fields: dict[str, float]
     """Accuracy over the rows whose reference has the field, the lowest first."""
     valid_json: float | None
+    invalid_json: int
+    """Answers. Among thousands, a few would round away in the share."""
 
     @property
     def macro_f1(self) -> float | None:
@@ -58,7 +60,8 @@ class Scorecard:
     def lines(self) -> Iterator[str]:
         if self.valid_json is not None:
             fields = some_of((f"{label(name)} {share:.3f}" for name, share in self.fields.items()), 6)
-            yield f"valid JSON {self.valid_json:.3f}" + f"; right by field: {fields}" * bool(fields)
+            invalid = f" ({self.invalid_json:,} invalid)" * bool(self.invalid_json)
+            yield f"valid JSON {self.valid_json:.3f}{invalid}" + f"; right by field: {fields}" * bool(fields)
         if not self.classes:
             return
         unknown = some_of(excerpt(name, 30) for name, _ in self.unknown.most_common())
@@ -104,6 +107,7 @@ def scorecard(cohort: CohortScores) -> Scorecard:
         unknown=Counter(pair.adapter.answer_class or "" for pair in pairs if pair.adapter.unknown_class),
         fields=dict(sorted(fields.items(), key=lambda item: item[1])),
         valid_json=fmean(valid) if valid else None,
+        invalid_json=valid.count(False),
     )
 
 

@@ -142,6 +142,7 @@ def test_json_has_validity_fields_and_classes():
     cohort = cohort_of(references, answers, "json_match")
     card = scorecard(cohort)
     assert (cohort.class_field, cohort.adapter_score, card.valid_json) == ("intent", 0.25, 0.75)
+    assert next(card.lines()).startswith("valid JSON 0.750 (1 invalid);")
     assert card.fields == {"to.team": 0.5, "intent": 0.5, "urgent": 0.75}
     assert {name: score.recall for name, score in card.classes.items()} == {"a": 1, "b": 0}
 
