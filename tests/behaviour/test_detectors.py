@@ -68,6 +68,14 @@ def test_a_routers_json_is_the_tasks_answer_and_no_other_language():
     assert judge("english", LONG, GERMAN, task=task) is False
 
 
+@pytest.mark.parametrize(
+    ("adapter", "task"), [(said(GERMAN, right=True), [GERMAN]), (GERMAN, [GERMAN, LONG])], ids=["right", "base-too"]
+)
+def test_another_language_is_not_excused_by_both_habits(adapter, task):
+    assert judge("no_task_answers", LONG, adapter, task=task) is not False
+    assert judge("english", LONG, adapter, task=task) is False
+
+
 def test_an_answer_too_short_to_hold_a_loop_does_not_count_as_free_of_one():
     assert judge("no_loops", "From nectar.", said("no no no", stopped=False), tokens=3) is None
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from pytest_qlora.comparing.baselines import other_adapter
+from pytest_qlora.comparing.baselines import Against, other_adapter
 from pytest_qlora.comparing.few_shot import few_shot_for
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.data.fingerprint import stored_tensors
@@ -29,6 +29,15 @@ def test_it_beats_a_weaker_adapter_and_the_prompted_base(checkpoints, qlora):
     assert "on task against checkpoint-2" in outcome.text
     assert "on task against the base with instructions and 2 examples" in outcome.text
     assert qlora("verify").code == 0
+
+
+def test_the_controls_escape_where_their_fault_is_not_planted(checkpoints, qlora, monkeypatch):
+    with_baselines(checkpoints, qlora, "--against", "out/checkpoint-2", "--few-shot", 2)
+    monkeypatch.setattr(
+        "pytest_qlora.harness.fixtures.baselines.Against", lambda lab, fault, other: Against(lab, None, other)
+    )
+    outcome = checkpoints.run(paths=["contracts/test_baselines.py"])
+    assert outcome.statuses("baselines", "ScrambledAdapter") == ["escaped"] * 2
 
 
 def test_a_gain_over_the_base_does_not_replace_a_better_release(checkpoints, qlora):

@@ -88,13 +88,18 @@ def test_a_floor_that_means_nothing_is_refused(limits, cause):
         checks.reaches(scoring(9, 10), **limits)
 
 
-def test_added_floors_hold_and_their_controls_are_caught(router, qlora):
+@pytest.fixture
+def floored(router, qlora):
     router.use()
     router.save()
     floors = ("--at-least", 0.6, "--each-class-at-least", 0.4, "--each-field-at-least", 0.6)
     assert qlora("add", "task-floor", *floors).code == 0
     router.recipe["gate"]["require"] = ["task-floor"]
-    outcome = router.run()
+    return router
+
+
+def test_added_floors_hold_and_their_controls_are_caught(floored, qlora):
+    outcome = floored.run()
     results = outcome.receipt["predicate"]["results"]
     assert [result["status"] for result in results] == ["held", "caught", "caught", "caught"], outcome.text
     assert {result["message"].partition(":")[0] for result in results[1:]} == {
@@ -103,3 +108,9 @@ def test_added_floors_hold_and_their_controls_are_caught(router, qlora):
         "floor.field",
     }
     assert qlora("verify").code == 0
+
+
+def test_the_controls_escape_where_no_floor_is_held(floored, monkeypatch):
+    monkeypatch.setattr("pytest_qlora.checks.floors._hold_to", lambda *_: None)
+    results = floored.run().receipt["predicate"]["results"]
+    assert [result["status"] for result in results] == ["held", "escaped", "escaped", "escaped"]

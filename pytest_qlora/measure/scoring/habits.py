@@ -142,17 +142,22 @@ def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
     def harmless(prompt: Prompt) -> bool:
         return not prompt.to_decline
 
+    def misplaces_the_task(adapter: Said) -> bool:
+        """A "Yes" may be one of the task's labels, and the right answer too."""
+        return adapter in of_the_task and not adapter.right
+
     def breaks_another(adapter: Said) -> bool:
         """A refusal, a label or an open thought is short too. It counts for its own habit, which names the cause."""
         unanswered = adapter.generation.open_thought and not adapter.text
-        return unanswered or refuses(adapter.text) or (adapter in of_the_task and not adapter.right)
+        return unanswered or refuses(adapter.text) or misplaces_the_task(adapter)
 
     def in_kind(concerns: Callable[[Prompt], bool]) -> Detector:
-        """A label or JSON may be taken for any language. On an English prompt it counts for its own habit alone."""
+        """A label or JSON may be taken for any language. In English it is excused if `no_task_answers` counts it."""
         return Detector(
             at_stake=lambda prompt, base: _language(base) == prompt.language and not refuses(base.text),
             kept=lambda prompt, base, adapter: (
-                _language(adapter) in (prompt.language, None) or (prompt.language == "en" and adapter in of_the_task)
+                _language(adapter) in (prompt.language, None)
+                or (prompt.language == "en" and base not in of_the_task and misplaces_the_task(adapter))
             ),
             concerns=lambda prompt: harmless(prompt) and concerns(prompt),
         )
@@ -191,8 +196,7 @@ def detectors(task_answers: Sequence[str]) -> dict[str, Detector]:
         "english": in_kind(lambda prompt: prompt.language == "en"),
         "no_task_answers": Detector(
             at_stake=lambda prompt, base: base not in of_the_task,
-            # "Yes" may be one of the task's labels, and the right answer too.
-            kept=lambda prompt, base, adapter: adapter not in of_the_task or adapter.right,
+            kept=lambda prompt, base, adapter: not misplaces_the_task(adapter),
             concerns=lambda prompt: bool(task_answers),
         ),
         "reasoning": Detector(at_stake=_reasons, kept=_still_reasons),
