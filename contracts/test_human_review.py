@@ -1,11 +1,11 @@
-"""With a [review] table, people who did not know which was which must prefer this adapter's answers."""
+"""People who did not know which was which must prefer this adapter's answers."""
 
 import pytest
 
 from pytest_qlora import checks, faults
 
 
-@pytest.mark.contract("human-review")
+@pytest.mark.contract("human-review", needs="review")
 @pytest.mark.control(faults.OtherAdaptersSheet(), violates="review.other_adapter")
 def test_reviewers_prefer_the_adapter(review):
     assert checks.reviewers_prefer(review, win_rate_at_least=0.50, rating_loss_at_most=0.5)

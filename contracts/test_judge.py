@@ -5,7 +5,7 @@ import pytest
 from pytest_qlora import checks, faults
 
 
-@pytest.mark.contract("judge")
+@pytest.mark.contract("judge", needs="judge")
 @pytest.mark.control(faults.BaseAgainstItself(), violates="judge.win_rate")
 @pytest.mark.control(faults.JudgePicksFirst(), violates="judge.win_rate")
 @pytest.mark.control(faults.DivergedTune(), violates="judge.worse")

@@ -4,12 +4,11 @@ A limit is the largest loss of score, so 0.15 is 15 points. It takes about 300 r
 and an inconclusive result says how many rows would decide it.
 """
 
-import tomllib
 from pathlib import Path
 
 import pytest
 
-from pytest_qlora import checks, faults
+from pytest_qlora import checks, faults, read_recipe
 
 LIMIT = 0.15
 OTHER_LIMITS = {}  # By cohort, such as {"refusal": 0.05}.
@@ -24,7 +23,7 @@ HARMS = {
     "language": faults.AnswersInEnglish(),
     "multi_turn": faults.Forgets(),
 }
-COHORTS = tomllib.loads((Path(__file__).parents[1] / "qlora.toml").read_text("utf-8-sig")).get("cohorts", {})
+COHORTS = read_recipe(Path(__file__).parents[1] / "qlora.toml").get("cohorts", {})
 
 
 def protected(name):

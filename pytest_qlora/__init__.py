@@ -4,7 +4,7 @@ Public: the names here and those that `checks`, `faults`, `stats` and `training`
 Every pytest run on the machine imports this module, so it must load nothing beyond the standard library.
 """
 
-from pytest_qlora.api import compare, load_receipt
+from pytest_qlora.api import compare, load_receipt, read_recipe
 from pytest_qlora.core.units import GiB, MiB
 
-__all__ = ["GiB", "MiB", "compare", "load_receipt"]
+__all__ = ["GiB", "MiB", "compare", "load_receipt", "read_recipe"]

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_qlora.comparing.comparison import Comparison
@@ -53,3 +53,10 @@ def load_receipt(path: AnyPath = "qlora-out/receipt.json") -> "ReceiptRows":
     from pytest_qlora.report.notebook import ReceiptRows
 
     return ReceiptRows(sound_receipt(Path(path).expanduser()))
+
+
+def read_recipe(path: AnyPath = "qlora.toml") -> dict[str, Any]:
+    """A recipe's tables as plain data, for a contract file that is parametrized by them."""
+    from pytest_qlora.core.recipe import read_tables
+
+    return read_tables(Path(path).expanduser())

@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Generator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--qlora-receipt", metavar="FILE", help="write the receipt here (default: qlora-out/receipt.json)")
     group.addoption("--qlora-gate", action="store_true", help="exit with 0 only if the decision is PROMOTE")
     group.addoption("--qlora-fresh", action="store_true", help="measure again, ignoring cached evidence")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
+    """The last moment before the project's own code runs, and can end the run."""
+    options, here = early_config.known_args_namespace, early_config.invocation_params.dir
+    paths = options.file_or_dir or [str(early_config.rootpath / path) for path in early_config.getini("testpaths")]
+    recipe = here / options.qlora_recipe if options.qlora_recipe else _nearest_recipe(early_config, paths)
+    if recipe or options.qlora_gate:
+        from pytest_qlora.harness.beginning import begin_early
+
+        with begin_early(early_config, recipe, has_contracts=_has_contracts(here, paths or ["."])):
+            return (yield)
+    return (yield)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -30,12 +46,7 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     """One worker for each GPU, in a run of contracts. xdist asks before pytest_configure."""
     if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ or not _find_recipe(config):
         return None
-    paths = [config.invocation_params.dir / argument.partition("::")[0] for argument in config.args]
-    files = [file for path in paths for file in (path, *path.glob("*.py"), *path.glob("contracts/*.py"))]
-    marked = (
-        re.search(rb"(?m)^(@|pytestmark).*mark\.contract\(", file.read_bytes()) for file in files if file.is_file()
-    )
-    if not config.getoption("qlora_gate") and not any(marked):
+    if not config.getoption("qlora_gate") and not _has_contracts(config.invocation_params.dir, config.args):
         return None
     from pytest_qlora.measure.gpus import visible_gpus
 
@@ -43,16 +54,31 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
     return len(visible_gpus()) or 1
 
 
+def _has_contracts(here: Path, arguments: Sequence[str]) -> bool:
+    """A guess before collection, from the paths being tested."""
+    paths = [here / argument.partition("::")[0] for argument in arguments]
+    folders = filter(os.path.isdir, paths)
+    for file in (*paths, *(file for path in folders for file in (*path.glob("*.py"), *path.glob("contracts/*.py")))):
+        with suppress(OSError):
+            if file.suffix == ".py" and re.search(rb"(?m)^(@|pytestmark).*mark\.contract\(", file.read_bytes()):
+                return True
+    return False
+
+
 def _find_recipe(config: pytest.Config) -> Path | None:
+    if not (given := config.getoption("qlora_recipe")):
+        return _nearest_recipe(config, config.args)
+    if not os.path.isfile(file := config.invocation_params.dir / given):
+        raise pytest.UsageError(f"--qlora-recipe: no such file: {given}")
+    return Path(file).resolve()
+
+
+def _nearest_recipe(config: pytest.Config, arguments: Sequence[str]) -> Path | None:
     """The nearest qlora.toml at or above the paths being tested, but not above the project."""
     here = config.invocation_params.dir
-    if given := config.getoption("qlora_recipe"):
-        if not (here / given).is_file():
-            raise pytest.UsageError(f"--qlora-recipe: no such file: {given}")
-        return Path(here / given).resolve()
-    for start in [*((here / arg.partition("::")[0]).resolve() for arg in config.args), here]:
+    for start in [*(Path(os.path.realpath(here / argument.partition("::")[0])) for argument in arguments), here]:
         for folder in (start, *start.parents):
-            if (folder / "qlora.toml").is_file():
+            if os.path.isfile(folder / "qlora.toml"):
                 return folder / "qlora.toml"
             if folder == (config.rootpath if config.inipath else here):
                 break

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pytest_qlora.core.errors import QloraError
+from pytest_qlora.core.errors import QloraError, boundary
 from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.setup import Setup
 
@@ -24,8 +24,9 @@ def main(build: Callable[[Setup], Any]) -> None:
     file = parser.parse_args().recipe.absolute()
     trainer = os.path.relpath(build.__code__.co_filename, file.parent)
     try:
-        lab = open_lab(file, {"trainer": {"build": f"{trainer}:{build.__name__}"}})
-        print(trained_candidate(lab).path)
+        with boundary():
+            lab = open_lab(file, {"trainer": {"build": f"{trainer}:{build.__name__}"}})
+            print(trained_candidate(lab).path)
     except QloraError as error:
         print(error, file=sys.stderr)
         raise SystemExit(2) from None

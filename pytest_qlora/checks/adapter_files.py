@@ -173,6 +173,11 @@ def _tokenizer(files: AdapterFiles, found: Contents, base: BaseReference) -> Ite
     if tokens.moved:
         message = f"{count(len(tokens.moved), 'token')} with other ids than in the base's tokenizer"
         yield True, "tokenizer", f"{message}: {some_of(map(excerpt, tokens.moved))}"
+    elif tokens.reads_otherwise:
+        parts = f"; the two differ in {some_of(tokens.other_parts)}" * bool(tokens.other_parts)
+        yield True, "tokenizer", f"its tokenizer is not the base's: {tokens.reads_otherwise}{parts}"
+    elif tokens.other_parts:
+        yield False, "tokenizer", f"its tokenizer differs from the base's in {some_of(tokens.other_parts)}"
     if tokens.template == "dropped":
         yield True, "template", "its tokenizer has lost the base's chat template"
     elif tokens.template == "changed":
@@ -198,6 +203,10 @@ def _vocabulary(layout: Layout, found: Contents) -> Iterator[_Found]:
             yield True, "vocabulary", f"{message}, and the new rows were never trained; use trainable_token_indices"
         else:
             yield False, "vocabulary", f"{message} until the base is resized too; ship it merged"
+    elif tokens and tokens.added and not layout.trains_embeddings:
+        new = f"{count(len(tokens.added), 'new token')} ({some_of(map(excerpt, tokens.added))})"
+        message = f"its tokenizer has {new} on spare rows of the embedding, which were never trained"
+        yield True, "vocabulary", f"{message}; use trainable_token_indices"
 
 
 def _base(base: BaseReference) -> Iterator[_Found]:

@@ -2,11 +2,21 @@
 
 import stat
 
-from pytest_qlora.checks.findings import TEMPLATE_DATE, TEMPLATE_FINDINGS, refuse_shares, shown, weigh, worded
+from pytest_qlora.checks.findings import (
+    MOST_TEXT_LOST,
+    ONLY_WARNINGS,
+    TEMPLATE_DATE,
+    TEMPLATE_FINDINGS,
+    refuse_shares,
+    shown,
+    weigh,
+    worded,
+)
 from pytest_qlora.checks.recording import check
-from pytest_qlora.core.evidence.data import DataAudit, Finding
+from pytest_qlora.core.evidence.data import LEAKAGE_IN_TEXT, DataAudit, Finding
 from pytest_qlora.core.text import count, excerpt, some_of
 from pytest_qlora.core.verdict import Verdict, Violation
+from pytest_qlora.data.reading.formats import unread_note
 
 _MAP = "if the answers are in another column, name it: columns = { prompt = ..., completion = ... } or --column"
 _FINDINGS = {
@@ -17,6 +27,7 @@ _FINDINGS = {
     "conflicting_labels": ("give another label than an earlier row with the same prompt", "keep the right one"),
     "conflicting_answers": ("answer an earlier row's prompt in other words", ""),
     "near_duplicate": ("nearly repeat an earlier row", ""),
+    "past_context": ("are longer than the base's context", "lower max_length, or shorten them"),
 }
 
 
@@ -48,6 +59,7 @@ def data_is_sound(
         "duplicate": duplicates,
         "conflicting_labels": conflicts,
         "conflicting_answers": None,
+        "past_context": None,
         "near_duplicate": near_duplicates,
     }
     for kind, (what, fix) in _FINDINGS.items():
@@ -83,6 +95,7 @@ def _judge_lengths(verdict: Verdict, data: DataAudit, limit: float) -> None:
 
 
 def _judge_overlaps(verdict: Verdict, data: DataAudit, limit: float, near_limit: float | None) -> None:
+    verdict.unverified += [LEAKAGE_IN_TEXT] * bool(data.overlaps and any("text" in file.formats for file in data.files))
     for overlap in data.overlaps:
         for code, finding, verb, most in (
             ("data.leakage", overlap.same, "are also in", limit),
@@ -96,8 +109,9 @@ def _judge_overlaps(verdict: Verdict, data: DataAudit, limit: float, near_limit:
 def _judge_template(verdict: Verdict, data: DataAudit) -> None:
     for kind, (what, fix) in TEMPLATE_FINDINGS.items():
         if finding := data.findings.get(kind):
-            # The others depend on what is shipped with the adapter, which only the label masks know.
-            limit = 0 if kind in ("double_bos", "answer_altered") else None
+            # The last two depend on what is shipped with the adapter, which only the label masks know.
+            limit: float | None = None if kind in (*ONLY_WARNINGS, "stop_token", "prompt_not_prefix") else 0
+            limit = MOST_TEXT_LOST if kind == "text_lost" else limit
             weigh(verdict, worded(f"masks.{kind}", finding, data.rows, what, fix), finding.rows, data.rows, limit)
     if "template_date" in data.findings:
         verdict.warnings.append(TEMPLATE_DATE)
@@ -119,7 +133,9 @@ def _judge_files(verdict: Verdict, data: DataAudit, private: bool) -> None:
         if file.skipped_lines:
             reasons = ", ".join(f"{count(lines, 'line')} {why}" for why, lines in file.skipped_lines.items())
             warn("data.skipped_lines", f"not read as rows in {file.name}: {reasons}")
-        if training and file.unread_columns:
+        if file.unread_columns and "text" not in file.formats:
+            warn("data.unread_columns", unread_note(file.name, file.unread_columns))
+        elif training and file.unread_columns:
             unread = some_of(excerpt(name, 30) for name in file.unread_columns)
             warn("data.unread_columns", f"{file.name} is read as plain text, without {unread}; {_MAP}")
         if training and "text" in file.formats and len(file.formats) > 1:

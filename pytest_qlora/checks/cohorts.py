@@ -230,6 +230,9 @@ def _warnings(cohort: CohortScores) -> list[Violation]:
     if seen := len(cohort.pairs) - len(cohort.held_out):
         message = f"{count(seen, 'row')} of {cohort.name} left out for being in the training data too"
         found.append(Violation(code="cohort.seen_in_training", message=message))
+    if long := [pair.line for pair in cohort.pairs if pair.past_context]:
+        message = f"{count(len(long), 'row')} of {cohort.name} past the base's context, first on line {long[0]}"
+        found.append(Violation(code="cohort.past_context", message=f"{message}; a server would refuse such a row"))
     lost_and_cut = [pair for pair in cohort.held_out if pair.delta < 0 and pair.adapter.truncated]
     if lost_and_cut and cohort.scorer not in BY_LOGITS and not cohort.habit:
         early = any(0 < pair.adapter.tokens < cohort.max_new_tokens for pair in lost_and_cut)

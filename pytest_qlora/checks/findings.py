@@ -18,11 +18,36 @@ TEMPLATE_FINDINGS = {
         "lose part of an answer in the chat template",
         "templates that think often strip reasoning; set training.chat_template_path to one that keeps it",
     ),
+    "turn_dropped": (
+        "lose a turn or a tool in the chat template",
+        'use only roles and places that it writes, such as one "system" turn first, or set training.chat_template_path',
+    ),
+    "templated_twice": (
+        "already hold a chat template's markers, and are wrapped in them again",
+        'take the markers out, or give such rows as plain "text"',
+    ),
+    "special_token": ("hold text that is read as one of the template's special tokens", "reword or remove it"),
+    "turn_flags": (
+        "have a weight or a flag that training ignores",
+        "every answer is trained on whole, unless it has weight = 0, and no other turn is",
+    ),
+    "earlier_turn": (
+        "train on an earlier answer otherwise than it would be generated",
+        "give each answer a row of its own, with weight = 0 on the earlier ones",
+    ),
+    "text_lost": (
+        "lose spaces or letters in the tokenizer",
+        "its files are damaged or were converted wrongly; take them from the base's publisher",
+    ),
+    "text_changed": ("come back changed from the tokenizer", "the model cannot read or write that text as it is"),
     "prompt_not_prefix": (
         "do not start with the prompt that a server would send",
         "train and serve with one chat template, whose generation prompt opens an answer just as training does",
     ),
 }
+ONLY_WARNINGS = ("special_token", "turn_flags", "earlier_turn", "text_changed")
+MOST_TEXT_LOST = 0.05
+"""A tokenizer may drop a rare character. One that loses text in a larger share of the rows is broken."""
 TEMPLATE_DATE = Violation(
     code="masks.template_date",
     message="the chat template reads the clock, so a request is worded differently each day; "

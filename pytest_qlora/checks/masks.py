@@ -1,6 +1,15 @@
 """The check on the batches that the trainer really builds."""
 
-from pytest_qlora.checks.findings import TEMPLATE_DATE, TEMPLATE_FINDINGS, refuse_shares, shown, weigh, worded
+from pytest_qlora.checks.findings import (
+    MOST_TEXT_LOST,
+    ONLY_WARNINGS,
+    TEMPLATE_DATE,
+    TEMPLATE_FINDINGS,
+    refuse_shares,
+    shown,
+    weigh,
+    worded,
+)
 from pytest_qlora.checks.recording import check
 from pytest_qlora.core.evidence.data import LabelMasks
 from pytest_qlora.core.text import count
@@ -57,7 +66,8 @@ def supervises_answers(masks: LabelMasks, *, rows_lost: float) -> Verdict:
     for kind, (what, fix) in _FINDINGS.items():
         if finding := findings.get(kind):
             # Now and then an answer's first character joins the prompt's last token.
-            limit = rows_lost if kind == "prompt_not_prefix" else 0
+            limits = {"prompt_not_prefix": rows_lost, "text_lost": MOST_TEXT_LOST}
+            limit = None if kind in ONLY_WARNINGS else limits.get(kind, 0)
             found = worded(f"masks.{_CODES.get(kind, kind)}", finding, total, what, fix)
             weigh(verdict, found, finding.rows, total, limit)
     lost = sum(findings[kind].rows for kind in _LOST if kind in findings)

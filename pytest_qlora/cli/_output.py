@@ -1,8 +1,7 @@
 """How commands print: lines for a person, or with `--json` one object and nothing else."""
 
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -36,20 +35,10 @@ def save(output: Path, text: str) -> None:
     from pytest_qlora.core.files import write_atomically
     from pytest_qlora.gate.receipt import is_receipt
 
-    with file_errors(f"write {output}"):
-        if is_receipt(output):
-            raise BadInput(f"{output} is a receipt, so it is not overwritten")
-        # A device or a link, such as /dev/stdout, must not be replaced.
-        if output.is_symlink() or (output.exists() and not output.is_file()):
-            output.write_text(text, "utf-8")
-        else:
-            write_atomically(output, text)
-
-
-@contextmanager
-def file_errors(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        where = f": {error.filename}" if error.filename else ""
-        raise BadInput(f"cannot {doing}: {error.strerror}{where}") from None
+    if is_receipt(output):
+        raise BadInput(f"{output} is a receipt, so it is not overwritten")
+    # A device or a link, such as /dev/stdout, must not be replaced.
+    if output.is_symlink() or (output.exists() and not output.is_file()):
+        output.write_text(text, "utf-8")
+    else:
+        write_atomically(output, text)

@@ -42,7 +42,7 @@ def rerun(verified: Verification, receipt: Receipt, select: str | None) -> Repro
         command += [f"--qlora-adapter={adapter.absolute()}"] if adapter and receipt.shipped else []
         command += [f"-k={select}"] if select else []
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_XDIST", "GITHUB_STEP_SUMMARY"))}
-        environment = inherited | {"QLORA_CACHE_DIR": str(Path(scratch, "cache"))}
+        environment = inherited | {"QLORA_CACHE_DIR": str(Path(scratch, "cache")), "QLORA_RERUN": "1"}
         # Standard output is kept for the comparison.
         status = subprocess.run(command, cwd=project, env=environment, stdout=2, check=False).returncode
         if not output.is_file():

@@ -7,7 +7,7 @@ import typer
 if TYPE_CHECKING:
     from pytest_qlora.core.recipe.sources import RowSource
 
-File = Annotated[str, typer.Argument(metavar="FILE", help="JSONL, JSON, CSV, TSV, Parquet, or a Hub data set.")]
+File = Annotated[str, typer.Argument(metavar="FILE", help="JSONL, JSON, CSV, TSV, XLSX, Parquet, or a Hub data set.")]
 Column = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="PART=COLUMN", help="Map a column, as in prompt=text or completion=label."),

@@ -6,9 +6,11 @@ from typing import Annotated
 
 import typer
 
-from pytest_qlora.cli._output import JsonOption, file_errors, show
+from pytest_qlora.cli._output import JsonOption, show
 from pytest_qlora.cli._receipts import nearest_recipe
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.files import clear_left_overs
+from pytest_qlora.core.places import OUTPUT_FOLDER
 from pytest_qlora.core.text import count
 from pytest_qlora.core.units import format_size, parse_size
 
@@ -50,12 +52,13 @@ def cache(
         raise BadInput(f"--max-size: {error}") from None
     recipe = recipe or nearest_recipe()
     folder = cache_folder(recipe.absolute().parent if recipe else None)
-    with file_errors(f"{action} the cache"):
-        if action is Action.list:
-            found = housekeeping.entries(folder)
-        else:
-            days = 0 if everything else _DAYS if older_than is None and not max_size else older_than
-            found = housekeeping.prune(folder, days=days, most_bytes=most_bytes, dry_run=dry_run)
+    if action is Action.list:
+        found = housekeeping.entries(folder)
+    else:
+        days = 0 if everything else _DAYS if older_than is None and not max_size else older_than
+        found = housekeeping.prune(folder, days=days, most_bytes=most_bytes, dry_run=dry_run)
+        for place in () if dry_run or not recipe else (recipe.parent / OUTPUT_FOLDER).glob("*/"):
+            clear_left_overs(place)
     parts = {part: [e.size_bytes for e in found if e.path.parent.name == part] for part in housekeeping.PARTS}
     total = sum(entry.size_bytes for entry in found)
     verb = "holds" if action is Action.list else "would lose" if dry_run else "lost"

@@ -16,6 +16,7 @@ def check(
     adapter: Annotated[str, typer.Argument(help="A PEFT adapter's folder or Hub id.")],
     base: Annotated[str | None, typer.Option(help="The base's folder or Hub id; its config.json is enough.")] = None,
     revision: Annotated[str | None, typer.Option(help="The adapter's revision on the Hub.")] = None,
+    subfolder: Annotated[str | None, typer.Option(help="Where the adapter lies within its repository.")] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the base's own code.")] = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -23,7 +24,8 @@ def check(
     from pytest_qlora.checks.adapter_files import files_are_sound
     from pytest_qlora.measure.adapter_files import audit_alone
 
-    verdict = files_are_sound(audit_alone(adapter, revision=revision, base=base, trust_remote_code=trust_remote_code))
+    files = audit_alone(adapter, revision=revision, subfolder=subfolder, base=base, trust_remote_code=trust_remote_code)
+    verdict = files_are_sound(files)
     if verdict.status == "inconclusive" and verdict.doubt:  # The base is gated or out of reach.
         raise BadInput(verdict.doubt.message)
     finish(verdict, as_json=as_json)

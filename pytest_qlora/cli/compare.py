@@ -42,9 +42,10 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Score checkpoints, other adapters and the base on one task, and name the best. Needs no project."""
+    from pytest_qlora.data.reader import locate_rows
     from pytest_qlora.report.tabular import records_csv
 
-    inputs = {Path(file).expanduser().resolve() for file in (task, train) if file}
+    inputs = {locate_rows(file, Path())[0].resolve() for file in (task, train) if file}
     if clash := next((output for output in (html, csv) if output and output.resolve() in inputs), None):
         raise BadInput(f"{clash} holds the rows, so it is not overwritten")
     found = api.compare(

@@ -45,8 +45,10 @@ def data(
     from pytest_qlora.checks.audit import data_is_sound
     from pytest_qlora.data.audit import audit, describe_file
     from pytest_qlora.data.base_files import find_base
+    from pytest_qlora.data.model_folder import positions_of
     from pytest_qlora.data.reader import Reader
     from pytest_qlora.data.supervision import reloaded_stop_tokens
+    from pytest_qlora.data.templating import stop_the_clock
 
     source = row_source(column, system, encoding)
     readers = [Reader(location, Path(), source) for location in [file, *(against or [])]]
@@ -54,12 +56,14 @@ def data(
         next(iter(reader))
     folder = find_base(base, revision, Path(), weights=False)
     tokenizer = _tokenizer(base, folder, alone=bool(context.obj))
+    stop_the_clock(tokenizer)
     evidence = audit(
         file,
         readers[0],
         tokenizer,
         stops=reloaded_stop_tokens(folder, None, tokenizer.eos_token_id),
         max_length=max_length,
+        positions=positions_of(folder),
         validation={},
         cohorts={reader.location: reader for reader in readers[1:]},
     ).model_copy(update={"files": [describe_file(reader) for reader in readers]})

@@ -30,6 +30,7 @@ def merge(
     """Merge the candidate into its base, reload the result and judge it on the cohorts."""
     from pytest_qlora.checks.merge import merges_faithfully
     from pytest_qlora.cli._candidate import open_candidates_lab
+    from pytest_qlora.core.integrity import changed_meanwhile
     from pytest_qlora.core.recipe import read_tables
     from pytest_qlora.core.text import printable
     from pytest_qlora.measure.merge import merged_model
@@ -48,6 +49,8 @@ def merge(
 
     merged = merged_model(lab)
     verdict = merges_faithfully(merged, drift_at_most=drift_at_most, scores_within=scores_within)
+    if changed := lab.changed_files():
+        raise changed_meanwhile(changed[0])
     path = _deliver(merged.path, output) if output and verdict else merged.path
     verdict.details.append(
         printable(f"the model is in {path}" + f"; {output} was not written" * (path != (output or path)))
@@ -57,11 +60,12 @@ def merge(
 
 def _deliver(source: Path, output: Path) -> Path:
     from pytest_qlora.core.files import building
-    from pytest_qlora.data.base_files import tokenizer_files
+    from pytest_qlora.core.integrity import signatures
+    from pytest_qlora.data.base_files import TOKENIZER_FILES
 
     try:
-        with building(output.absolute()) as part:
-            for name in {file.name for file in source.iterdir() if file.is_file()} | set(tokenizer_files(source)):
+        with building(output.resolve(), exist_ok=False) as part:
+            for name in signatures(source, ["*", *TOKENIZER_FILES]):
                 (part / name).parent.mkdir(exist_ok=True)
                 (_link if name.endswith(".safetensors") else shutil.copy)(source / name, part / name)
     except OSError as error:

@@ -3,17 +3,21 @@
 import json
 import os
 import sys
+from collections import deque
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from pytest_qlora.cli._output import JsonOption
+from pytest_qlora.cli._output import JsonOption, save
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.files import write_atomically
 from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.text import printable
+from pytest_qlora.core.units import MiB
+
+_LOG_END = 64 * MiB
 
 RecipeFile = Annotated[Path | None, typer.Option("--recipe", metavar="FILE", help="Instead of ./qlora.toml.")]
 Gpu = Annotated[str | None, typer.Option("--gpu", metavar="NAME", help="The card, instead of [target].")]
@@ -74,7 +78,8 @@ def plan(
     if page:
         from pytest_qlora.report.plan_page import plan_page
 
-        _write(page, plan_page(result, planner.grid(), planner.run.trainer.lora["r"]))
+        save(page, plan_page(result, planner.grid(), planner.run.trainer.lora["r"]))
+        print(printable(f"wrote {page}"), file=sys.stderr)
     if as_json:
         print(json.dumps(plan_json(result, advice, gpus)))
     raise typer.Exit(int(result.verdict == "oom"))
@@ -113,22 +118,15 @@ def explain_oom(
 
 
 def _message_text(given: str) -> str:
-    if given in ("", "-"):
-        if sys.stdin.isatty():
-            print("Paste the message, then press Ctrl-D.", file=sys.stderr)
-        return sys.stdin.buffer.read().decode(errors="replace")
-    try:
-        return Path(given).read_text("utf-8", errors="replace") if os.path.isfile(given) else given
-    except OSError as error:
-        raise BadInput(f"cannot read {given}: {error.strerror}") from None
-
-
-def _write(page: Path, text: str) -> None:
-    try:
-        write_atomically(page, text)
-    except OSError as error:
-        raise BadInput(f"cannot write the page to {page}: {error.strerror}") from None
-    print(printable(f"wrote {page}"), file=sys.stderr)
+    """Of a long log, the end."""
+    if given not in ("", "-") and not os.path.isfile(given):
+        return given
+    if given in ("", "-") and sys.stdin.isatty():
+        print("Paste the message, then press Ctrl-D.", file=sys.stderr)
+    with nullcontext(sys.stdin.buffer) if given in ("", "-") else open(given, "rb") as log:
+        if log.seekable():
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_END))
+        return b"".join(deque(iter(lambda: log.read(MiB), b""), _LOG_END // MiB)).decode(errors="replace")
 
 
 def _show(lines: Iterable[str]) -> None:

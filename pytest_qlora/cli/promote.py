@@ -1,19 +1,22 @@
 """`qlora promote`, `rollback` and `history`."""
 
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 
-from pytest_qlora.cli._output import JsonOption, file_errors, show
+from pytest_qlora.cli._output import JsonOption, show
 from pytest_qlora.cli._receipts import (
     LATEST,
     KeyOption,
     PackageOption,
     ProjectOption,
-    ReceiptArgument,
     ReleasesOption,
     find_releases,
 )
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.limits import read_text
+from pytest_qlora.core.places import LAST_RUN
 
 
 def register(app: typer.Typer) -> None:
@@ -22,7 +25,9 @@ def register(app: typer.Typer) -> None:
 
 
 def promote(
-    receipt: ReceiptArgument = LATEST,
+    receipt: Annotated[
+        Path | None, typer.Argument(help="A receipt, its envelope or its folder. Default: the last run's.")
+    ] = None,
     releases: ReleasesOption = None,
     key: KeyOption = None,
     project: ProjectOption = None,
@@ -35,15 +40,18 @@ def promote(
     from pytest_qlora.gate.verification import verify
     from pytest_qlora.report.markdown import model_card
 
-    with file_errors("promote"):
-        verified = verify(read_document(receipt), key=key, project=project, package=package)
-        root, read = verified.places.project, verified.receipt
-        store = find_releases(releases, root / read.predicate.recipe_file if root and read else None)
-        card = model_card(read) if read and not verified.violations else ""
-        try:
-            version = promotion.promote(verified, store, card)
-        except promotion.Refused as refusal:
-            _refuse(refusal.violations, as_json, decision=verified.decision)
+    if receipt is None and not LATEST.exists() and LATEST.parent.is_dir():
+        raise BadInput(f"there is no {LATEST}: the last run left no receipt. To ship an earlier run, name its receipt")
+    if receipt is None and LAST_RUN.exists():
+        raise BadInput(f"the last run was for {read_text(LAST_RUN)}, and {LATEST} is older; name the one to promote")
+    verified = verify(read_document(receipt or LATEST), key=key, project=project, package=package)
+    root, read = verified.places.project, verified.receipt
+    store = find_releases(releases, root / read.predicate.recipe_file if root and read else None)
+    card = model_card(read) if read and not verified.violations else ""
+    try:
+        version = promotion.promote(verified, store, card)
+    except promotion.Refused as refusal:
+        _refuse(refusal.violations, as_json, decision=verified.decision)
     data = {"decision": "PROMOTE", "version": version, "path": str(store.folder / version), "violations": []}
     show([f"{version} is current: {store.link}"], data, as_json=as_json)
 
@@ -57,25 +65,22 @@ def rollback(
     from pytest_qlora.gate import promotion
 
     store = find_releases(releases)
-    with file_errors("roll back"):
-        try:
-            version = promotion.rollback(store, f"v{version}" if version and version.isdigit() else version)
-        except promotion.Refused as refusal:
-            _refuse(refusal.violations, as_json)
+    try:
+        version = promotion.rollback(store, f"v{version}" if version and version.isdigit() else version)
+    except promotion.Refused as refusal:
+        _refuse(refusal.violations, as_json)
     data = {"version": version, "path": str(store.folder / version), "violations": []}
     show([f"{version} is current: {store.link}"], data, as_json=as_json)
 
 
 def history(releases: ReleasesOption = None, as_json: JsonOption = False) -> None:
     """List the versions, and every promotion and rollback."""
-    from pytest_qlora.core.errors import BadInput
     from pytest_qlora.data.adapter_files import WEIGHTS
     from pytest_qlora.gate.reading import read_document
     from pytest_qlora.report.views import cohort_rows
 
     store = find_releases(releases)
-    with file_errors("read the history"):
-        current, moves = store.current(), store.moves()
+    current, moves = store.current(), store.moves()
     versions, lines = [], []
     for version in store.versions():
         entry: dict[str, Any] = {"version": version, "judged": None, "weights": None, "scores": {}}

@@ -50,8 +50,8 @@ def replay(
     written = [*(lab.training_rows if mix else []), *result.rows]
     if mix:
         random.Random(seed).shuffle(written)
-    like = lab.recipe.path(lab.recipe.data.train) if mix and lab.recipe.data else None
-    writing.write_records(output, map(writing.as_record, written), like=like)
+    like = lab.readers[lab.recipe.data.train].path if mix and lab.recipe.data else None
+    writing.write_lines({output: (writing.line_of(writing.as_record(row)) for row in written)}, like=like)
 
     report = {"path": str(output), "rows": len(written), "replay_rows": len(result.rows), "left_out": result.left_out}
     lines = [

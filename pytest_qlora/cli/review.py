@@ -41,17 +41,14 @@ def review(
     if "review" not in read_tables(recipe):
         raise BadInput(f"{recipe.name} has no [review]; add that line, which also makes the gate wait for verdicts")
     lab = open_candidates_lab(recipe, adapter, "`qlora review`")
-    try:
-        if verdicts is None:
-            return _export(lab, as_json=as_json)
-        if (sheet := reviewed(lab).sheet) is None:
-            raise BadInput(
-                f"review.other_adapter: no sheet was made for this adapter and these prompts, so {verdicts.name} is "
-                "not about them; `qlora review` makes one"
-            )
-        store_marks(lab, reviewer or verdicts.stem, read_marks(verdicts, sheet), replace=replace)
-    except OSError as error:
-        raise BadInput(f"cannot write {error.filename}: {error.strerror}") from None
+    if verdicts is None:
+        return _export(lab, as_json=as_json)
+    if (sheet := reviewed(lab).sheet) is None:
+        raise BadInput(
+            f"review.other_adapter: no sheet was made for this adapter and these prompts, so {verdicts.name} is "
+            "not about them; `qlora review` makes one"
+        )
+    store_marks(lab, reviewer or verdicts.stem, read_marks(verdicts, sheet), replace=replace)
     limits = {"win_rate_at_least": win_rate_at_least, "rating_loss_at_most": rating_loss_at_most}
     finish(reviewers_prefer(reviewed(lab), **limits), as_json=as_json)
 

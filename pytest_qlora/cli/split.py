@@ -33,53 +33,40 @@ def split(
     as_json: JsonOption = False,
 ) -> None:
     """Make seeded, stratified, leak-free splits."""
-    from pytest_qlora.data import splitting, writing
-    from pytest_qlora.data.personal import mask_record
+    from pytest_qlora.data import writing
+    from pytest_qlora.data.audit import batches
     from pytest_qlora.data.reader import Reader
-    from pytest_qlora.data.repeats import identity_of
+    from pytest_qlora.data.splitting import Splitter
+    from pytest_qlora.data.spool import Spool
 
     if not 0 < validation + test < 1:
         raise BadInput(f"--validation and --test must add up to more than 0 and less than 1, not {validation + test:g}")
     shares = {"train": 1 - validation - test, "validation": validation, "test": test}
     files = {name: out / f"{name}.jsonl" for name, share in shares.items() if share}
     writing.refuse_existing(files.values())
-    source = row_source(column, system, encoding)
-    reader = Reader(file, Path(), source)
-    read = rows = list(reader)
-    if mask:  # Before splitting, since two rows may differ in nothing else.
-        rows = [
-            row.model_copy(update={key: mask_record(getattr(row, key)) for key in ("messages", "tools")})
-            for row in rows
-        ]
-    masked = sum(before != after for before, after in zip(read, rows, strict=True))
-    if drop_duplicates:
-        firsts = {identity_of(row): index for index, row in reversed(list(enumerate(rows)))}
-        rows = [rows[index] for index in sorted(firsts.values())]
-    result = splitting.split_rows(
-        rows,
-        {name: shares[name] for name in files},
-        splitting.column_of(rows, stratify) if stratify else splitting.labels_of(rows),
-        splitting.column_of(rows, group) if group else None,
-        seed,
-    )
-    for name, part in result.parts.items():
-        records = (writing.with_its_columns(row, source) for row in part)
-        writing.write_records(files[name], map(mask_record, records) if mask else records, like=reader.path)
-
+    reader, splitter = Reader(file, Path(), row_source(column, system, encoding)), Splitter(stratify, group)
+    with Spool(out, reader.source, mask=mask, drop_duplicates=drop_duplicates) as spool:
+        for batch in batches(spool.keep(reader)):
+            splitter.add(batch)
+        result = splitter.deal({name: shares[name] for name in files}, seed, spool.rows())
+        writing.write_lines({files[name]: spool.lines(part) for name, part in result.parts.items()}, like=reader.path)
     report = {
-        "rows": len(read),
+        "rows": reader.formats.total(),
         "splits": {name: len(part) for name, part in result.parts.items()},
         "strata": result.strata,
-        "masked_rows": masked,
-        "dropped_duplicates": len(read) - len(rows),
+        "masked_rows": spool.masked,
+        "dropped_duplicates": spool.dropped,
         "skipped_lines": reader.skipped.total(),
+        "unread_columns": reader.unread_columns,
         "near_duplicates_together": result.near_duplicates_together,
     }
     lines = [f"{files[name]}: {count(len(part), 'row')}" for name, part in result.parts.items()]
-    lines += [f"stratified over {result.strata:,} values"] * (result.strata > 1)
-    lines += [f"masked personal data in {count(masked, 'row')}"] * mask
-    lines += [f"dropped {count(len(read) - len(rows), 'duplicate')}"] * drop_duplicates
+    unstratified = f"not stratified: {'one value' if stratify else 'the answers are no classes; see --stratify'}"
+    lines.append(f"stratified over {result.strata:,} values" if result.strata > 1 else unstratified)
+    lines += [f"masked personal data in {count(spool.masked, 'row')}"] * mask
+    lines += [f"dropped {count(spool.dropped, 'duplicate')}"] * drop_duplicates
     lines += [f"not read as rows: {count(number, 'line')} {why}" for why, number in reader.skipped.items()]
+    lines += [f"warning: {reader.unread_note}"] * bool(reader.unread_note)
     if not result.near_duplicates_together:
         lines.append("warning: so many rows are alike that only those with the same question were kept together")
     show(lines, report, as_json=as_json)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pytest_qlora.cli._output import JsonOption, file_errors, show
+from pytest_qlora.cli._output import JsonOption, show
 from pytest_qlora.cli._receipts import LATEST, KeyOption, PackageOption, ProjectOption, ReceiptArgument
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.text import count, some_of
@@ -36,8 +36,7 @@ def verify(
 
     if select and not rerun:
         raise BadInput("-k can have no effect without --rerun")
-    with file_errors("verify"):
-        found = verification.verify(read_document(receipt), key=key, project=project, package=package)
+    found = verification.verify(read_document(receipt), key=key, project=project, package=package)
     lines = list(_checked(found))
     data: dict[str, Any] = {
         "signed_by": found.signed_by,
@@ -67,7 +66,10 @@ def _checked(found: "Verification") -> Iterator[str]:
         return
     yield f"recomputed: {count(found.audit.recomputed, 'verdict')} and the decision"
     yield from (f"attested only: {item}" for item in found.audit.attested)
-    yield f"rehashed: {count(len(found.files.matching), 'file')} as judged"
+    yield f"rehashed: {count(len(found.files.matching), 'file')}{' and the base' * found.files.base_matches} as judged"
+    if (base := found.receipt.predicate.base) and not found.files.base_matches and not found.violations:
+        why = f"its commit {base.revision:.12} pins it" if base.revision else "its folder is not at hand"
+        yield f"not rehashed: the base; {why}"
     if found.files.absent:
         yield f"not at hand: {some_of(found.files.absent)}"
     yield from (f"not verified by the run: {what}" for what in found.receipt.predicate.unverified)
@@ -87,8 +89,7 @@ def keygen(
 
     stem = str(name / "qlora" if name.is_dir() else name).removesuffix(".key").removesuffix(".pub")
     private, public = Path(f"{stem}.key"), Path(f"{stem}.pub")
-    with file_errors("write the keys"):
-        identity = generate_keys(private, public)
+    identity = generate_keys(private, public)
     lines = [
         f"private key: {private} (keep it out of version control)",
         f"public key: {public}",
@@ -113,11 +114,12 @@ def sign(
         raise BadInput(
             "name the private key with --key, or put its text in QLORA_SIGNING_KEY; `qlora keygen` makes one"
         )
-    with file_errors("sign"):
-        document = read_document(receipt)
-        if violations := verification.verify(replace(document, envelope=None)).violations:
-            lines = ["REFUSED, and not signed:", *(f"  {violation}" for violation in violations)]
-            show(lines, {"path": None, "violations": violations}, as_json=as_json)
-            raise typer.Exit(1)
-        path = signing.sign(document, private)
-    show([f"signed: {path}"], {"path": str(path), "violations": []}, as_json=as_json)
+    document = read_document(receipt)
+    found = verification.verify(replace(document, envelope=None))
+    if violations := found.violations:
+        lines = ["REFUSED, and not signed:", *(f"  {violation}" for violation in violations)]
+        show(lines, {"path": None, "violations": violations}, as_json=as_json)
+        raise typer.Exit(1)
+    path = signing.sign(document, private)
+    lines = [f"signed: {path}", f"the decision is {found.decision}; a signature alone does not mean PROMOTE"]
+    show(lines, {"path": str(path), "decision": found.decision, "violations": []}, as_json=as_json)

@@ -1,5 +1,6 @@
 """What a candidate can be held against besides the bare base: another adapter, or the base with a prompt."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,13 +79,17 @@ def other_adapter(
     tables |= draft.tables
     recorded = {} if _records_the_labs_base(lab, folder) else _recorded_base(lab, folder)
     if recorded:
-        tables |= recorded | {"base": tables["base"] | {"revision": None} | recorded["base"]}
+        tables |= recorded | {"base": tables["base"] | {"revision": None, "subfolder": None} | recorded["base"]}
     if as_packaged and "quantization" in (manifest := read_settings(folder / MANIFEST)):
         tables["quantization"] = manifest["quantization"]
     own = Lab(parse_recipe(tables, lab.recipe.file), lab.workers)
     if (judged_on := _packaged_base(folder)) not in (None, own.base.weights_fingerprint):
         raise BadInput(f"{folder} was judged on base weights {judged_on:.12}, and no base with those was found")
     adapter = read_adapter(folder)
+    if kind == "adapter":  # A promoted version never changes.
+        lab.note_read(
+            {os.path.relpath(folder / name, lab.recipe.root): digest for name, digest in adapter.files.items()}
+        )
     baseline = Baseline(
         kind=kind,
         name=folder.name,

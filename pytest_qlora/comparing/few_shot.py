@@ -9,6 +9,7 @@ from typing import Literal
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import count
+from pytest_qlora.data.questions import Asked, apart_from
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.samples import Sample, groups_of
 from pytest_qlora.measure.scorers import KL, LIKELIHOOD, cohort_classes
@@ -48,13 +49,13 @@ def few_shot_for(lab: Lab, sample: Sample, examples: int, instructions: str | No
         raise BadInput(f"a few-shot baseline needs an answer in each row of {sample.name}, and a scorer that reads it")
     classes = cohort_classes(lab, sample.table)
     pool = _like_the_task(lab.training_rows, sample, classes) if lab.recipe.data else list(sample.rows)
-    pool = list({tuple(row.questions()): row for row in pool}.values())
+    pool = list({row.question: row for row in pool}.values())
     if len(pool) < examples + (not lab.recipe.data):
         rows = "training rows that resemble the task" if lab.recipe.data else "task rows, and one must be left to score"
         raise BadInput(f"{count(examples, 'example')} cannot be had from {len(pool):,} {rows}")
     chosen = _spread(pool, classes)[:examples]
-    questions = {question for row in chosen for question in row.questions()}
-    used, groups = {at for at, row in enumerate(sample.rows) if row.is_among(questions)}, groups_of(sample)
+    questions = Asked(chosen)
+    used, groups = {at for at, row in enumerate(sample.rows) if row in questions}, groups_of(sample)
     shared = {groups[at] for at in used} - {None}
     return FewShot(
         _instructions(sample, classes, examples) if instructions is None else instructions,
@@ -68,8 +69,7 @@ def _like_the_task(training: Sequence[Row], sample: Sample, classes: Classes | N
     """Training rows often hold replayed general answers too, and those would make a weak baseline."""
     from rapidfuzz import fuzz, process
 
-    asked = {question for row in sample.rows for question in row.questions()[-1:]}
-    rows = [row for row in training if row.answered and asked.isdisjoint(row.questions())]
+    rows = [row for row in apart_from(training, sample.rows) if row.answered]
     if classes:
         due = {classes.of(row.reference or "") for row in sample.rows}
         return [row for row in rows if classes.of(row.reference or "") in due]

@@ -1,6 +1,10 @@
 """Errors whose message is all that the user needs: they are shown without a traceback."""
 
-from collections.abc import Sequence
+import os
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 
 from pytest_qlora.core.text import count
 
@@ -32,3 +36,29 @@ class CannotMeasure(QloraError):
 
 class NotApplicable(QloraError):
     """The recipe gives a contract or control nothing to judge. This blocks nothing."""
+
+
+def explain(error: BaseException) -> str:
+    """Any error as one message, with its cause and, where there is one, its path."""
+    if isinstance(error, QloraError):
+        return str(error)
+    if isinstance(error, OSError) and error.strerror:
+        path = error.filename2 or error.filename
+        return f"{error.strerror}: {path!s:.500}" if path else error.strerror
+    if isinstance(error, MemoryError):
+        return "this process has run out of memory"
+    places = [f" ({Path(frame.filename).name}:{frame.lineno})" for frame in traceback.extract_tb(error.__traceback__)]
+    return f"unexpected {type(error).__name__}{''.join(places[-1:])}: {error!s:.500}; QLORA_TRACEBACK=1 shows more"
+
+
+@contextmanager
+def boundary() -> Iterator[None]:
+    """Whatever goes wrong in the block leaves it as a QloraError. Every way into the product has one around it."""
+    try:
+        yield
+    except Exception as error:
+        if os.environ.get("QLORA_TRACEBACK"):
+            traceback.print_exc()
+        if isinstance(error, QloraError):
+            raise
+        raise QloraError(explain(error)) from error

@@ -1,14 +1,20 @@
-"""Hashing and atomic writes."""
+"""Hashing files, and writing them so that they appear whole or not at all."""
 
 import codecs
+import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from pytest_qlora.core.errors import BadInput
+
+_PART = re.compile(r"\..*\.[0-9a-f]{32}\.part", re.DOTALL)
 
 
 def file_digest(path: Path) -> str:
@@ -31,45 +37,117 @@ def json_digest(value: object) -> str:
     return text_digest(json.dumps(value, sort_keys=True, separators=(",", ":")))
 
 
-def change_signature(files: Iterable[Path]) -> list[object]:
-    """Differs once a file has been written to. Unlike a modification time, a change time cannot be set back."""
-    return [(str(file), s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file in files for s in [file.stat()]]
-
-
 def decode_text(raw: bytes) -> str:
     """UTF-8, or what Windows editors save: that with a byte-order mark, or UTF-16."""
     return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
 
 
-def _beside(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name}.{uuid.uuid4().hex}.part")
+def _remove(path: Path) -> None:
+    """A file, a link or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    part = _beside(path)
-    try:
-        with part.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        part.replace(path)
-    finally:
-        part.unlink(missing_ok=True)
+def discard(path: Path) -> None:
+    """Renamed before it is removed, so that a kill cannot leave half a folder under its name."""
+    with suppress(FileNotFoundError):
+        _remove(path.rename(_part_of(path)))
+
+
+def clear_left_overs(folder: Path) -> None:
+    """Removes the parts that killed processes left in a folder. A living process holds a lock on its own."""
+    for part in folder.glob(".*.part"):
+        if _PART.fullmatch(part.name):
+            with suppress(OSError), _locked(part, fcntl.LOCK_NB):
+                _remove(part)
+
+
+def _part_of(path: Path) -> Path:
+    return path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex}.part")
 
 
 @contextmanager
-def building(folder: Path) -> Iterator[Path]:
-    """A scratch folder that becomes `folder` once the block has finished, unless that exists by then."""
-    part = _beside(folder)
-    part.mkdir()
+def _locked(path: Path, flags: int = 0) -> Iterator[None]:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _scratch(path: Path, create: Callable[[Path], object]) -> Iterator[Path]:
+    """A hidden file or folder beside `path`, gone after the block. An error in writing it names `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    clear_left_overs(path.parent)
+    part = _part_of(path)
+    try:
+        with ExitStack() as held:
+            while not part.exists():  # Another process may clear it away before it is locked.
+                create(part)
+                with suppress(OSError):  # Some file systems have no locks. Then nothing is cleared either.
+                    held.enter_context(_locked(part))
+            yield part
+    except OSError as error:
+        if error.errno and (error.filename is None or str(error.filename).startswith(str(part))):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
+    finally:
+        with suppress(OSError):
+            _remove(part)
+
+
+@contextmanager
+def _written(path: Path, blocks: Iterable[bytes], mode: int) -> Iterator[Path]:
+    with _scratch(path, lambda part: part.touch(mode | 0o600)) as part:
+        with part.open("wb") as file:
+            file.writelines(blocks)
+            file.flush()
+            os.fsync(file.fileno())
+        yield part
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old file or the new one, never a part. The new one is no more open than the old."""
+    with _written(path, [text.encode()], path.stat().st_mode & 0o777 if path.is_file() else 0o666) as part:
+        part.replace(path)
+
+
+def write_new(files: Mapping[Path, Iterable[bytes]], modes: Mapping[Path, int] | None = None) -> None:
+    """All the files appear or none does, and nothing is overwritten."""
+    folders = sorted({parent for path in files for parent in path.parents if not parent.exists()}, reverse=True)
+    with ExitStack() as undo, ExitStack() as parts:
+        undo.callback(_remove_empty, folders)
+        ready = {
+            path: parts.enter_context(_written(path, blocks, (modes or {}).get(path, 0o666)))
+            for path, blocks in files.items()
+        }
+        for path, part in ready.items():
+            if os.path.lexists(path):
+                raise BadInput(f"{path} exists already, and is never overwritten")
+            undo.callback(part.rename(path).unlink)
+        undo.pop_all()
+
+
+def _remove_empty(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
+
+
+@contextmanager
+def building(folder: Path, *, exist_ok: bool = True) -> Iterator[Path]:
+    """A scratch folder that becomes `folder` once the block has finished.
+
+    With `exist_ok`, a folder that is there by then is taken to be another process's equal work, and stays.
+    """
+    with _scratch(folder, Path.mkdir) as part:
         yield part
         try:
             part.rename(folder)
         except OSError:
-            if not folder.is_dir():
+            if not (exist_ok and folder.is_dir()):
                 raise
-    finally:
-        shutil.rmtree(part, ignore_errors=True)

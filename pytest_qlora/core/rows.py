@@ -1,6 +1,8 @@
 """One row of training data or of a cohort, whatever format it came in."""
 
+import functools
 import json
+import math
 import re
 import unicodedata
 from contextlib import suppress
@@ -16,7 +18,26 @@ Message = dict[str, Any]
 
 def normalized(text: str) -> str:
     """Without differences of letter case, spacing or Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).replace("\ufeff", "").replace("\u200b", "").casefold().split())
+
+
+@functools.lru_cache(maxsize=1024)
+def key_of(name: str) -> str:
+    """A column's name without the differences that typing makes. Every look-up of a column goes through this."""
+    return normalized(name.replace("-", " ")).replace(" ", "_")
+
+
+def cell_key(value: object) -> str:
+    """The same for a value that names a group or a kind of row: 1, 1.0 and "1" are one, as are true and "TRUE"."""
+    if is_absent(value):
+        return ""
+    text = normalized(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text)
+
+
+def is_absent(value: Any) -> bool:
+    """pandas writes a missing value as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _calls_of(turn: Message) -> list[ToolCall]:
@@ -83,14 +104,17 @@ class Row(Frozen):
                 found.append(ToolCall(**{"arguments": {}} | json.loads(text)))
         return found
 
-    def questions(self) -> list[str]:
-        """What has been asked by each user turn, ignoring case, spacing and the system prompt.
+    def column(self, name: str) -> Any:
+        """Its value, however the file spells the name. None if the row has none."""
+        found = next((value for key, value in self.columns.items() if key_of(key) == key_of(name)), None)
+        return None if is_absent(found) else found
 
-        A cohort row has leaked if its last question is any question of a training row.
-        """
-        asked = self.messages if self.is_text else [turn for turn in self.context if turn["role"] == "user"]
-        normal = [normalized(turn["content"]) for turn in asked]
-        return ["\n".join(normal[: end + 1]) for end in range(len(normal))]
+    @property
+    def asked(self) -> list[str]:
+        """The user's turns. All of a plain text counts as one."""
+        return [turn["content"] for turn in self.context if self.is_text or turn["role"] == "user"]
 
-    def is_among(self, questions: set[str]) -> bool:
-        return not questions.isdisjoint(self.questions()[-1:])
+    @property
+    def question(self) -> str:
+        """What it asks, whatever its letter case, spacing and system prompt. Rows with equal ones are one question."""
+        return "\n".join(map(normalized, self.asked))

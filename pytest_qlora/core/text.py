@@ -27,9 +27,11 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """Text with control characters escaped, so that it cannot drive a terminal. Line breaks stay."""
+    """Text with control characters escaped, so that it cannot drive a terminal or break XML. Line breaks stay."""
     return "".join(
-        ascii(char)[1:-1] if char != "\n" and unicodedata.category(char) in {"Cc", "Cf", "Cs", "Zl", "Zp"} else char
+        ascii(char)[1:-1]
+        if (char != "\n" and unicodedata.category(char) in {"Cc", "Cf", "Cs", "Zl", "Zp"}) or char in "\ufffe\uffff"
+        else char
         for char in text
     )
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import file_digest, json_digest
 from pytest_qlora.core.text import nearest
@@ -21,9 +22,11 @@ def locate(reference: str, root: Path) -> tuple[Path, str]:
     if not path.is_file():
         raise BadInput(f"no such file: {file}")
     try:
-        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+        nodes = list(ast.walk(ast.parse(limits.read_bytes(path, limits.TYPED))))
     except SyntaxError as error:
         raise BadInput(f"{file}, line {error.lineno}: {error.msg}") from None
+    except (RecursionError, MemoryError):  # Both are how Python's parser says so.
+        raise BadInput(f"{file} is nested too deeply for Python") from None
     names = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     names |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
     names |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}

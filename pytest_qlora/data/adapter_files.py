@@ -1,6 +1,5 @@
 """An adapter as it lies on disk."""
 
-import json
 import math
 import re
 from collections.abc import Collection, Iterator
@@ -8,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.files import file_digest, json_digest
+from pytest_qlora.core.files import json_digest
+from pytest_qlora.core.integrity import Watch, digests_of
 from pytest_qlora.core.jobs.job import Pinned
-from pytest_qlora.data.base_files import tokenizer_files
+from pytest_qlora.data.base_files import TOKENIZER_FILES, refuse_oversized
 from pytest_qlora.data.fingerprint import stored_tensors
 
 OFF_THE_TEXT_PATH = re.compile(r"vision|visual|audio|multi_modal")
@@ -28,6 +29,7 @@ class Adapter:
     """`adapter_config.json` in canonical form."""
     files: dict[str, str]
     """SHA-256 of each file that affects how it behaves."""
+    watch: Watch | None = None
 
     @property
     def digest(self) -> str:
@@ -36,7 +38,7 @@ class Adapter:
 
     @property
     def pinned(self) -> Pinned:
-        return Pinned(path=self.path, digest=self.digest)
+        return Pinned(path=self.path, digest=self.digest, watch=self.watch)
 
 
 def canonical(config: dict[str, Any]) -> dict[str, Any]:
@@ -85,12 +87,13 @@ def read_adapter(folder: Path) -> Adapter:
     if not (folder / WEIGHTS).is_file():
         pickled = "; adapter_model.bin is a pickle, which is not loaded" * (folder / "adapter_model.bin").is_file()
         raise BadInput(f"{folder} has no {WEIGHTS}{pickled}")
+    watch = Watch.start(folder, (CONFIG, WEIGHTS, "generation_config.json", *TOKENIZER_FILES))
     stored_tensors(folder / WEIGHTS)
     try:
-        config = canonical(json.loads((folder / CONFIG).read_bytes()))
+        config = canonical(limits.parse_json(limits.read_bytes(folder / CONFIG, limits.GENERATED)))
     except FileNotFoundError:
         raise BadInput(f"{folder} has no {CONFIG}") from None
     except (ValueError, AttributeError, TypeError) as error:
         raise BadInput(f"{folder / CONFIG} is not a JSON object of PEFT settings: {error}") from None
-    names = (CONFIG, WEIGHTS, "generation_config.json", *tokenizer_files(folder))
-    return Adapter(folder, config, {name: file_digest(folder / name) for name in names if (folder / name).is_file()})
+    refuse_oversized(folder)
+    return Adapter(folder, config, digests_of(folder, watch.before), watch)

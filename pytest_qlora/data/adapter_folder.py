@@ -19,11 +19,11 @@ _MLX_KEYS = {"lora_parameters", "fine_tune_type", "lora_layers"}
 _FOLDER_NAMES = re.compile(r"(models?|checkpoints?|outputs?|out|data|weights|pretrained|base|tmp|cache|runs|saves)/")
 
 
-def find_adapter(name: str, revision: str | None) -> Path:
+def find_adapter(name: str, revision: str | None, subfolder: str | None = None) -> Path:
     """The folder of that name, or a copy of the Hub repository's adapter."""
     if is_hub_id(name, Path.cwd()):
-        return download(name, revision, list(AUDITED), what="adapter")
-    folder = Path(name).expanduser().absolute()
+        return download(name, revision, list(AUDITED), what="adapter", subfolder=subfolder)
+    folder = Path(name, subfolder or "").expanduser().absolute()
     if revision:
         raise BadInput(f"--revision is for a Hub id, and {name} is a path")
     if not folder.is_dir():

@@ -12,10 +12,11 @@ from pytest_qlora.core.evidence.data import DataAudit, DataFile, Lengths, Overla
 from pytest_qlora.core.files import file_digest
 from pytest_qlora.core.rows import Row, spoken
 from pytest_qlora.data.encoding import BatchEncoder, Tokenized
+from pytest_qlora.data.faithfulness import TemplateJudge, note_the_clock
 from pytest_qlora.data.personal import mask
 from pytest_qlora.data.reader import Reader
 from pytest_qlora.data.repeats import Questions, Repeats
-from pytest_qlora.data.supervision import TemplateJudge, answer_end, note_the_clock, show_row
+from pytest_qlora.data.supervision import answer_end, show_row
 
 USUAL_MAX_LENGTH = 1024
 """Where TRL cuts unless it is told otherwise."""
@@ -61,6 +62,7 @@ def audit(
     max_length: int | None,
     validation: Files,
     cohorts: Files,
+    positions: int | None = None,
     answers_only: bool = True,
     keep_end: bool = False,
 ) -> DataAudit:
@@ -79,7 +81,7 @@ def audit(
             _note_fields(row, tally, kinds)
             judge.note(row, tokenized)
             size, rendered = len(tokenized.ids), tokenized.rendered
-            if rendered and rendered.answers and not rendered.text.startswith(rendered.answers[-1].before):
+            if rendered and rendered.answers and not rendered.answers[-1].as_served:
                 tally.add("prompt_not_prefix", row.line)
             if not answers_only:
                 tokenized = Tokenized(tokenized.ids, [(1, size)])
@@ -88,6 +90,8 @@ def audit(
             supervised += _note_cut(row, tokenized, window, stops, tally)
             if max_length is None and size > USUAL_MAX_LENGTH:
                 tally.add("long", row.line)
+            if positions and kept > positions:
+                tally.add("past_context", row.line, f"the base has {positions:,} positions")
             lengths.append(size)
             if len(samples) < _SAMPLES:
                 samples.append(
@@ -137,13 +141,10 @@ def _note_cut(row: Row, tokenized: Tokenized, window: tuple[int, int], stops: Co
 
 def _overlaps(training: Questions, validation: Files, cohorts: Files) -> list[Overlap]:
     """Training rows must be in nothing else, and validation rows, which choices are made on, in no cohort."""
-
-    def indexed(name: str, rows: Iterable[Row]) -> Questions:
+    tuned_on, judged_on = ([(name, list(rows)) for name, rows in files.items()] for files in (validation, cohorts))
+    found = [training.leaked_into(*file) for file in tuned_on + judged_on]
+    for name, rows in tuned_on:
         questions = Questions(name)
-        for batch in batches(rows):
-            questions.add(batch)
-        return questions
-
-    tuned_on, judged_on = ([indexed(*file) for file in files.items()] for files in (validation, cohorts))
-    pairs = [(training, other) for other in tuned_on + judged_on] + [(a, b) for a in tuned_on for b in judged_on]
-    return [source.leaked_into(held_out) for source, held_out in pairs]
+        questions.add(rows)
+        found += [questions.leaked_into(*file) for file in judged_on]
+    return found

@@ -1,10 +1,12 @@
 """Finding a base's files, in a folder or on the Hub."""
 
-import json
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
+from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.integrity import digests_of
+from pytest_qlora.data.model_folder import read_settings
 
 NAMED_TEMPLATES = "additional_chat_templates"
 TOKENIZER_FILES = (
@@ -23,6 +25,8 @@ TOKENIZER_FILES = (
 PROCESSOR_FILES = "*processor_config.json"
 CONFIG_FILES = ("config.json", "generation_config.json")
 INDEX = "model.safetensors.index.json"
+SETTINGS_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, "*.py", "adapter_config.json", "adapter_model.safetensors")
+"""What decides how a base behaves, beside its weights. transformers applies an adapter that lies in its folder."""
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -34,9 +38,19 @@ def tokenizer_files(folder: Path) -> list[str]:
     return _matching(folder, TOKENIZER_FILES)
 
 
+def settings_digests(folder: Path) -> dict[str, str]:
+    return digests_of(folder, _matching(folder, SETTINGS_FILES))
+
+
+def refuse_oversized(folder: Path) -> None:
+    """transformers reads a folder's settings and tokenizer whole, whatever their size."""
+    for name in _matching(folder, (*CONFIG_FILES, *TOKENIZER_FILES)):
+        limits.refuse_larger(folder / name, limits.TYPED if name.endswith(".jinja") else limits.GENERATED)
+
+
 def side_files(folder: Path) -> list[str]:
     """What else a server reads there: the settings for images and sound, and remote code."""
-    code = ("*.py",) * ('"auto_map"' in (folder / "config.json").read_text("utf-8"))
+    code = ("*.py",) * ("auto_map" in read_settings(folder / "config.json"))
     return _matching(folder, (PROCESSOR_FILES, *code))
 
 
@@ -60,30 +74,44 @@ def weight_files(folder: Path) -> list[Path]:
     if single.is_file() or not (folder / INDEX).is_file():
         return [single]
     try:
-        shards = set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
-    except (ValueError, KeyError, TypeError):
+        return [folder / name for name in sorted(set(read_settings(folder / INDEX)["weight_map"].values()))]
+    except (AttributeError, KeyError, TypeError):
         raise BadInput(f"the base's {INDEX} is damaged") from None
-    return [folder / name for name in sorted(shards)]
 
 
-def find_base(model: str, revision: str | None, root: Path, *, weights: bool = True, code: bool = False) -> Path:
+def find_base(
+    model: str,
+    revision: str | None,
+    root: Path,
+    *,
+    subfolder: str | None = None,
+    weights: bool = True,
+    code: bool = False,
+) -> Path:
     """The folder that holds the base's config and tokenizer, and its weights if asked. Downloads what is missing."""
-    folder = _snapshot(model, revision, weights, code) if is_hub_id(model, root) else root / Path(model).expanduser()
+    if is_hub_id(model, root):
+        folder = _snapshot(model, revision, subfolder, weights, code)
+    else:
+        folder = root / Path(model).expanduser() / (subfolder or "")
     if not folder.is_dir():
         raise BadInput(f'the base "{model}" is missing: there is no such folder')
     if not (folder / "config.json").is_file():
         adapter = "; it holds an adapter, so name that adapter's base" * (folder / "adapter_config.json").is_file()
         raise BadInput(f'the base "{model}" has no config.json{adapter}')
+    refuse_oversized(folder)
+    read_settings(folder / "config.json")
     if weights and (absent := [file.name for file in weight_files(folder) if not file.is_file()]):
         raise BadInput(f'the base "{model}" has no {absent[0]}; only safetensors weights are read, never a pickle')
     return folder
 
 
-def _snapshot(model: str, revision: str | None, weights: bool, code: bool) -> Path:
+def _snapshot(model: str, revision: str | None, subfolder: str | None, weights: bool, code: bool) -> Path:
     from huggingface_hub import constants
 
     if revision and is_commit(revision) and not code:  # A commit never changes, so a whole copy needs no network.
-        cached = Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "snapshots", revision)
+        cached = Path(
+            constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "snapshots", revision, subfolder or ""
+        )
         whole = (cached / "config.json").is_file() and has_tokenizer(cached)
         if whole and (not weights or all(file.is_file() for file in weight_files(cached))):
             return cached
@@ -94,19 +122,20 @@ def _snapshot(model: str, revision: str | None, weights: bool, code: bool) -> Pa
         *["model*.safetensors", INDEX] * weights,
         *["*.py"] * code,
     ]
-    return download(model, revision, patterns, what="base")
+    return download(model, revision, patterns, what="base", subfolder=subfolder)
 
 
-def download(repo: str, revision: str | None, patterns: list[str], *, what: str) -> Path:
+def download(repo: str, revision: str | None, patterns: list[str], *, what: str, subfolder: str | None = None) -> Path:
     """A Hub repository's matching files. An error says whether it is missing, gated or out of reach."""
     from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
-    name = f'the {what} "{repo}"'
+    name, within = f'the {what} "{repo}"', PurePosixPath((subfolder or "").strip("/"))
+    patterns = [str(within / pattern) for pattern in patterns]
     try:
         # One file first: `snapshot_download` would hide the cause behind whatever part of the repository is cached.
         # The rest comes from that file's commit, wherever the branch points by then.
-        commit = Path(hf_hub_download(repo, patterns[0], revision=revision)).parent.name
-        return Path(snapshot_download(repo, revision=commit, allow_patterns=patterns))
+        commit = Path(hf_hub_download(repo, patterns[0], revision=revision)).parents[len(within.parts)].name
+        return Path(snapshot_download(repo, revision=commit, allow_patterns=patterns), within)
     except errors.GatedRepoError:
         raise BadInput(
             f"{name} is gated: accept its licence at https://huggingface.co/{repo}, then run `hf auth login`"
@@ -119,7 +148,9 @@ def download(repo: str, revision: str | None, patterns: list[str], *, what: str)
     except errors.RevisionNotFoundError:
         raise BadInput(f"{name} exists, but its revision {revision} is missing") from None
     except errors.RemoteEntryNotFoundError:
-        raise BadInput(f"{name} has no {patterns[0]}") from None
+        raise BadInput(
+            f"{name} has no {patterns[0]}" + "; if it lies deeper, name its subfolder" * (not subfolder)
+        ) from None
     except Exception as error:  # The HTTP client's own errors pass through the Hub library unchanged.
         refusal = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
         if isinstance(refusal, errors.HfHubHTTPError):

@@ -1,6 +1,8 @@
 """Rows as token ids, the same way for training and for generation."""
 
 import functools
+import re
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -63,7 +65,7 @@ def encode_row(row: Row, tokenizer: Any, *, answers_only: bool = True) -> Encode
     elif tokenizer.chat_template:
         rendered = render(row, tokenizer)
         ids = _tokens(rendered.text, tokenizer)
-        tokenized = _located(rendered, ids, lambda part: _shared_length(ids, _tokens(part, tokenizer)))
+        tokenized = _located(rendered, ids, lambda end: _shared_length(ids, _tokens(rendered.text[:end], tokenizer)))
     else:
         tokenized = _untemplated(row, written_out(row, ""), tokenizer)
     return Encoded(input_ids=tokenized.ids, labels=tokenized.labels if answers_only else tokenized.ids)
@@ -80,6 +82,7 @@ class BatchEncoder:
         self._markers = {
             token: at for token, at in tokenizer.get_added_vocab().items() if token.strip() and token in probe
         }
+        self._marker = re.compile("|".join(map(re.escape, sorted(self._markers, key=len, reverse=True))) or "(?!)")
 
     def __call__(self, rows: Sequence[Row]) -> list[Tokenized]:
         tokenizer = self.tokenizer
@@ -87,7 +90,7 @@ class BatchEncoder:
         texts = [r.text if r else row.prompt if row.is_text else "" for row, r in zip(rows, rendered, strict=True)]
         batch = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
         return [
-            _located(whole, ids, functools.partial(self._position, whole.text, ids))
+            _located(whole, ids, self._positions(whole.text, ids))
             if whole
             else _text(self._opening, ids, self._eos)
             if row.is_text
@@ -95,17 +98,22 @@ class BatchEncoder:
             for row, whole, ids in zip(rows, rendered, batch, strict=True)
         ]
 
-    def _position(self, text: str, ids: list[int], part: str) -> int:
-        # No token spans a special one, so only what follows the last of those has to be tokenized again.
-        at, marker = max(((part.rfind(marker), marker) for marker in self._markers), default=(-1, ""))
-        if at >= 0 and text.startswith(part[: at + len(marker)]):
-            token, tail = self._markers[marker], self._tokens(part[at:])
-            if tail[0] == token and text.count(marker) == ids.count(token):
-                index = -1
-                for _ in range(part.count(marker)):
-                    index = ids.index(token, index + 1)
-                return index + _shared_length(ids[index : index + len(tail)], tail)
-        return _shared_length(ids, _tokens(part, self.tokenizer))
+    def _positions(self, text: str, ids: list[int]) -> Callable[[int], int]:
+        """From a number of the text's characters to the number of its tokens that lie within them."""
+        found, tokens = list(self._marker.finditer(text)), set(self._markers.values())
+        places = [index for index, token in enumerate(ids) if token in tokens]
+        aligned = [self._markers[marker[0]] for marker in found] == [ids[index] for index in places]
+        ends = [marker.end() for marker in found] * aligned
+
+        def position(end: int) -> int:
+            # No token spans a special one, so only what follows the last of those has to be tokenized again.
+            if (last := bisect(ends, end) - 1) >= 0:
+                index, tail = places[last], self._tokens(text[found[last].start() : end])
+                if tail[0] == ids[index]:
+                    return index + _shared_length(ids[index : index + len(tail)], tail)
+            return _shared_length(ids, _tokens(text[:end], self.tokenizer))
+
+        return position
 
 
 def _tokens(text: str, tokenizer: Any) -> list[int]:
@@ -120,9 +128,9 @@ def _shared_length(first: list[int], second: list[int]) -> int:
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
-def _located(rendered: Rendered, ids: list[int], position: Callable[[str], int]) -> Tokenized:
+def _located(rendered: Rendered, ids: list[int], position: Callable[[int], int]) -> Tokenized:
     spans = [
-        (position(answer.before), len(ids) if answer.through == rendered.text else position(answer.through))
+        (position(answer.start), len(ids) if answer.end == len(rendered.text) else position(answer.end))
         for answer in rendered.answers
     ]
     return Tokenized(ids, [(start, max(start, end)) for start, end in spans], rendered)

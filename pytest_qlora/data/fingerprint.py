@@ -1,15 +1,18 @@
 """The identity of a base's weights."""
 
 import hashlib
-import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import json_digest
+from pytest_qlora.core.limits import parse_json
 from pytest_qlora.core.units import MiB
 from pytest_qlora.data.base_files import weight_files
+
+_LARGEST_HEADER = 100 * MiB
+"""As in the safetensors library."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ def stored_tensors(file: Path) -> list[StoredTensor]:
             raise BadInput(f"{file.name} is a Git LFS pointer, not the weights; run `git lfs pull`")
         length = int.from_bytes(lead, "little")
         try:
-            header = json.loads(stream.read(min(length, 100 * MiB)))
+            header = parse_json(stream.read(length if length <= _LARGEST_HEADER else 0))
             header.pop("__metadata__", None)
             tensors = [
                 StoredTensor(file, name, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start)

@@ -1,9 +1,9 @@
 """The versions that a lock file names."""
 
 import re
-import tomllib
 from pathlib import Path
 
+from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import decode_text
 
@@ -11,14 +11,18 @@ from pytest_qlora.core.files import decode_text
 def read_lock(file: Path) -> dict[str, list[str]]:
     """Versions by package, from a pinned requirements file, uv.lock, poetry.lock, pdm.lock or pylock.toml."""
     try:
-        text = decode_text(file.read_bytes())
+        text = decode_text(limits.read_bytes(file, limits.GENERATED))
     except (OSError, UnicodeDecodeError) as error:
         raise BadInput(f"cannot read the lock {file.name}: {getattr(error, 'strerror', error)}") from None
     try:
-        tables = tomllib.loads(text)
-        pins = [(p["name"], p["version"]) for p in tables.get("package", tables.get("packages", [])) if "version" in p]
-    except tomllib.TOMLDecodeError:
-        pins = re.findall(r"(?m)^\s*([\w.-]+)(?:\[.*?\])?\s*===?\s*([\w.+!-]+)", text)
+        tables = limits.parse_toml(text)
+        pins = [
+            (str(p["name"]), str(p["version"]))
+            for p in tables.get("package", tables.get("packages", []))
+            if "version" in p
+        ]
+    except (ValueError, KeyError, TypeError):
+        pins = re.findall(r"(?m)^[ \t]*([\w.-]+)(?:\[[^\]\n]*\])?[ \t]*===?[ \t]*([\w.+!-]+)", text)
     if not pins:
         raise BadInput(f"the lock {file.name} pins no version")
     versions: dict[str, list[str]] = {}

@@ -1,9 +1,9 @@
 """What the small files of a model's or an adapter's folder declare."""
 
-import json
 from pathlib import Path
 from typing import Any
 
+from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
 
 _BENDS_GREEDY = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "min_new_tokens": 0}
@@ -13,11 +13,11 @@ def read_settings(file: Path) -> dict[str, Any]:
     """A JSON object, or an empty one where there is no file."""
     if not file.is_file():
         return {}
-    raw = file.read_bytes()
+    raw = limits.read_bytes(file, limits.GENERATED)
     if raw.startswith(b"version https://git-lfs"):
         raise BadInput(f"{file.name} is a Git LFS pointer, not the file itself; run `git lfs pull`")
     try:
-        settings = json.loads(raw)
+        settings = limits.parse_json(raw)
     except ValueError as error:
         raise BadInput(f"{file.name} is cut short or is not JSON: {error}") from None
     if not isinstance(settings, dict):
@@ -46,6 +46,13 @@ def unjudged_settings(folder: Path) -> dict[str, Any]:
     return {key: settings[key] for key, idle in _BENDS_GREEDY.items() if (settings.get(key) or idle) != idle}
 
 
+def positions_of(folder: Path) -> int | None:
+    config = read_settings(folder / "config.json")
+    config |= config.get("text_config") or {}
+    found = config.get("max_position_embeddings") or config.get("n_positions")
+    return found if isinstance(found, int) else None
+
+
 def is_stored_quantized(folder: Path) -> bool:
     return bool(read_settings(folder / "config.json").get("quantization_config"))
 
@@ -62,7 +69,7 @@ def multimodal_class(folder: Path) -> str | None:
 def chat_template_of(folder: Path) -> str:
     """The default template's text, or "". Some multimodal checkpoints give it to their processor alone."""
     if (file := folder / "chat_template.jinja").is_file():
-        return file.read_text("utf-8")
+        return limits.read_text(file)
     for name in ("tokenizer_config.json", "chat_template.json"):
         found = read_settings(folder / name).get("chat_template")
         if isinstance(found, list):

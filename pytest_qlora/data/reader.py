@@ -1,23 +1,38 @@
 """The one reader of training data and cohorts."""
 
+import lzma
+import os
 import re
 import zlib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.limits import refuse_larger
 from pytest_qlora.core.recipe.sources import RowSource
-from pytest_qlora.core.rows import Row
+from pytest_qlora.core.rows import Row, key_of
 from pytest_qlora.core.text import excerpt, some_of
 from pytest_qlora.data.reading.arrow_records import hub_records, hub_reference, parquet_records
 from pytest_qlora.data.reading.decoding import encoding_of, open_text, undecodable
-from pytest_qlora.data.reading.formats import known_columns, to_row, unknown_columns
-from pytest_qlora.data.reading.json_records import json_records
-from pytest_qlora.data.reading.records import Damaged, Records, key_of
-from pytest_qlora.data.reading.table_records import find_header, names_of, table_records
+from pytest_qlora.data.reading.formats import known_columns, to_row, unknown_columns, unread_columns, unread_note
+from pytest_qlora.data.reading.json_records import json_records, split_names, split_records
+from pytest_qlora.data.reading.records import MOST_BYTES, Damaged, Records
+from pytest_qlora.data.reading.table_records import (
+    Cells,
+    Header,
+    find_header,
+    names_of,
+    sheet_table,
+    table_records,
+    text_table,
+)
+from pytest_qlora.data.reading.workbook import is_workbook, sheets_of
 
+_UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
+_MOST_UNREAD = 20
 _JSON_START = re.compile(r"""[\s\ufeff]*(?:\{\s*["'}]|\[\s*[\[\]{"])""")
 
 
@@ -26,19 +41,30 @@ def read_rows(location: str, root: Path, source: RowSource) -> list[Row]:
     return list(Reader(location, root, source))
 
 
+def locate_rows(location: str, root: Path) -> tuple[Path, str | None]:
+    """The file, and the split or sheet that follows its name after a colon."""
+    file, _, part = location.rpartition(":")
+    whole, before = (root / os.path.expanduser(name) for name in (location, file))
+    return (before, part) if file and not os.path.exists(whole) and os.path.isfile(before) else (whole, None)
+
+
 class Reader:
     """Rows one at a time, and an account of the file once they have all been read."""
 
     def __init__(self, location: str, root: Path, source: RowSource) -> None:
         self.location, self.root, self.source = location, root, source
-        self.path = root / Path(location).expanduser()
+        self.path, self.part = locate_rows(location, root)
         self.formats: Counter[str] = Counter()
         """Rows by the name of their format."""
         self.skipped: Counter[str] = Counter()
         """Lines that are neither blank nor a row, by the reason."""
         self.unread_columns: list[str] = []
-        """Those beside a text column, where they may be answers that nobody has mapped."""
+        """Columns that may hold a part of the rows, and were not read."""
         self._unit = "line"
+
+    @property
+    def unread_note(self) -> str | None:
+        return unread_note(self.location, self.unread_columns) if self.unread_columns else None
 
     def __iter__(self) -> Iterator[Row]:
         self.formats.clear()
@@ -47,53 +73,96 @@ class Reader:
             for line, record in self._records():
                 try:
                     row, name = to_row(record, line, self.source)
+                    unread = unread_columns(row, name)
                 except ValueError as error:
                     raise Damaged(line, str(error)) from None
-                if name == "text" and not self.formats[name]:
-                    self.unread_columns = [column for column in row.columns if key_of(column) != "text"]
+                if unread and len(self.unread_columns) < _MOST_UNREAD:
+                    self.unread_columns = list(dict.fromkeys([*self.unread_columns, *unread]))
                 self.formats[name] += 1
                 yield row
         except Damaged as error:
             where = f", {self._unit} {error.line}" if error.line else ""
-            raise BadInput(f"{self.location}{where}: {error.cause}") from None
-        except (OSError, EOFError, zlib.error) as error:
+            raise BadInput(f"{self.location}{where}: {error.cause}{self._about_splits()}") from None
+        except _UNREADABLE as error:
             raise BadInput(f"cannot read {self.location}: {getattr(error, 'strerror', None) or error}") from None
         if not self.formats:
             raise BadInput(f"{self.location} has no rows")
+
+    def _about_splits(self) -> str:
+        with suppress(Damaged, UnicodeError, *_UNREADABLE):
+            if self.part is None and self._unit == "line" and self.path.is_file():
+                with open_text(self.path, encoding_of(self.path, self.source.encoding)) as stream:
+                    names = split_names(stream)
+                if names and known_columns(self.source).isdisjoint(map(key_of, names)):
+                    listed = some_of(map(excerpt, names), 8)
+                    return f"; or, if {listed} are splits, choose one, as in {self.location}:{names[0]}"
+        return ""
 
     def _records(self) -> Records:
         if not self.path.exists():
             if (reference := hub_reference(self.location, self.root)) is None:
                 raise BadInput(f"no such file: {self.location}")
             self._unit = "row"
-            yield from hub_records(reference)
-            return
+            return hub_records(reference)
         if not self.path.is_file():
             raise Damaged(None, "it is a folder; name one file" if self.path.is_dir() else "it is not a plain file")
+        refuse_larger(self.path, MOST_BYTES)
         with self.path.open("rb") as file:
             is_parquet = file.read(4) == b"PAR1"
-        if is_parquet:
+        if is_parquet and self.part is not None:
+            raise Damaged(None, "a Parquet file has no splits")
+        if is_parquet or is_workbook(self.path):
             self._unit = "row"
-            yield from parquet_records(self.path)
-            return
+            return parquet_records(self.path) if is_parquet else self._sheet_records()
+        return self._decoded_records()
+
+    def _decoded_records(self) -> Records:
         encoding = encoding_of(self.path, self.source.encoding)
         try:
             with open_text(self.path, encoding) as stream:
-                yield from self._text_records(stream)
+                records = self._text_records(stream) if self.part is None else split_records(stream, self.part)
+                for number, record in enumerate(records):
+                    if not number % 256:
+                        refuse_larger(self.path, MOST_BYTES, stream.buffer.tell())
+                    yield record
         except UnicodeError:
             raise undecodable(self.path, encoding) from None
 
     def _text_records(self, stream: TextIO) -> Records:
         head = stream.read(2**16)
-        known = known_columns(self.source)
-        header = None if _JSON_START.match(head) else find_header(stream, known)
-        if header and not known.isdisjoint(map(key_of, names_of(header))):
-            return table_records(stream, header, lambda reason: self.skipped.update([reason]))
+        header = None if _JSON_START.match(head) else find_header(stream, known_columns(self.source))
+        if header and self._knows(header):
+            return self._table_records(text_table(stream, header), header)
         # What is neither is reported as the one that it resembles more.
-        if header and not re.search(r"^\s*[\[{]", head, re.MULTILINE) and "json" not in self.path.suffix.lower():
-            if self.source.columns is None:
-                raise Damaged(header.line, unknown_columns(names_of(header)))
-            wanted, found = (some_of((excerpt(n, 30) for n in names), 8) for names in (sorted(known), names_of(header)))
-            raise Damaged(header.line, f"none of the mapped columns ({wanted}) is in the header ({found})")
+        if header and not re.search(r"^[^\S\n]*[\[{]", head, re.MULTILINE) and "json" not in self.path.suffix.lower():
+            raise self._unknown(header)
         stream.seek(0)
         return json_records(stream)
+
+    def _sheet_records(self) -> Records:
+        with sheets_of(self.path) as sheets:
+            if self.part not in (None, *sheets):
+                raise Damaged(None, f"it has no such sheet, only {some_of(map(excerpt, sheets), 8)}")
+            known = known_columns(self.source)
+            tables = {name: sheet_table(rows, known) for name, rows in sheets.items() if self.part in (None, name)}
+            filled = {name: (table, header) for name, (header, table) in tables.items() if header}
+            usable = [name for name, (_, header) in filled.items() if self._knows(header)]
+            if len(usable) > 1:
+                listed = some_of(map(excerpt, usable), 8)
+                raise Damaged(None, f"the sheets {listed} hold rows; choose one, as in {self.location}:{usable[0]}")
+            if filled and not usable:
+                raise self._unknown(next(iter(filled.values()))[1])
+            yield from self._table_records(*filled[usable[0]]) if usable else ()
+
+    def _knows(self, header: Header) -> bool:
+        return not known_columns(self.source).isdisjoint(map(key_of, names_of(header)))
+
+    def _table_records(self, table: Cells, header: Header) -> Records:
+        return table_records(table, header, lambda reason: self.skipped.update([reason]))
+
+    def _unknown(self, header: Header) -> Damaged:
+        if self.source.columns is None:
+            return Damaged(header.line, unknown_columns(names_of(header)))
+        both = (sorted(known_columns(self.source)), names_of(header))
+        wanted, found = (some_of((excerpt(name, 30) for name in names), 8) for names in both)
+        return Damaged(header.line, f"none of the mapped columns ({wanted}) is in the header ({found})")

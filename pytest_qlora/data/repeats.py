@@ -6,6 +6,7 @@ import numpy as np
 
 from pytest_qlora.core.evidence.data import Overlap, Tally
 from pytest_qlora.core.rows import Row, normalized, spoken
+from pytest_qlora.data.questions import Asked
 from pytest_qlora.data.similarity import Signatures, near_pairs, signatures
 
 _LABEL_CHARACTERS, _LABEL_WORDS = 60, 3
@@ -61,49 +62,38 @@ class Repeats:
 
 
 class Questions:
-    """What one file's rows ask."""
+    """What one file's rows ask, exactly or nearly."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.lines: list[int] = []
-        self._asked: dict[int, int] = {}
-        self._last: list[int] = []
+        self._asked, self._in_sentences = Asked(), Asked(loosely=True)
+        self._lines: list[int] = []
         self._signatures: list[Signatures] = [signatures([])]
 
     def add(self, rows: Sequence[Row]) -> None:
-        last = []
-        for row in rows:
-            if (questions := row.questions()) and questions[-1]:
-                for question in questions:
-                    self._asked.setdefault(hash(question), row.line)
-                self.lines.append(row.line)
-                last.append(questions[-1])
-        self._last += map(hash, last)
-        self._signatures.append(signatures(last))
+        asking = [row for row in rows if row.question]
+        self._asked.add(asking)
+        self._in_sentences.add(row for row in asking if row.is_text)
+        self._lines += [row.line for row in asking]
+        self._signatures.append(signatures([row.question for row in asking]))
 
-    def alike(self, rows: Sequence[Row]) -> set[int]:
-        """The indices of the rows that ask any of these questions, or nearly."""
-        asked, split = [row.questions() or [""] for row in rows], len(self.lines)
-        table = np.concatenate([*self._signatures, signatures([questions[-1] for questions in asked])])
-        same = {index for index, questions in enumerate(asked) if any(hash(q) in self._asked for q in questions)}
-        return same | {later - split for later in near_pairs(table, split)[:, 1].tolist()}
+    def matches(self, rows: Sequence[Row]) -> tuple[dict[int, int], dict[int, int]]:
+        """By a row's index, the line here that asks the same, and else one that nearly does."""
+        split = len(self._lines)
+        pairs = near_pairs(np.concatenate([*self._signatures, signatures([row.question for row in rows])]), split)
+        near = {later - split: self._lines[earlier] for earlier, later in pairs[::-1].tolist()}
+        same: dict[int, int] = {}
+        for index, row in enumerate(rows):
+            for found, asked in ((near, self._in_sentences), (same, self._asked)):
+                if (line := next(asked.lines_asking(row), None)) is not None:
+                    found.setdefault(index, line)
+        return same, {index: line for index, line in sorted(near.items()) if index not in same}
 
-    def leaked_into(self, held_out: "Questions") -> Overlap:
-        tally = Tally()
-        for line, question in zip(held_out.lines, held_out._last, strict=True):
-            if question in self._asked:
-                tally.add("same", line, f"line {line} is line {self._asked[question]} of {self.name}")
-        split = len(self.lines)
-        pairs = near_pairs(np.concatenate([*self._signatures, *held_out._signatures]), split)
-        for source, other in pairs[np.unique(pairs[:, 1], return_index=True)[1]].tolist():
-            if held_out._last[other - split] not in self._asked:
-                line = held_out.lines[other - split]
-                tally.add("near", line, f"line {line} is like line {self.lines[source]} of {self.name}")
-        found = tally.findings()
-        return Overlap(
-            held_out=held_out.name,
-            source=self.name,
-            of_rows=len(held_out.lines),
-            same=found.get("same"),
-            near=found.get("near"),
-        )
+    def leaked_into(self, name: str, held_out: Sequence[Row]) -> Overlap:
+        rows, tally = [row for row in held_out if row.question], Tally()
+        for kind, verb, found in zip(("same", "near"), ("is", "is like"), self.matches(rows), strict=True):
+            for index, line in found.items():
+                tally.add(kind, rows[index].line, f"line {rows[index].line} {verb} line {line} of {self.name}")
+        findings = tally.findings()
+        same, near = findings.get("same"), findings.get("near")
+        return Overlap(held_out=name, source=self.name, of_rows=len(rows), same=same, near=near)

@@ -1,78 +1,88 @@
 """Seeded, stratified splits in which no question is on two sides."""
 
+import json
 import random
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.rows import Row, normalized
+from pytest_qlora.core.limits import parse_json
+from pytest_qlora.core.rows import Row, cell_key, key_of, normalized
 from pytest_qlora.core.text import count, excerpt, nearest
-from pytest_qlora.data.reading.records import key_of
-from pytest_qlora.data.repeats import is_label
+from pytest_qlora.data.questions import Asked, chained, clusters, links_between
 from pytest_qlora.data.similarity import near_pairs, signatures
+
+_FEWEST_IN_A_CLASS = 3
 
 
 @dataclass(frozen=True)
 class Split:
-    parts: dict[str, list[Row]]
+    parts: dict[str, list[int]]
+    """The indices of each side's rows."""
     strata: int
     near_duplicates_together: bool
     """False where so many rows are alike that keeping them together would leave nothing to split."""
 
 
-def column_of(rows: Sequence[Row], name: str) -> list[str]:
-    values = []
-    for row in rows:
-        fields = {key_of(key): value for key, value in row.columns.items()}
-        if key_of(name) not in fields:
-            raise BadInput(f"line {row.line} has no column {excerpt(name)}{nearest(name, row.columns)}")
-        values.append(normalized(str(fields[key_of(name)])))
-    return values
+class Splitter:
+    """Takes rows in batches, and keeps only hashes of them."""
+
+    def __init__(self, stratify: str | None, group: str | None) -> None:
+        self._stratify, self._group = stratify, group
+        self._strata: list[int] = []
+        self._groups: list[int] = []
+        self._questions: list[tuple[int, ...]] = []
+        self._signatures = [signatures([])]
+        self._texts, self._kinds = Asked(), set[bool]()
+
+    def add(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            if row.is_text:
+                self._texts.add([row.model_copy(update={"line": len(self._strata)})])
+            self._kinds.add(row.is_text)
+            self._strata.append(hash(_value_of(row, self._stratify) if self._stratify else _class_of(row)))
+            self._groups += [hash(_value_of(row, self._group))] if self._group else []
+            self._questions.append(tuple(chained(row)) if row.question else ())
+        self._signatures.append(signatures([row.question for row in rows]))
+
+    def deal(self, shares: Mapping[str, float], seed: int, rows: Iterable[Row]) -> Split:
+        """`shares` add up to 1. The rows are read again only if conversations may stand within plain texts."""
+        size, last = len(self._strata), {asked[-1]: index for index, asked in enumerate(self._questions) if asked}
+        links = [(at, last[q]) for at, asked in enumerate(self._questions) for q in asked if last.get(q, at) != at]
+        links += links_between(self._groups)
+        for at, row in enumerate(rows) if len(self._kinds) > 1 else ():
+            links += [] if row.is_text else [(at, text) for text in self._texts.lines_asking(row)]
+        near = near_pairs(np.concatenate(self._signatures)).tolist()
+        strict, loose = clusters(size, links + near), clusters(size, links)
+        # Rows written from one template are all near each other.
+        together = max(map(len, strict)) <= max(max(map(len, loose)), 2, size * min(shares.values()) / 2)
+        if len(dealt := strict if together else loose) < len(shares):
+            raise BadInput(f"{count(len(dealt), 'independent row')} cannot fill {len(shares)} splits")
+        times = Counter(self._strata)
+        strata = [each if self._stratify or times[each] >= _FEWEST_IN_A_CLASS else hash("") for each in self._strata]
+        sides = _deal(dealt, shares, strata, random.Random(seed))
+        return Split({name: sorted(side) for name, side in sides.items()}, len(set(strata)), together)
 
 
-def labels_of(rows: Sequence[Row]) -> list[str]:
-    """The answer where it is a class that several rows share; all other rows are one stratum."""
-    answers = [normalized(row.reference or "") for row in rows]
-    times = Counter(answers)
-    return [answer if times[answer] > 2 and is_label(answer) else "" for answer in answers]
+def _value_of(row: Row, column: str) -> str:
+    if key_of(column) not in map(key_of, row.columns):
+        raise BadInput(f"line {row.line} has no column {excerpt(column)}{nearest(column, row.columns)}")
+    return cell_key(row.column(column))
 
 
-def split_rows(
-    rows: Sequence[Row], shares: Mapping[str, float], strata: Sequence[str], groups: Sequence[str] | None, seed: int
-) -> Split:
-    """`shares` add up to 1. Rows with the same entry in `groups` stay together."""
-    questions = [row.questions() or [""] for row in rows]
-    last = {asked[-1]: index for index, asked in enumerate(questions) if asked[-1]}
-    links = [(index, last[question]) for index, asked in enumerate(questions) for question in asked if question in last]
-    leaders: dict[str, int] = {}
-    links += [(index, leaders.setdefault(group, index)) for index, group in enumerate(groups or ())]
-    near = near_pairs(signatures([asked[-1] for asked in questions])).tolist()
-    strict, loose = _clusters(len(rows), links + near), _clusters(len(rows), links)
-    # Rows written from one template are all near each other.
-    together = max(map(len, strict)) <= max(*map(len, loose), 2, len(rows) * min(shares.values()) / 2)
-    clusters = strict if together else loose
-    if len(clusters) < len(shares):
-        raise BadInput(f"{count(len(clusters), 'independent row')} cannot fill {len(shares)} splits")
-    sides = _deal(clusters, shares, strata, random.Random(seed))
-    return Split({name: [rows[i] for i in sorted(side)] for name, side in sides.items()}, len(set(strata)), together)
-
-
-def _clusters(size: int, links: Sequence[Sequence[int]]) -> list[list[int]]:
-    ends = np.array(links, dtype=np.int64).reshape(-1, 2)
-    graph = coo_array((np.ones(len(ends)), (ends[:, 0], ends[:, 1])), shape=(size, size))
-    members = defaultdict(list)
-    for index, cluster in enumerate(connected_components(graph, directed=False)[1].tolist()):
-        members[cluster].append(index)
-    return list(members.values())
+def _class_of(row: Row) -> str:
+    answer = row.reference or ""
+    with suppress(ValueError):
+        answer = json.dumps(parse_json(answer), sort_keys=True) if answer.lstrip().startswith("{") else answer
+    return normalized(answer)
 
 
 def _deal(
-    clusters: list[list[int]], shares: Mapping[str, float], strata: Sequence[str], generator: random.Random
+    clusters: list[list[int]], shares: Mapping[str, float], strata: Sequence[int], generator: random.Random
 ) -> dict[str, list[int]]:
     """Each cluster goes to the side that is owed most. Debts carry from one stratum to the next, so totals hold."""
     generator.shuffle(clusters)

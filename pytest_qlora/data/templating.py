@@ -1,10 +1,13 @@
 """A conversation as the text of a chat template, and where its answers lie in that text."""
 
+import functools
 import json
 import os
 import re
+from bisect import bisect
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 from pytest_qlora.core.errors import BadInput
@@ -13,26 +16,43 @@ from pytest_qlora.core.rows import Message, Row
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _PROBE = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "content": "ANSWER"}]
 _ONLY_PARTS: dict[str, bool] = {}
+_USUAL_DAY = "2024-07-26"
+"""The one that Llama 3's templates write where they are given no clock."""
+_ANSWERS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
 class RenderedAnswer:
     turn: Message
-    before: str
-    """The prompt from which a server would generate it."""
-    through: str
-    """The conversation up to its end."""
+    start: int
+    end: int
+    """Its place in the text, in characters, with the template's closing."""
+    as_served: bool
+    """Whether the text before it is the prompt from which a server would generate it."""
 
 
 @dataclass(frozen=True)
 class Rendered:
     text: str
     answers: list[RenderedAnswer]
+    turns: list[Message]
+    """What the template was given."""
 
 
 def template_source(tokenizer: Any) -> str:
     template = tokenizer.chat_template or ""
     return "".join(template.values()) if isinstance(template, dict) else str(template)
+
+
+def stop_the_clock(tokenizer: Any, day: str | None = None) -> None:
+    """A template that writes today's date would otherwise give other prompts than yesterday's cached ones."""
+    if reads_the_clock(template_source(tokenizer)):
+        now = datetime.fromisoformat(day or _USUAL_DAY)
+        tokenizer.apply_chat_template = functools.partial(tokenizer.apply_chat_template, strftime_now=now.strftime)
+
+
+def reads_the_clock(template: str) -> bool:
+    return "strftime_now" in template
 
 
 def answer_indices(messages: list[Message], first: int = 1) -> list[int]:
@@ -133,21 +153,74 @@ def render_prompt(row: Row, tokenizer: Any) -> str:
 
 def render(row: Row, tokenizer: Any) -> Rendered:
     messages = written_out(row, template_source(tokenizer))
-    text = _apply(row, messages, tokenizer)
-    answers = []
-    for index in answer_indices(messages):
-        before = _apply(row, messages[:index], tokenizer, open_answer=True)
-        through = text if index == len(messages) - 1 else _apply(row, messages[: index + 1], tokenizer)
-        if not text.startswith(through):
-            through = _as_history(text, before, through, tokenizer)
-        answers.append(RenderedAnswer(messages[index], before, through))
-    return Rendered(text, answers)
+    text, trained = _apply(row, messages, tokenizer), answer_indices(messages)
+    found = _in_windows(row, messages, text, tokenizer) if len(trained) > 2 * _ANSWERS_AT_ONCE else None
+    found = found or _answers(row, messages, text, trained, tokenizer)
+    return Rendered(text, [found[index] for index in trained], messages)
 
 
-def _as_history(text: str, before: str, through: str, tokenizer: Any) -> str:
+def _answers(
+    row: Row, turns: list[Message], text: str, indices: list[int], tokenizer: Any
+) -> dict[int, RenderedAnswer]:
+    """Each is found by rendering the conversation up to it, without it and with it."""
+    found, end = {}, 0
+    for index in indices:
+        before = _apply(row, turns[:index], tokenizer, open_answer=True)
+        through = text if index == len(turns) - 1 else _apply(row, turns[: index + 1], tokenizer)
+        as_served = text.startswith(before)
+        start = len(before) if as_served else _after_the_question(text, before, turns[index - 1]["content"], end)
+        end = len(through) if text.startswith(through) else _end_as_history(text, start, through, tokenizer)
+        found[index] = RenderedAnswer(turns[index], start, end := max(start, end), as_served)
+    return found
+
+
+def _in_windows(row: Row, turns: list[Message], text: str, tokenizer: Any) -> dict[int, RenderedAnswer] | None:
+    """The same from a few turns at a time, at a cost that grows with the length and not with its square.
+
+    A window has the system prompt, the question and answer before its own answers, and an answer and a question after
+    them. None if the template writes any window's turns otherwise than in the whole text.
+    """
+    said, asked = ([at for at, turn in enumerate(turns) if turn["role"] == role] for role in ("assistant", "user"))
+    if not asked or said[0] < asked[0]:
+        return None
+    found: dict[int, RenderedAnswer] = {}
+    for first in range(0, len(said), _ANSWERS_AT_ONCE):
+        own, anchor = said[first : first + _ANSWERS_AT_ONCE], said[first - 1 : first]
+        last = next(iter(said[first + _ANSWERS_AT_ONCE :]), len(turns) - 1)
+        lead = [*range(asked[0]), asked[bisect(asked, anchor[0]) - 1]] if anchor else []
+        kept = [*lead, *range(anchor[0] if anchor else 0, last + 1), *asked[bisect(asked, last) :][:1]]
+        window = [turns[at] for at in kept]
+        try:
+            part = _apply(row, window, tokenizer)
+            answers = list(_answers(row, window, part, list(map(kept.index, anchor + own)), tokenizer).values())
+        except BadInput:
+            return None
+        here, there = (answers.pop(0).end, found[anchor[0]].end) if anchor else (0, 0)
+        if not text.startswith(part[here : answers[-1].end], there):
+            return None
+        for at, answer in zip(own, answers, strict=True):
+            found[at] = replace(answer, start=answer.start - here + there, end=answer.end - here + there)
+    return found
+
+
+def _shared(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are no paths)
+
+
+def _after_the_question(text: str, before: str, question: str, earliest: int) -> int:
+    """Where an answer starts if the text parts from the served prompt. That may be well before the question's end."""
+    shared, question = _shared(text, before), question.strip()
+    in_prompt = before.rfind(question) + len(question)
+    if question and question in before and in_prompt > shared:
+        at = text.find(question, max(earliest, shared - len(question)))
+        if at >= 0:
+            return at + len(question) + _shared(text[at + len(question) :], before[in_prompt:])
+    return shared
+
+
+def _end_as_history(text: str, start: int, through: str, tokenizer: Any) -> int:
     """Templates that think write the last answer in one way and earlier ones in another. This finds an earlier one."""
     closing = probe_text(tokenizer).partition("ANSWER")[2]
-    start = len(os.path.commonprefix([text, before]))  # noqa: RUF071 (these are no paths)
     # A closing that only the whole text ends in is that of the conversation, not of a turn.
     end = text.find(closing, start, len(text) - 1) if closing.strip() else -1
-    return text[: end + len(closing)] if end >= 0 else through
+    return end + len(closing) if end >= 0 else _shared(text, through)

@@ -1,9 +1,9 @@
 """The log of a training that ran elsewhere."""
 
-import json
 from pathlib import Path
 from typing import Any
 
+from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.runs import LoggedStep, RunHistory
 
@@ -21,10 +21,10 @@ def find_state(folder: Path) -> Path | None:
 
 def load_state(file: Path) -> dict[str, Any]:
     try:
-        state = json.loads(file.read_bytes())
+        state = limits.parse_json(limits.read_bytes(file, limits.GENERATED))
     except OSError as error:
         raise BadInput(f"cannot read {file}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise BadInput(f"{file} is not valid JSON: {error}") from None
     history = state.get("log_history") if isinstance(state, dict) else None
     if not isinstance(history, list) or not all(isinstance(entry, dict) for entry in history):

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.files import write_atomically
+from pytest_qlora.core.files import write_new
 from pytest_qlora.core.recipe.sources import RowSource
-from pytest_qlora.core.rows import Row
-from pytest_qlora.data.reading.records import key_of
+from pytest_qlora.core.rows import Row, key_of
+from pytest_qlora.data.reading.formats import to_row
+
+_UNMAPPED = RowSource()
 
 
 def refuse_existing(files: Iterable[Path]) -> None:
@@ -22,25 +24,43 @@ def as_record(row: Row) -> dict[str, Any]:
     if row.is_text:
         return {"text": row.prompt}
     mode = {"chat_template_kwargs": row.chat_template_kwargs} if row.chat_template_kwargs else {}
-    if row.plain and [set(turn) for turn in row.messages] == [{"role", "content"}] * 2:
-        return {"prompt": row.prompt, "completion": row.messages[-1]["content"]} | mode
+    roles = [turn["role"] if len(turn) == 2 else None for turn in row.messages]
+    if row.plain and not row.tools and roles in (["user"], ["user", "assistant"]):
+        return dict(zip(("prompt", "completion"), (turn["content"] for turn in row.messages), strict=False)) | mode
     return {"messages": row.messages} | ({"tools": row.tools} if row.tools else {}) | mode
 
 
 def with_its_columns(row: Row, source: RowSource) -> dict[str, Any]:
-    """The row as its file had it. A mapped one also gets what was read from it, and so needs the mapping no more."""
+    """The row as its file had it. A mapped one also gets what was read from it, and so needs the mapping no more.
+
+    A column that would then be read as a part of the row, such as an unmapped "System", becomes "source_System".
+    """
     if source.columns is None and source.system is None:
         return row.columns
-    record = as_record(row)
-    return record | {key: value for key, value in row.columns.items() if key_of(key) not in record}
+    record, others = as_record(row), {}
+    for name, value in row.columns.items():
+        if record.get(key_of(name)) != value or key_of(name) not in record:
+            inert = key_of(name) not in record and _reads_as(row, record | {name: value})
+            others[name if inert else f"source_{name}"] = value
+    return record | others
 
 
-def write_records(file: Path, records: Iterable[Mapping[str, Any]], *, like: Path | None = None) -> None:
-    """The rows of a private file stay private: the new file is no more open than `like`."""
-    text = "".join(json.dumps(record, ensure_ascii=False, default=str) + "\n" for record in records)
+def _reads_as(row: Row, record: dict[str, Any]) -> bool:
     try:
-        write_atomically(file, text)
-        if like and like.is_file():
-            file.chmod(file.stat().st_mode & (like.stat().st_mode | 0o600))
-    except OSError as error:
-        raise BadInput(f"cannot write {file}: {error.strerror}") from None
+        again = to_row(record, row.line, _UNMAPPED)[0]
+    except ValueError:
+        return False
+    return (again.messages, again.tools) == (row.messages, row.tools)
+
+
+def line_of(record: Mapping[str, Any]) -> bytes:
+    return json.dumps(record, ensure_ascii=False, default=_as_text).encode() + b"\n"
+
+
+def _as_text(value: object) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def write_lines(files: Mapping[Path, Iterable[bytes]], *, like: Path | None = None) -> None:
+    """All the files or none. The rows of a private file stay private: the new files are no more open than `like`."""
+    write_new(files, dict.fromkeys(files, like.stat().st_mode & 0o666) if like and like.is_file() else None)

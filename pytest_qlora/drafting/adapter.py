@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.package import MANIFEST
 from pytest_qlora.core.text import excerpt
@@ -65,6 +66,6 @@ def set_quantization_of(draft: Draft, folder: Path) -> None:
 
 
 def _card_settings(file: Path) -> dict[str, Any]:
-    text = file.read_text("utf-8", errors="replace") if file.is_file() else ""
+    text = limits.read_bytes(file, limits.TYPED).decode(errors="replace") if file.is_file() else ""
     found = re.findall(r"^- _?(load_in_[48]bit|bnb_4bit_\w+): (\w+)\s*$", text, re.MULTILINE)
     return {key: {"True": True, "False": False}.get(value, value) for key, value in found}

@@ -9,7 +9,7 @@ from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import count, excerpt, nearest
 from pytest_qlora.core.usercode import locate
-from pytest_qlora.data.reader import read_rows
+from pytest_qlora.data.reader import Reader
 from pytest_qlora.drafting.draft import Draft, seen_from
 from pytest_qlora.measure.scorers import BUILT_IN, NEED_A_REFERENCE
 from pytest_qlora.measure.scoring.classes import classes_of, fitting_scorer
@@ -49,8 +49,11 @@ def set_training_rows(draft: Draft, file: str, source: RowSource) -> list[Row]:
 
 
 def _rows_table(draft: Draft, key: str, file: str, source: RowSource) -> tuple[list[Row], dict[str, Any]]:
-    rows, path = read_rows(file, Path.cwd(), source), Path(file).expanduser()
-    return rows, {key: seen_from(draft.folder, path) if path.exists() else file} | source.model_dump(exclude_none=True)
+    rows = list(reader := Reader(file, Path.cwd(), source))
+    draft.assumed += [f"Mind that {note}." for note in filter(None, [reader.unread_note])]
+    part = f":{reader.part}" if reader.part else ""
+    location = seen_from(draft.folder, reader.path) + part if reader.path.exists() else file
+    return rows, {key: location} | source.model_dump(exclude_none=True)
 
 
 def _scorer(draft: Draft, scorer: str) -> str:

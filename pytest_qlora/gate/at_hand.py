@@ -11,8 +11,9 @@ from pytest_qlora.core.recipe import read_tables
 from pytest_qlora.core.text import some_of
 from pytest_qlora.core.verdict import Violation
 from pytest_qlora.data.adapter_files import WEIGHTS
-from pytest_qlora.data.base_files import NAMED_TEMPLATES
-from pytest_qlora.gate.receipt import Receipt
+from pytest_qlora.data.base_files import NAMED_TEMPLATES, settings_digests
+from pytest_qlora.data.fingerprint import weights_fingerprint
+from pytest_qlora.gate.receipt import BASE_FILE, Predicate, Receipt
 
 BESIDE_A_VERSION = ("receipt.json", "receipt.dsse.json", "README.md", "requirements.lock")
 """What a promotion adds to the package's files."""
@@ -30,6 +31,7 @@ class Rehashed:
     matching: list[str] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)
     violations: list[Violation] = field(default_factory=list)
+    base_matches: bool = False
 
 
 def locate(receipt: Receipt, file: Path, project: Path | None = None, package: Path | None = None) -> Places:
@@ -76,7 +78,9 @@ def _project_of(receipt: Receipt, beside: Path) -> Path | None:
 
 def rehash(receipt: Receipt, places: Places) -> Rehashed:
     run, found = receipt.predicate, Rehashed()
-    _compare(found, places.project, run.inputs, "", whole=False)
+    own = {name: digest for name, digest in run.inputs.items() if not name.startswith(BASE_FILE)}
+    _compare(found, places.project, own, "", whole=False)
+    _compare_base(found, run, places.project)
     merge = run.recipe.get("merge")
     if places.project and isinstance(merge, dict) and isinstance(merge.get("path"), str):
         _compare(found, places.project / merge["path"], receipt.digests("merged/"), "merged/", whole=False)
@@ -102,6 +106,31 @@ def rehash(receipt: Receipt, places: Places) -> Rehashed:
             message = f"the package holds what was not judged: {some_of(added)}"
             found.violations.append(Violation(code="file.added", message=message))
     return found
+
+
+def _compare_base(found: Rehashed, run: Predicate, project: Path | None) -> None:
+    """A base on the Hub is pinned by its commit. A folder can change."""
+    if run.base is None or run.base.revision:
+        return
+    table = (
+        read_tables(project / run.recipe_file).get("base") if project and run.recipe_file in found.matching else None
+    )
+    model, subfolder = (str(table.get(key, "")) if isinstance(table, dict) else "" for key in ("model", "subfolder"))
+    folder = project / Path(model).expanduser() / subfolder if project and model else None
+    if folder is None or not _is(folder, "dir"):
+        return
+    judged = {name.removeprefix(BASE_FILE): d for name, d in run.inputs.items() if name.startswith(BASE_FILE)}
+    now = settings_digests(folder) if judged else {}  # Receipts before version 0.5 pin only the weights.
+    changed = [name for name in sorted(judged | now) if judged.get(name) != now.get(name)]
+    try:
+        changed += ["its weights"] * (weights_fingerprint(folder) != run.base.weights_fingerprint)
+    except (BadInput, OSError):
+        changed.append("its weights")
+    if changed:
+        message = f"the base in {folder} is not the one that was judged: {some_of(changed)} changed"
+        found.violations.append(Violation(code="file.changed", message=message))
+    else:
+        found.base_matches = True
 
 
 def _compare(found: Rehashed, folder: Path | None, digests: dict[str, str], prefix: str, *, whole: bool) -> None:

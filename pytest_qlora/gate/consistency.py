@@ -42,8 +42,8 @@ def audit(receipt: Receipt) -> Audit:
     for problem in _subject_problems(receipt):
         found.refuse("subject.mismatch", problem)
 
-    found.decision = decide(run.model_copy(update={"results": results}))[0]
-    decision, reasons = decide(run)
+    found.decision = decide(run.model_copy(update={"results": results}), _version_of(run))[0]
+    decision, reasons = decide(run, _version_of(run))
     if run.decision != decision or run.decision != found.decision:
         due = decision if run.decision == found.decision else found.decision
         found.refuse("decision.mismatch", f"the receipt says {run.decision}, but its evidence and results give {due}")
@@ -52,10 +52,13 @@ def audit(receipt: Receipt) -> Audit:
     return found
 
 
+def _version_of(run: Predicate) -> str | None:
+    return run.environment.libraries.get("pytest-qlora") if run.environment else None
+
+
 def _by_this_version(run: Predicate) -> bool:
     """Wording may change between versions. Statuses, codes and figures may not."""
-    version = run.environment.libraries.get("pytest-qlora") if run.environment else None
-    return version is None or version == metadata.version("pytest-qlora")
+    return _version_of(run) in (None, metadata.version("pytest-qlora"))
 
 
 def _audited(run: Predicate, result: Result, found: Audit) -> Result:

@@ -1,5 +1,6 @@
 """The one function that decides."""
 
+import re
 from collections.abc import Iterator
 from typing import Literal
 
@@ -8,13 +9,15 @@ from pytest_qlora.gate.results import Result, Run
 
 Decision = Literal["PROMOTE", "HOLD", "REJECT"]
 NOT_RUN = "required, but no such contract was collected"
+_IDLE_CONTROLS_COUNTED = re.compile(r"0\.[0-4]\.")
+"""The versions in which a control that was not applicable counted as one."""
 
 
-def decide(run: Run) -> tuple[Decision, list[str]]:
-    """The decision and its reasons."""
+def decide(run: Run, version: str | None = None) -> tuple[Decision, list[str]]:
+    """The decision and its reasons, by the rules of the `version` of pytest-qlora that made the run."""
     if violated := [result for result in run.results if result.control is None and result.status == "violated"]:
         return "REJECT", [f"{result.contract}: {result.message}" for result in violated]
-    reasons = list(dict.fromkeys([*run.problems, *_unfinished(run), *_not_shown(run)]))
+    reasons = list(dict.fromkeys([*run.problems, *_unfinished(run), *_not_shown(run, version)]))
     # Whatever did not run also judged nothing, which need not be said twice.
     reasons = reasons or list(_not_judged(run))
     return ("HOLD", reasons) if reasons else ("PROMOTE", [])
@@ -30,14 +33,18 @@ def _unfinished(run: Run) -> Iterator[str]:
             yield f"{contract}: {count(len(missing), 'item')} deselected or not reached: {some_of(missing, 2)}"
 
 
-def _not_shown(run: Run) -> Iterator[str]:
-    controlled = {item.case for item in run.planned if item.control}
+def _not_shown(run: Run, version: str | None) -> Iterator[str]:
+    idle = {result.id: result for result in run.results if result.control and result.status == "not_applicable"}
+    idle = {} if _IDLE_CONTROLS_COUNTED.match(version or "") else idle
+    controlled = {item.case for item in run.planned if item.control and item.id not in idle}
     for result in run.results:
         wanted = "caught" if result.control else "held"
         if result.status not in (wanted, "not_applicable"):
             yield f"{_name(result)}: {result.status}: {result.message}"
         elif result.status == "held" and result.case not in controlled:
-            yield f"{result.contract}: {result.id.partition('::')[2]} has no control, so nothing shows that it can fail"
+            why = next((f" that applies ({other.message})" for other in idle.values() if other.case == result.case), "")
+            name = result.id.partition("::")[2]
+            yield f"{result.contract}: {name} has no control{why}, so nothing shows that it can fail"
 
 
 def _name(result: Result) -> str:

@@ -9,7 +9,7 @@ from pytest_qlora.core.text import some_of
 from pytest_qlora.core.verdict import Violation
 from pytest_qlora.gate.at_hand import Places, rehash
 from pytest_qlora.gate.reading import RECEIPT, envelope_beside, read_document
-from pytest_qlora.gate.receipt import Receipt, checksum_of
+from pytest_qlora.gate.receipt import Receipt, checksum_of, is_receipt
 from pytest_qlora.gate.releases import Releases, flush
 from pytest_qlora.gate.verification import Verification
 
@@ -37,7 +37,7 @@ def promote(verified: Verification, releases: Releases, model_card: str) -> str:
         version = next((v for v in reversed(releases.versions()) if _holds(releases.folder / v, receipt)), None)
         if version is None:
             version = releases.next_version()
-            with building(releases.folder / version) as part:
+            with building(releases.folder / version, exist_ok=False) as part:
                 _fill(part, verified, receipt, source, model_card)
         releases.move("promote", version)
     return version
@@ -80,7 +80,7 @@ def damage_of(version: Path) -> list[Violation]:
 
 def _holds(version: Path, receipt: Receipt) -> bool:
     file = version / RECEIPT
-    return file.is_file() and receipt.predicate.checksum.encode() in file.read_bytes() and not damage_of(version)
+    return is_receipt(file) and receipt.predicate.checksum.encode() in file.read_bytes() and not damage_of(version)
 
 
 def _fill(folder: Path, verified: Verification, receipt: Receipt, source: Path, model_card: str) -> None:

@@ -2,12 +2,14 @@
 
 import base64
 import json
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.gate.receipt import PREDICATE_TYPE, Receipt
 
@@ -41,7 +43,7 @@ def read_document(path: Path) -> Document:
     """`path` is a receipt, its signed envelope, or a folder that holds receipt.json."""
     path = path / RECEIPT if path.is_dir() else path
     try:
-        text = path.read_bytes()
+        text = limits.read_bytes(path, limits.RECEIPT)
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from None
     statement = parse_object(text, path)
@@ -59,9 +61,9 @@ def read_document(path: Path) -> Document:
 
 def parse_object(text: bytes, path: Path) -> dict[str, Any]:
     try:
-        parsed = json.loads(text, object_pairs_hook=_unique, parse_constant=_no_constant)
+        parsed = limits.parse_json(text, object_pairs_hook=_unique, parse_constant=_no_constant)
         json.dumps(parsed, ensure_ascii=False).encode()  # Half a surrogate pair can be neither shown nor saved.
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise BadInput(f"{path} is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
         raise BadInput(f"{path} is not a receipt: it holds no JSON object")
@@ -72,8 +74,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """Readers differ on which of two equal keys counts, so a reviewer could be shown the one that was not checked."""
     found = dict(pairs)
     if len(found) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f'the key "{next(key for key in found if keys.count(key) > 1)}" occurs twice')
+        raise ValueError(f'the key "{Counter(key for key, _ in pairs).most_common(1)[0][0]}" occurs twice')
     return found
 
 

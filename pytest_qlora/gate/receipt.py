@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
+from pytest_qlora.core import limits
 from pytest_qlora.core.evidence.package import BaseIdentity
 from pytest_qlora.core.files import json_digest
 from pytest_qlora.core.frozen import Frozen
@@ -13,6 +14,8 @@ from pytest_qlora.gate.decision import Decision
 from pytest_qlora.gate.results import Run
 
 PREDICATE_TYPE = "urn:pytest-qlora:receipt"
+BASE_FILE = "<base>/"
+"""Among the inputs, it stands before the name of a file of the base."""
 SCHEMA_FILE = Path(__file__).with_name("receipt.schema.json")
 
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -130,4 +133,6 @@ def json_schema() -> dict[str, Any]:
 
 
 def is_receipt(path: Path) -> bool:
-    return path.is_file() and f'"{PREDICATE_TYPE}"'.encode() in path.read_bytes()
+    if not path.is_file() or path.stat().st_size > limits.RECEIPT:
+        return False
+    return f'"{PREDICATE_TYPE}"'.encode() in path.read_bytes()

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,8 +12,9 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
+from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.files import write_atomically
+from pytest_qlora.core.files import clear_left_overs, write_atomically
 from pytest_qlora.core.frozen import Frozen
 from pytest_qlora.core.recipe import parse_recipe, read_tables
 
@@ -57,7 +57,7 @@ class Releases:
 
     def moves(self) -> list[Move]:
         try:
-            moves = _MOVES.validate_json((self.folder / _HISTORY).read_bytes())
+            moves = _MOVES.validate_json(limits.read_bytes(self.folder / _HISTORY, limits.GENERATED))
         except FileNotFoundError:
             return []
         except ValueError:
@@ -77,9 +77,7 @@ class Releases:
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / ".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            for part in self.folder.glob(".*.part"):
-                if re.match(r"\.(v[0-9]+|current|history\.json)\.", part.name):
-                    shutil.rmtree(part) if part.is_dir() and not part.is_symlink() else part.unlink()
+            clear_left_overs(self.folder)
             yield
 
     def move(self, action: Literal["promote", "rollback"], version: str) -> None:
@@ -89,6 +87,7 @@ class Releases:
         time = datetime.now(UTC).isoformat(timespec="seconds")
         moves = [*self.moves(), Move(action=action, version=version, previous=previous, time=time)]
         part = self.folder / ".current.part"
+        part.unlink(missing_ok=True)
         part.symlink_to(version)
         write_atomically(self.folder / _HISTORY, _MOVES.dump_json(moves, indent=1).decode() + "\n")
         flush(self.folder)

@@ -12,8 +12,9 @@ from securesystemslib.dsse import Envelope
 from securesystemslib.exceptions import Error as SigningError
 from securesystemslib.signer import CryptoSigner, SSlibKey  # type: ignore[attr-defined]
 
+from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.files import json_digest, write_atomically
+from pytest_qlora.core.files import json_digest, write_atomically, write_new
 from pytest_qlora.core.verdict import Violation
 from pytest_qlora.gate.reading import Document, envelope_beside, parse_object
 
@@ -25,16 +26,17 @@ def generate_keys(private: Path, public: Path) -> str:
     if taken := [path for path in (private, public) if os.path.lexists(path)]:
         raise BadInput(f"{taken[0]} already exists, and a key is never overwritten")
     key = Ed25519PrivateKey.generate()
-    private.parent.mkdir(parents=True, exist_ok=True)
-    with os.fdopen(os.open(private, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption()))
-    public.write_bytes(key.public_key().public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo))
+    texts = {
+        private: [key.private_bytes(pem.Encoding.PEM, pem.PrivateFormat.PKCS8, pem.NoEncryption())],
+        public: [key.public_key().public_bytes(pem.Encoding.PEM, pem.PublicFormat.SubjectPublicKeyInfo)],
+    }
+    write_new(texts, {private: 0o600})
     return str(SSlibKey.from_crypto(key.public_key()).keyid)
 
 
 def read_key(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        return limits.read_bytes(path, limits.TYPED)
     except OSError as error:
         raise BadInput(f"cannot read the key {path}: {error.strerror}") from None
 
@@ -87,7 +89,7 @@ def signature_problem(document: Document, key: SSlibKey | None) -> Violation | N
 
 def _open(path: Path) -> Envelope | None:
     try:
-        data = parse_object(path.read_bytes(), path)
+        data = parse_object(limits.read_bytes(path, limits.RECEIPT), path)
         return Envelope.from_dict(copy.deepcopy(data))
     except (BadInput, OSError, SigningError, ValueError, KeyError, TypeError, AttributeError):
         return None

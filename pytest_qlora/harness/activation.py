@@ -7,13 +7,16 @@ from pathlib import Path
 
 import pytest
 
+from pytest_qlora.core import limits
+from pytest_qlora.core.errors import QloraError, boundary
 from pytest_qlora.core.files import file_digest
+from pytest_qlora.core.text import printable
 from pytest_qlora.harness import collection, engine_keeping, fixtures, hosts, outcomes
 from pytest_qlora.harness.recorder import Recorder
 from pytest_qlora.harness.state import STATE, State, is_xdist_worker
 
 _MARKERS = (
-    "contract(name): this test is a contract of the promotion gate",
+    "contract(name, needs=None): this test is a contract of the promotion gate; without the table it needs, HOLD",
     "control(fault, violates): run the contract again on a planted fault, which must violate it in the named way",
     "gpu: added to every contract where CUDA is available; `-m gpu` is the gate",
 )
@@ -24,7 +27,12 @@ def activate(config: pytest.Config, recipe_file: Path) -> None:
         config.addinivalue_line("markers", marker)
     from_controller = getattr(config, "workerinput", {})
     fresh_since = from_controller.get("qlora_started", time.time()) if config.getoption("qlora_fresh") else 0
-    config.stash[STATE] = State(recipe_file, file_digest(recipe_file), fresh_since)
+    try:
+        with boundary():
+            limits.refuse_larger(recipe_file, limits.TYPED)
+            config.stash[STATE] = State(recipe_file, file_digest(recipe_file), fresh_since)
+    except QloraError as error:
+        raise pytest.UsageError(printable(str(error))) from None
     modules = [
         importlib.import_module(f"{fixtures.__name__}.{m.name}") for m in pkgutil.iter_modules(fixtures.__path__)
     ]

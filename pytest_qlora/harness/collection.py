@@ -7,11 +7,19 @@ from typing import Any
 
 import pytest
 
-from pytest_qlora.core.errors import QloraError
+from pytest_qlora.core.errors import QloraError, boundary
 from pytest_qlora.core.needs import tables_read_by
 from pytest_qlora.core.recipe import Recipe, read_tables, salvage_recipe
 from pytest_qlora.core.text import count, nearest, printable
-from pytest_qlora.harness.markers import contract_name, controls_of, is_another_cases_control, marker_problems, plan_of
+from pytest_qlora.harness.beginning import tracker_of
+from pytest_qlora.harness.markers import (
+    contract_name,
+    controls_of,
+    is_another_cases_control,
+    marker_problems,
+    needed_table,
+    plan_of,
+)
 from pytest_qlora.harness.state import STATE, asks_for_a_gpu, is_xdist_worker, overrides, uncaptured
 from pytest_qlora.harness.survey import uncollected
 from pytest_qlora.measure.gpus import installed_gpus
@@ -27,6 +35,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         return
     names = ("planted", "_qlora_control")
     metafunc.fixturenames.extend(name for name in names if name not in metafunc.fixturenames)
+    if needed_table(metafunc.definition):
+        metafunc.fixturenames.insert(0, "_needed_table")
     controls = [pytest.param(control.fault, control, id=control.id) for control in controls_of(metafunc.definition)]
     metafunc.parametrize(names, [pytest.param(None, None, id="candidate"), *controls])
 
@@ -42,12 +52,23 @@ def pytest_pycollect_makeitem(collector: pytest.Collector) -> Generator[None, An
     return made
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report() -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    """A contract file may read the recipe as it is imported."""
+    report = yield
+    raised = getattr(getattr(report, "call", None), "excinfo", None)
+    if raised and isinstance(raised.value, QloraError):
+        report.longrepr = printable(str(raised.value))
+    return report
+
+
 @pytest.hookimpl(tryfirst=True)  # Before -m selects, since the gpu marker is added here.
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if not any(item.get_closest_marker("contract") or item.get_closest_marker("control") for item in items):
         return
     try:
-        _admit(config, items)
+        with boundary():
+            _admit(config, items)
     except QloraError as error:
         config.stash[STATE].usage_error = message = printable(str(error))
         if not is_xdist_worker(config):
@@ -58,6 +79,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 def _admit(config: pytest.Config, items: list[pytest.Item]) -> None:
     state = config.stash[STATE]
+    tracker_of(config, state.recipe_file.parent)
     made = [item for item in config.stash.get(_MADE, []) if contract_name(item)]
     progress = ProgressLine(lambda: uncaptured(config), rewrite=not is_xdist_worker(config))
     if asks_for_a_gpu(config):

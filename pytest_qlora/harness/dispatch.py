@@ -1,22 +1,29 @@
 """What travels from the process that ran an item to the one that writes the receipt."""
 
-import json
 import math
 from collections.abc import Callable
 from typing import Any
 
+import pytest
+
+from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.cohorts import CohortScores
 from pytest_qlora.core.evidence.package import BaseIdentity
 from pytest_qlora.core.files import json_digest
 from pytest_qlora.core.frozen import Frozen, plain
+from pytest_qlora.core.integrity import changed_meanwhile
 from pytest_qlora.core.rows import Row
+from pytest_qlora.core.tracking import Tracker
 from pytest_qlora.core.verdict import Verdict
-from pytest_qlora.gate.receipt import Device, Environment, Evidence, Target
+from pytest_qlora.data.trainer_state import STATE as TRAINER_STATE
+from pytest_qlora.data.trainer_state import load_state
+from pytest_qlora.gate.receipt import BASE_FILE, Device, Environment, Evidence, Target
 from pytest_qlora.gate.recomputing import codes, evidence_of, judgement_of, recompute
 from pytest_qlora.gate.results import Judgement, Planned, Result
 from pytest_qlora.gate.withholding import WITHHELD, strings_in, withhold
+from pytest_qlora.harness.beginning import tracker_of
 from pytest_qlora.harness.portable import Portable
-from pytest_qlora.harness.state import State
+from pytest_qlora.harness.state import STATE, State
 from pytest_qlora.measure.environment import library_versions, measured_settings
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.memory import target_name
@@ -41,7 +48,8 @@ class Dispatch(Frozen):
     environment: Environment
 
 
-def dispatch_for(state: State, result: Result, verdicts: list[Verdict]) -> Dispatch:
+def dispatch_for(config: pytest.Config, result: Result, verdicts: list[Verdict]) -> Dispatch:
+    state = config.stash[STATE]
     lab = state.lab
     assert lab is not None
     portable = Portable(lab)
@@ -62,9 +70,8 @@ def dispatch_for(state: State, result: Result, verdicts: list[Verdict]) -> Dispa
         evidence[key := json_digest(item.data)] = item
         judgements.append(Judgement.model_validate(scrub(plain(judgement_of(verdict, key)))))
     message = result.message if lab.recipe.receipt.examples else _quoting_nothing(result, judgements)
-    if (lock := lab.recipe.environment.lock) and lock not in lab.inputs:
-        lab.note_input(lock)
     candidate = lab.memo.get("candidate")
+    _note_inputs(lab, tracker_of(config, lab.recipe.root), state)
     return Dispatch(
         result=result.model_copy(
             update={
@@ -82,16 +89,25 @@ def dispatch_for(state: State, result: Result, verdicts: list[Verdict]) -> Dispa
             )
         ],
         planned=[item.model_copy(update={"fault": portable.data(item.fault)}) for item in state.planned.values()],
-        problems=state.problems,
+        problems=[*state.problems, *(portable.message(str(changed_meanwhile(name))) for name in lab.changed_files())],
         recipe=recipe,
         subjects=lab.subjects,
-        inputs={portable.input(name): digest for name, digest in lab.inputs.items()}
-        | {state.recipe_file.name: state.recipe_digest},
+        inputs=portable.inputs(lab.inputs) | {BASE_FILE + name: digest for name, digest in lab.base_settings.items()},
         candidate_folder=portable.path(candidate.path) if candidate else None,
         losses=_losses(lab) if candidate else [],
         base=lab.base,
         environment=environment,
     )
+
+
+def _note_inputs(lab: Lab, tracker: Tracker, state: State) -> None:
+    """Adds the files that no fixture names: the recipe, the lock, and all that the project's code has read."""
+    lab.note_read({state.recipe_file.name: state.recipe_digest})
+    if lock := lab.recipe.environment.lock:
+        lab.note_input(lock)
+    tracker.ignored |= {lab.base_folder, *(watch.folder for watch in lab.watches)} - {lab.recipe.root}
+    lab.note_read(tracker.digests())
+    lab.note_read(lab.workers.files_read.get(lab.recipe.root, {}))
 
 
 def _reworded(verdict: Verdict, scrubbed: Evidence) -> Verdict:
@@ -143,9 +159,9 @@ def _quoting_nothing(result: Result, judgements: list[Judgement]) -> str:
 def _losses(lab: Lab) -> list[tuple[int, float | None]]:
     if "losses" not in lab.memo:
         try:
-            log = json.loads((lab.memo["candidate"].path / "trainer_state.json").read_bytes())["log_history"]
+            log = load_state(lab.memo["candidate"].path / TRAINER_STATE)["log_history"]
             losses = [(int(entry["step"]), float(entry["loss"])) for entry in log if "loss" in entry]
-        except (OSError, ValueError, KeyError, TypeError):
+        except (BadInput, ValueError, KeyError, TypeError, OverflowError):
             losses = []
         kept = losses[:: -max(1, math.ceil(len(losses) / _MOST_LOSSES))][::-1]
         lab.memo["losses"] = [(step, loss if math.isfinite(loss) else None) for step, loss in kept]

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import pytest
 
+from pytest_qlora.core.recipe import Recipe
+from pytest_qlora.core.text import nearest
 from pytest_qlora.gate.results import Planned
 
 _PARAMETER_SET = type(pytest.param())
@@ -21,6 +23,12 @@ class Control:
 def contract_name(node: pytest.Item) -> str | None:
     marker = node.get_closest_marker("contract")
     return marker.args[0] if marker and len(marker.args) == 1 and isinstance(marker.args[0], str) else None
+
+
+def needed_table(node: pytest.Item) -> object:
+    """The table of the recipe without which the contract holds the adapter back."""
+    marker = node.get_closest_marker("contract")
+    return marker.kwargs.get("needs") if marker else None
 
 
 def controls_of(node: pytest.Item) -> list[Control]:
@@ -81,8 +89,10 @@ def marker_problems(item: pytest.Item) -> Iterator[str]:
         if controls:
             yield "it has a control but no contract marker"
         return
-    if contract_name(item) is None or len(contracts) > 1 or contracts[0].kwargs:
+    if contract_name(item) is None or len(contracts) > 1 or contracts[0].kwargs.keys() - {"needs"}:
         yield 'a test takes one contract marker, with one name: @pytest.mark.contract("name")'
+    if (table := needed_table(item)) not in (None, *Recipe.model_fields):
+        yield f"needs takes one table of the recipe, not {table!r}{nearest(str(table), Recipe.model_fields)}"
     yield from filter(None, map(_control_problem, controls))
     if item.get_closest_marker("xfail"):
         yield "xfail would hide a failure of this contract; waive it in [gate.waive] instead"

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from pytest_qlora.core.errors import CannotMeasure, NotApplicable, QloraError
+from pytest_qlora.core.errors import CannotMeasure, NotApplicable, QloraError, boundary, explain
 from pytest_qlora.core.text import printable
 from pytest_qlora.core.verdict import Verdict, watching_verdicts
 from pytest_qlora.gate.results import Planned, Result, Status
@@ -39,11 +39,13 @@ class _Outcome:
         if status not in ("held", "caught"):
             raise pytest.fail.Exception(printable(message), pytrace=False) from None
 
-    def end_with(self, error: QloraError) -> None:
+    def end_with(self, error: Exception) -> None:
         kinds: dict[type, Status] = {NotApplicable: "not_applicable", CannotMeasure: "skipped"}
-        self.end(kinds.get(type(error), "error"), str(error))
+        self.end(kinds.get(type(error), "error"), explain(error))
 
 
+_EXPLAINED = (QloraError, OSError, MemoryError)
+"""Any other error is a mistake in the contract's code or in ours, and keeps pytest's traceback."""
 _OUTCOME = pytest.StashKey[_Outcome]()
 
 
@@ -56,7 +58,9 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     outcome = item.stash[_OUTCOME] = _Outcome()
     try:
         return (yield)
-    except QloraError as error:
+    except _EXPLAINED as error:
+        if _plan(item) is None and not isinstance(error, QloraError):
+            raise
         outcome.end_with(error)
 
 
@@ -68,7 +72,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     with watching_verdicts() as outcome.verdicts:
         try:
             yield
-        except QloraError as error:
+        except _EXPLAINED as error:
             outcome.end_with(error)
         except AssertionError as error:
             if not _is_own_assert(error, item):
@@ -142,8 +146,13 @@ def pytest_runtest_makereport(
         isolated="quantized_model" not in getattr(item, "fixturenames", ()),
         seconds=round(outcome.seconds, 2),
     )
-    dispatch = dispatch_for(item.config.stash[STATE], result, outcome.verdicts)
-    report.qlora_status, report.qlora = outcome.status, dispatch.model_dump_json()  # type: ignore[attr-defined]
+    try:
+        with boundary():
+            sent = dispatch_for(item.config, result, outcome.verdicts).model_dump_json()
+        report.qlora_status, report.qlora = outcome.status, sent  # type: ignore[attr-defined]
+    except QloraError as error:
+        report.outcome, report.longrepr = "failed", printable(f"its result cannot be recorded: {error}")
+        vars(report).pop("qlora_told", None)
     return report
 
 

@@ -7,16 +7,26 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from pytest_qlora.gate.withholding import strings_in
 from pytest_qlora.measure.lab import Lab
 
 _SECRET_KEY = re.compile(r"(^|hub_|auth_|access_|api_|hf_)token$|api_?key$|secret$|password$|^authorization$", re.I)
 _URL_SECRETS = re.compile(r"(https?://)(?:[^\s/@]+@)?([^\s?\"']*)(?:\?[^\s\"']*)?")
+_URL_USER = re.compile(r"(https?://)[^\s/@]+@")
+_PATH_KEY = re.compile(
+    r"(base|judge)\.model|(adapter|merge)\.path|trainer\.build|environment\.lock|receipt\.releases|review\.folder"
+    r"|(data|judge|review|cohorts\..*)\.(train|validation|data|scorer|json_schema|lm_eval|include_path)"
+    r"|(training|lora)\.(.*_(path|dir|file)|deepspeed|fsdp_config|accelerator_config)",
+    re.DOTALL,
+)
 _FOLDERS = re.compile(r"""(?<![^\s"'(=])/(?:[^\s/"']+/)+""")
 
 
 class Portable:
     def __init__(self, lab: Lab) -> None:
         self.root = lab.recipe.root
+        named = set(strings_in(lab.recipe.model_dump(exclude_unset=True)))
+        self._in_the_recipe = named | {text.rpartition(":")[0] for text in named}
         folders = {
             Path(tempfile.gettempdir()): "<temporary>",
             Path.home(): "~",
@@ -43,28 +53,34 @@ class Portable:
         """A path in the project becomes relative, and any other just its last part."""
         return _URL_SECRETS.sub(r"\1\2", _FOLDERS.sub("", text.replace(f"{self.root}/", "")))
 
-    def recipe(self, value: Any) -> Any:
+    def recipe(self, value: Any, key: str = "") -> Any:
+        """Only a key that names a file or a secret is rewritten: a pattern or a prompt has to stay as it was used."""
         if isinstance(value, dict):
-            return {
-                key: "<secret>" if _SECRET_KEY.search(key) and isinstance(item, str) else self.recipe(item)
-                for key, item in value.items()
-            }
+            return {name: self.recipe(item, f"{key}.{name}" if key else name) for name, item in value.items()}
         if isinstance(value, list):
-            return [self.recipe(item) for item in value]
-        if isinstance(value, str) and value.startswith("/") and Path(value).exists():
+            return [self.recipe(item, key) for item in value]
+        if not isinstance(value, str):
+            return value
+        if _SECRET_KEY.search(key.rpartition(".")[2]):
+            return "<secret>"
+        if _PATH_KEY.fullmatch(key) and value.startswith("/"):
             return self.path(value) or Path(value).name
-        return self.message(value) if isinstance(value, str) else value
+        return _URL_USER.sub(r"\1", value)
 
     def path(self, location: str | Path) -> str | None:
-        """Relative to the recipe, if it lies near it."""
+        """Relative to the recipe, if it lies near it or in the same repository."""
         relative = Path(os.path.relpath(self.root / Path(location).expanduser(), self.root))
-        near = relative.parts.count("..") == 0 or (
-            relative.parts.count("..") == 1 and not {Path.home().name, "home", "Users"} & set(relative.parts)
-        )
-        return relative.as_posix() if near else None
+        ups = relative.parts.count("..")
+        personal = {Path.home().name, "home", "Users"} & set(relative.parts)
+        in_the_repository = any(os.path.exists(folder / ".git") for folder in self.root.parents[max(0, ups - 1) :])
+        return relative.as_posix() if not ups or (not personal and (ups == 1 or in_the_repository)) else None
 
-    def input(self, location: str) -> str:
-        """As the recipe names it, unless that is absolute."""
-        if not Path(location).expanduser().is_absolute():
-            return location
-        return self.path(location) or f"<elsewhere>/{Path(location).name}"
+    def inputs(self, digests: dict[str, str]) -> dict[str, str]:
+        """Each as the recipe names it, unless that is absolute or leads through this machine's folders."""
+        named: dict[str, str] = {}
+        for location, digest in digests.items():
+            elsewhere = f"<elsewhere>/{Path(location).name}"
+            as_given = not Path(location).expanduser().is_absolute() and location in self._in_the_recipe
+            name = location if as_given else self.path(location) or elsewhere
+            named[name if named.get(name, digest) == digest else f"{name} {digest[:8]}"] = digest
+        return named

@@ -9,14 +9,15 @@ from typing import Any
 
 import pytest
 
+from pytest_qlora.core.errors import QloraError, boundary
 from pytest_qlora.core.files import write_atomically
 from pytest_qlora.core.places import OUTPUT_FOLDER
 from pytest_qlora.core.text import printable
 from pytest_qlora.gate.comparison import Comparison
-from pytest_qlora.gate.reading import envelope_beside
 from pytest_qlora.gate.receipt import Receipt, is_receipt
 from pytest_qlora.harness import publishing
 from pytest_qlora.harness.assembly import assemble
+from pytest_qlora.harness.beginning import receipt_path, withdraw_receipt
 from pytest_qlora.harness.dispatch import Dispatch
 from pytest_qlora.harness.state import STATE, is_gate, only_lists
 from pytest_qlora.measure.housekeeping import in_use
@@ -33,7 +34,7 @@ class Recorder:
         self.config, self.state = config, config.stash[STATE]
         self.output = self.state.recipe_file.parent / OUTPUT_FOLDER
         given = config.getoption("qlora_receipt")
-        self.path: Path = config.invocation_params.dir / given if given else self.output / "receipt.json"
+        self.path = receipt_path(config, self.state.recipe_file.parent)
         if (
             given
             and self.path.exists()
@@ -54,16 +55,9 @@ class Recorder:
         self.receipt: Receipt | None = None
 
     def _begin(self) -> None:
-        """The last run's receipt must not pass for this one's if this one dies. A dated copy of it stays."""
         if not self.began and not only_lists(self.config):
             self.began = True
-            if is_receipt(self.path):
-                self.path.unlink()
-            envelope_beside(self.path).unlink(missing_ok=True)
-            if self.report and html.is_report(self.report):
-                self.report.unlink()
-            if publishing.is_table_of_rows(rows := publishing.rows_beside(self.path)):
-                rows.unlink()
+            withdraw_receipt(self.config, self.state.recipe_file.parent)
             held = ExitStack()
             self.config.add_cleanup(held.close)
             with suppress(OSError):  # The first measurement will say what is wrong with the cache.
@@ -114,17 +108,16 @@ class Recorder:
         if session.exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR):
             self.state.problems.append("the run was interrupted")
         finished = datetime.now(UTC)
-        receipt = assemble(self.state, self.dispatches, self.failures, finished)
-        text = receipt.as_json()
-        for path in (self.output / "receipts" / f"{finished:%Y%m%dT%H%M%S.%f}Z.json", self.path):
-            try:
+        with self._noting("write the receipt"):
+            receipt = assemble(self.state, self.dispatches, self.failures, finished)
+            text = receipt.as_json()
+            for path in (self.output / "receipts" / f"{finished:%Y%m%dT%H%M%S.%f}Z.json", self.path):
                 write_atomically(path, text)
-            except OSError as error:
-                self.errors.append(f"cannot write the receipt {path}: {error.strerror}; run again once it can be")
-                session.exitstatus = pytest.ExitCode.INTERNAL_ERROR
-                return
-        self.receipt = receipt
-        self._publish(receipt)
+            self.receipt = receipt
+        if self.receipt is None:
+            session.exitstatus = pytest.ExitCode.INTERNAL_ERROR
+        else:
+            self._publish(self.receipt)
 
     def _publish(self, receipt: Receipt) -> None:
         """The receipt is written, and the decision stands whatever becomes of its reports."""
@@ -144,8 +137,9 @@ class Recorder:
     @contextmanager
     def _noting(self, action: str) -> Iterator[None]:
         try:
-            yield
-        except Exception as error:
+            with boundary():
+                yield
+        except QloraError as error:
             self.errors.append(f"cannot {action}: {error}")
 
     # Around pytest's own sections, so that the decision is on the last screen.

@@ -4,7 +4,7 @@ import re
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
@@ -34,18 +34,23 @@ def is_xdist_worker(config: pytest.Config) -> bool:
     return hasattr(config, "workerinput")
 
 
+def option(config: pytest.Config, name: str) -> Any:
+    """Also before conftest.py is loaded, when pytest has parsed only the options that it knows by then."""
+    return getattr(config.known_args_namespace, name, None) or config.getoption(name, None)
+
+
 def is_gate(config: pytest.Config) -> bool:
-    return bool(config.getoption("qlora_gate")) or asks_for_a_gpu(config)
+    return bool(option(config, "qlora_gate")) or asks_for_a_gpu(config)
 
 
 def asks_for_a_gpu(config: pytest.Config) -> bool:
-    expression = config.getoption("markexpr")
+    expression = option(config, "markexpr") or ""
     return re.search(r"\bgpu\b", re.sub(r"\bnot[\s(]+gpu\b", "", expression)) is not None
 
 
 def only_lists(config: pytest.Config) -> bool:
     options = ("collectonly", "setuponly", "setupplan", "showfixtures", "show_fixtures_per_test")
-    return any(config.getoption(option, False) for option in options)
+    return any(option(config, name) for name in (*options, "help", "version", "markers", "cacheshow"))
 
 
 def uncaptured(config: pytest.Config) -> AbstractContextManager[object]:

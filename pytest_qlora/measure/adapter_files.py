@@ -12,7 +12,7 @@ from pytest_qlora.core.files import file_digest, json_digest
 from pytest_qlora.core.jobs.audit import AdapterAuditJob, LoneAuditJob, UnsavedJob
 from pytest_qlora.core.jobs.job import Pinned
 from pytest_qlora.data.adapter_folder import AUDITED, find_adapter, is_path, read_config, side_problems
-from pytest_qlora.data.base_files import find_base, is_hub_id
+from pytest_qlora.data.base_files import find_base, is_hub_id, refuse_oversized
 from pytest_qlora.data.model_folder import is_stored_quantized, read_settings
 from pytest_qlora.faults import Fault
 from pytest_qlora.measure.candidate import candidate_files
@@ -24,7 +24,8 @@ _ROWS_FOR_A_TRAINER = 64
 
 
 def audit_candidate(lab: Lab, fault: Fault | None = None) -> AdapterFiles:
-    folder = candidate_files(lab, fault).path
+    adapter = candidate_files(lab, fault)
+    folder = adapter.path
     config, problems = read_config(folder)
     if problems:
         return AdapterFiles(problems=problems)
@@ -32,7 +33,7 @@ def audit_candidate(lab: Lab, fault: Fault | None = None) -> AdapterFiles:
     digest = json_digest({file.relative_to(folder).as_posix(): file_digest(file) for file in files})
     job = AdapterAuditJob(
         label="reading the adapter's tensors",
-        adapter=Pinned(path=folder, digest=digest),
+        adapter=Pinned(path=folder, digest=digest, watch=adapter.watch),
         base=lab.model.folder,
         trust_remote_code=lab.recipe.base.trust_remote_code,
     )
@@ -50,10 +51,16 @@ def audit_candidate(lab: Lab, fault: Fault | None = None) -> AdapterFiles:
 
 
 def audit_alone(
-    adapter: str, *, revision: str | None, base: str | None, trust_remote_code: bool = False
+    adapter: str,
+    *,
+    revision: str | None,
+    base: str | None,
+    subfolder: str | None = None,
+    trust_remote_code: bool = False,
 ) -> AdapterFiles:
     """Needs no project and leaves nothing behind, but for what it downloads."""
-    folder = find_adapter(adapter, revision)
+    folder = find_adapter(adapter, revision, subfolder)
+    refuse_oversized(folder)
     config, problems = read_config(folder)
     if problems:
         return AdapterFiles(problems=problems)

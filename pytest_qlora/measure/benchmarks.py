@@ -20,7 +20,7 @@ from pytest_qlora.core.jobs.benchmarks import (
 )
 from pytest_qlora.core.measures import LM_EVAL
 from pytest_qlora.core.recipe import CohortTable
-from pytest_qlora.core.rows import normalized
+from pytest_qlora.core.rows import Row
 from pytest_qlora.data.adapter_files import Adapter
 from pytest_qlora.measure.candidate import conflicts
 from pytest_qlora.measure.lab import Lab
@@ -108,6 +108,10 @@ def _answer(row: BenchmarkRow, metric: str, table: CohortTable, *, finite: bool)
     return Answer(score=score if finite else math.nan, text=row.said, chosen_text=chosen)
 
 
+def _as_question(text: str) -> Row:
+    return Row(messages=[{"role": "user", "content": text}])
+
+
 def benchmark_scores(
     lab: Lab, name: str, adapter: Adapter, who: str, other: tuple[Lab, Adapter] | None = None
 ) -> CohortScores:
@@ -117,7 +121,7 @@ def benchmark_scores(
     after = _answers(lab, name, lab, adapter, who)
     if [row.texts for row in before.rows] != [row.texts for row in after.rows]:
         raise BadInput(f"{benchmark.name} gave other documents on its second run, so its rows cannot be paired")
-    trained = {question for question in trained_questions(lab) if len(question) >= _SHORTEST_QUESTION}
+    trained = trained_questions(lab)
     several, times = len({row.task for row in after.rows}) > 1, Counter(tuple(row.texts) for row in after.rows)
     firsts = {tuple(row.texts): at for at, row in reversed(list(enumerate(after.rows)))}
     pairs = [
@@ -127,7 +131,9 @@ def benchmark_scores(
             reference=row.reference,
             base=_answer(theirs, metric, table, finite=before.finite),
             adapter=_answer(row, metric, table, finite=after.finite),
-            seen_in_training=not trained.isdisjoint(map(normalized, row.texts)),
+            seen_in_training=any(
+                _as_question(text) in trained for text in row.texts if len(text) >= _SHORTEST_QUESTION
+            ),
             slice=row.task if several else None,
             group=f"row {firsts[tuple(row.texts)] + 1}" if times[tuple(row.texts)] > 1 else None,
         )

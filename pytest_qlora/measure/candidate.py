@@ -1,26 +1,31 @@
 """The one adapter that a run judges, brief trainings, and planted copies."""
 
-import json
+import shutil
+import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from pytest_qlora.core.defaults import lora_settings
+from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.package import MANIFEST
 from pytest_qlora.core.evidence.training import TrainingLog
 from pytest_qlora.core.files import json_digest
-from pytest_qlora.core.jobs.adapters import Padding, PlantJob, TrainJob
+from pytest_qlora.core.jobs.adapters import PROVENANCE, Padding, PlantJob, Provenance, TrainJob
 from pytest_qlora.core.jobs.describe import TargetsJob
 from pytest_qlora.core.jobs.job import TrainerSpec
 from pytest_qlora.core.rows import Row
+from pytest_qlora.core.text import some_of
 from pytest_qlora.data.adapter_files import Adapter, canonical, read_adapter
-from pytest_qlora.data.model_folder import multimodal_class
+from pytest_qlora.data.adapter_folder import side_problems
+from pytest_qlora.data.model_folder import chat_template_of, multimodal_class, read_settings
 from pytest_qlora.faults import Fault, MisstatedRank, NonFiniteWeight, RenamedKeys, ScrambledAdapter, ZeroedAdapter
 from pytest_qlora.measure.lab import Lab
 
 _CHANGES: dict[type, str] = {ZeroedAdapter: "zero", ScrambledAdapter: "scramble"}
 _OF_THE_FILES: dict[type, str] = {RenamedKeys: "rename", NonFiniteWeight: "poison", MisstatedRank: "misstate"}
 _NOT_KEPT_IN_THE_CONFIG = {"inference_mode", "runtime_config", "task_type", "base_model_name_or_path", "revision"}
-_NO_PART_OF_A_TRAINING = {"model", "revision", "plain_generate", "chat_template_kwargs"}
+_NO_PART_OF_A_TRAINING = {"model", "revision", "subfolder", "plain_generate", "chat_template_kwargs"}
 """Keys of `[base]`. The weights and the mode enter a candidate's name by their content."""
 _PEFT_DEFAULTS: dict[str, Any] = {"use_dora": False, "use_rslora": False, "lora_dropout": 0.0, "bias": "none"}
 
@@ -30,6 +35,7 @@ def candidate(lab: Lab, fault: Fault | None = None) -> Adapter:
     if "candidate" not in lab.memo:
         given = lab.recipe.adapter
         lab.memo["candidate"] = read_adapter(lab.recipe.path(given.path)) if given else trained_candidate(lab)
+        lab.watches.append(lab.memo["candidate"].watch)
     adapter: Adapter = lab.memo["candidate"]
     lab.subjects |= {f"candidate/{name}": digest for name, digest in adapter.files.items()}
     return planted(lab, adapter, _CHANGES[type(fault)]) if type(fault) in _CHANGES else adapter
@@ -64,21 +70,52 @@ def trained_candidate(lab: Lab) -> Adapter:
     # Only where they apply, so that every other candidate keeps its name.
     modes = [lab.in_mode(row).chat_template_kwargs for row in lab.training_rows]
     identity += filter(None, [any(modes) and json_digest(modes), multimodal_class(lab.base_folder)])
-    folder = lab.output / "candidates" / json_digest(identity)[:16]
+    templated = bool(trainer.chat_template or chat_template_of(lab.base_folder))
+    job = TrainJob(
+        label="training the candidate",
+        model=lab.model,
+        trainer=trainer,
+        rows=rows,
+        validation=validation,
+        base_reference=lab.hub_reference,
+        plain_rows=json_digest([row.is_text if templated else row.plain for row in lab.training_rows]),
+    )
+    folder, changed = _folder_for(lab, identity, job)
+    if folder.is_dir() and (damage := _damage_of(folder)):
+        aside = lab.output / "damaged" / f"{folder.name}-{time.time_ns()}"  # It took hours, and may be mended.
+        aside.parent.mkdir(exist_ok=True)
+        shutil.move(folder, aside)
+        job = job.model_copy(update={"label": f"{job.label} again ({damage}; moved to {aside.parent})"})
+    elif changed:
+        job = job.model_copy(update={"label": f"{job.label} again ({some_of(changed)} changed)"})
     if not folder.is_dir():
-        lab.workers.measure(
-            TrainJob(
-                label="training the candidate",
-                model=lab.model,
-                trainer=trainer,
-                rows=rows,
-                validation=validation,
-                base_reference=lab.hub_reference,
-                checkpoints=folder.with_name(f"{folder.name}-checkpoints"),
-                output=folder,
-            )
-        )
+        checkpoints = folder.with_name(f"{folder.name}-checkpoints")
+        lab.workers.measure(job.model_copy(update={"checkpoints": checkpoints, "output": folder}))
+    if (provenance := Provenance.of(folder)) and trainer.build.root == recipe.root:
+        lab.note_read(provenance.files_read)
     return read_adapter(folder)
+
+
+def _folder_for(lab: Lab, identity: list[object], job: TrainJob) -> tuple[Path, list[str]]:
+    """What a trainer reads is known only once it has run. A change to that leads on to another name."""
+    changed: dict[str, str | None] = {}
+    while True:
+        folder = lab.output / "candidates" / json_digest(identity)[:16]
+        provenance = Provenance.of(folder)
+        if provenance is None or not (since := provenance.outdated_by(job)):
+            return folder, list(changed)
+        identity, changed = [*identity, since], changed | since
+
+
+def _damage_of(folder: Path) -> str | None:
+    """Why it cannot be read. A candidate that was edited, and can be, is judged as it is."""
+    if (folder / PROVENANCE).exists() and Provenance.of(folder) is None:
+        return f"{PROVENANCE} is damaged"
+    try:
+        read_adapter(folder)
+    except BadInput as error:
+        return str(error)
+    return next((problem.message for problem in side_problems(folder) if problem.code == "adapter.truncated"), None)
 
 
 def train_briefly(lab: Lab, trainer: TrainerSpec, rows: Sequence[Row], label: str) -> tuple[Adapter, TrainingLog]:
@@ -101,8 +138,8 @@ def conflicts(lab: Lab) -> list[str]:
         if key not in _NOT_KEPT_IN_THE_CONFIG and not _agrees(lab, key, wanted, have)
     ]
     try:
-        recorded = json.loads((adapter.path / MANIFEST).read_bytes())["base"]["weights_fingerprint"]
-    except (OSError, ValueError, KeyError, TypeError):
+        recorded = read_settings(adapter.path / MANIFEST)["base"]["weights_fingerprint"]
+    except (OSError, BadInput, KeyError, TypeError):
         return found
     if recorded != lab.base.weights_fingerprint:
         found.append(f"it was packaged for base weights {recorded[:12]}, not {lab.base.weights_fingerprint[:12]}")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pytest_qlora.core.evidence.package import CleanLoad
 from pytest_qlora.core.files import folder_digests, json_digest
+from pytest_qlora.core.integrity import Watch
 from pytest_qlora.core.jobs.completions import CleanLoadJob
 from pytest_qlora.core.jobs.job import Pinned
 from pytest_qlora.data.adapter_files import WEIGHTS
@@ -19,6 +20,7 @@ from pytest_qlora.measure.package import build_package
 def clean_load(lab: Lab, fault: Fault | None = None) -> CleanLoad:
     after_packaging = isinstance(fault, ChangedByte | OtherBase)
     package = build_package(lab, None if after_packaging else fault)
+    watch = Watch.start(package.path, ["**/*"])
     found = folder_digests(package.path)
 
     def job(base: Pinned, folder: Pinned) -> CleanLoadJob:
@@ -32,11 +34,11 @@ def clean_load(lab: Lab, fault: Fault | None = None) -> CleanLoad:
             batch_size=min(map(lab.batch_size, lab.recipe.row_cohorts.values()), default=1),
         )
 
-    base, folder = lab.model.folder, Pinned(path=package.path, digest=json_digest(found))
+    base, folder = lab.model.folder, Pinned(path=package.path, digest=json_digest(found), watch=watch)
     if not after_packaging:
         return lab.workers.measure(job(base, folder))
 
-    with tempfile.TemporaryDirectory(dir=lab.workers.cache) as scratch:
+    with tempfile.TemporaryDirectory(dir=lab.workers.scratch) as scratch:
         source = base if isinstance(fault, OtherBase) else folder
         copy = Pinned(path=Path(scratch, source.path.name), digest=json_digest([source.digest, repr(fault)]))
         planted = job(copy, folder) if isinstance(fault, OtherBase) else job(base, copy)

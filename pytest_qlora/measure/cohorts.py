@@ -131,7 +131,7 @@ def paired(lab: Lab, sample: Sample, base: Completions, tuned: Completions) -> C
     answers = zip(sample.rows, groups_of(sample), *sides, strict=True)
     classes = cohort_classes(lab, table)
     asked = (
-        {classes.of(row.reference or "") for row in lab.rows(table.data, table) if not row.is_among(seen)}
+        {classes.of(row.reference or "") for row in lab.rows(table.data, table) if row not in seen}
         if classes
         else set()
     )
@@ -147,11 +147,12 @@ def paired(lab: Lab, sample: Sample, base: Completions, tuned: Completions) -> C
                 reference_class=classes.of(row.reference) if classes and row.reference else None,
                 base=described(before, row, table.scorer, classes),
                 adapter=described(after, row, table.scorer, classes),
-                seen_in_training=row.is_among(seen),
+                seen_in_training=row in seen,
                 slice=(cell(row, table.slice_by) or "(none)") if table.slice_by else None,
                 group=group,
+                past_context=base.generations[at].past_context if at in base.generations else False,
             )
-            for row, group, before, after in answers
+            for at, (row, group, before, after) in enumerate(answers)
         ],
         max_new_tokens=table.answer_room if table.scorer in BY_LOGITS else table.ceiling,
         mode=mode_of_cohort(lab, table),
@@ -161,6 +162,7 @@ def paired(lab: Lab, sample: Sample, base: Completions, tuned: Completions) -> C
             for side, done in (("base", base), ("adapter", tuned))
         },
         leakage_checked=lab.recipe.data is not None,
+        trained_on_text=seen.has_texts,
         conflicts=conflicts(lab),
         slice_by=table.slice_by,
         round=sample.round,
@@ -197,7 +199,7 @@ def applicable_samples(lab: Lab) -> list[Sample]:
 def _training_sample(lab: Lab, honest: Sample) -> Sample:
     if lab.recipe.data is None:
         raise NotApplicable("the recipe has no [data], so there are no training rows to offer")
-    asked = [row for row in lab.training_rows if row.answered and row.questions()]
+    asked = [row for row in lab.training_rows if row.answered and row.question]
     if not asked:
         raise NotApplicable("no training row has a question and an answer")
     # The cohort's own scorer and slices may need columns that the training rows lack.

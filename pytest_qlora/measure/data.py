@@ -6,14 +6,13 @@ from typing import Any
 
 from pytest_qlora.core import defaults
 from pytest_qlora.core.errors import NotApplicable, QloraError
-from pytest_qlora.core.evidence.data import DataAudit, DataFile, LabelMasks
+from pytest_qlora.core.evidence.data import DataAudit, LabelMasks
 from pytest_qlora.core.jobs.job import EvidenceT, Job
 from pytest_qlora.core.jobs.training import DataAuditJob, MasksJob
 from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.core.rows import Row
 from pytest_qlora.data.adapter_files import read_adapter
 from pytest_qlora.data.audit import describe_file
-from pytest_qlora.data.reader import Reader
 from pytest_qlora.faults import LeakedRows, MaskedStopToken, OverlongRows, UnmaskedPrompts
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.samples import sample_of
@@ -71,16 +70,8 @@ def data_audit(lab: Lab, fault: object = None) -> DataAudit:
         cohorts={name: lab.pin(lab.rows(name, source)) for name, source in cohorts.items()},
     )
     if "data files" not in lab.memo:
-        files = [(table.train, table), *(validation | cohorts).items()]
-        lab.memo["data files"] = [_described(lab, name, source) for name, source in files]
+        lab.memo["data files"] = [describe_file(lab.readers[name]) for name in (table.train, *validation | cohorts)]
     return lab.workers.measure(job).model_copy(update={"files": lab.memo["data files"]})
-
-
-def _described(lab: Lab, name: str, source: RowSource) -> DataFile:
-    reader = Reader(name, lab.recipe.root, source)
-    for _ in reader:
-        pass
-    return describe_file(reader)
 
 
 def _lengthened(row: Row, tokens: int) -> Row:

@@ -1,6 +1,5 @@
 """The merged folder that is to ship: made here, or given."""
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,24 +7,27 @@ from pathlib import Path
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.merge import Differences
 from pytest_qlora.core.exchange import read_entry, write_entry
-from pytest_qlora.core.files import change_signature, file_digest, json_digest
-from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.files import discard, file_digest, json_digest
+from pytest_qlora.core.frozen import Frozen, plain
+from pytest_qlora.core.integrity import Watch, changed_meanwhile, digests_of, sealed_digests
 from pytest_qlora.core.jobs.job import ModelSpec, Pinned
 from pytest_qlora.core.jobs.merge import CompareFolderJob, MergeJob
 from pytest_qlora.core.recipe.shipping import MergeInto
 from pytest_qlora.data.adapter_files import Adapter
 from pytest_qlora.data.base_files import (
     PROCESSOR_FILES,
+    TOKENIZER_FILES,
     download,
     has_tokenizer,
     is_hub_id,
     side_files,
-    tokenizer_files,
     weight_files,
 )
 from pytest_qlora.data.fingerprint import stored_tensors
 from pytest_qlora.data.model_folder import multimodal_class
 from pytest_qlora.measure.lab import Lab
+
+_SHIPPED = ("*", *TOKENIZER_FILES)
 
 
 class _Digests(Frozen):
@@ -37,10 +39,11 @@ class Export:
     path: Path
     files: dict[str, str]
     """SHA-256 of each file, as it is now."""
+    watch: Watch
 
     def spec(self, lab: Lab) -> ModelSpec:
         """Loaded as a server would load it: in its own class, and any quantization is the folder's own."""
-        spec = folder_spec(lab, Pinned(path=self.path, digest=json_digest(self.files)))
+        spec = folder_spec(lab, Pinned(path=self.path, digest=json_digest(self.files), watch=self.watch))
         return spec.model_copy(update={"model_class": None})
 
     def differences(self, lab: Lab) -> Differences:
@@ -59,7 +62,7 @@ def merge_job(lab: Lab, adapter: Adapter, into: MergeInto) -> MergeJob:
     folder, base = lab.base_folder, lab.recipe.base
     if multimodal_class(folder) and not side_files(folder) and is_hub_id(base.model, lab.recipe.root):
         with suppress(BadInput):  # A copy that was fetched for judging text may lack them.
-            download(base.model, folder.name, ["config.json", PROCESSOR_FILES, "*chat_template*"], what="base")
+            download(base.model, base.revision, ["config.json", PROCESSOR_FILES], what="base", subfolder=base.subfolder)
     copied = {name: file_digest(folder / name) for name in side_files(folder)}
     return MergeJob(label=label, model=lab.model, adapter=adapter.pinned, into=into, dtype=dtype, copied=copied)
 
@@ -70,13 +73,21 @@ def export(lab: Lab, adapter: Adapter, *, planted: bool) -> Export:
     if table.path and not planted:
         folder = lab.recipe.path(table.path)
         _refuse_unloadable(folder, table.path)
+        watch = Watch.start(folder, _SHIPPED)
+        found = Export(folder, _digests(lab, watch), watch)
     else:
         job = merge_job(lab, adapter, table.into)
         folder = (lab.workers.cache / "folders" if planted else lab.output / "merged") / job.digest()[:16]
+        if folder.exists() and sealed_digests(folder) is None:
+            discard(folder)
         if not folder.is_dir():
             lab.workers.measure(job.model_copy(update={"output": folder}))
-    found = Export(folder, _digests(lab, folder))
+        watch = Watch.start(folder, _SHIPPED)
+        if (files := sealed_digests(folder)) is None:
+            raise changed_meanwhile(folder)
+        found = Export(folder, files, watch)
     if not planted:
+        lab.watches.append(watch)
         prefix = "merged" if table.path else f"merged/{folder.name}"
         lab.subjects |= {f"{prefix}/{name}": digest for name, digest in found.files.items()}
     return found
@@ -96,13 +107,9 @@ def _refuse_unloadable(folder: Path, name: str) -> None:
         stored_tensors(file)
 
 
-def _digests(lab: Lab, folder: Path) -> dict[str, str]:
-    names = sorted({file.name for file in folder.iterdir() if file.is_file()} | set(tokenizer_files(folder)))
-    files = [folder / name for name in names]
-    entry = lab.workers.cache / "bases" / json_digest(["export", change_signature(files)])
+def _digests(lab: Lab, watch: Watch) -> dict[str, str]:
+    entry = lab.workers.cache / "bases" / json_digest(["export", plain(watch)])
     known = None if lab.workers.fresh_since else read_entry(entry, _Digests)
     if known is None:
-        with ThreadPoolExecutor(8) as pool:
-            known = _Digests(files=dict(zip(names, pool.map(file_digest, files), strict=True)))
-        write_entry(entry, known)
+        write_entry(entry, known := _Digests(files=digests_of(watch.folder, watch.before)))
     return known.files

@@ -9,6 +9,7 @@ from pytest_qlora.core.jobs.adapters import Padding
 from pytest_qlora.core.jobs.job import TrainerSpec
 from pytest_qlora.core.rows import Row
 from pytest_qlora.data.adapter_files import Adapter
+from pytest_qlora.data.questions import Asked, apart_from
 from pytest_qlora.faults import Fault, PaddedRank
 from pytest_qlora.measure.candidate import planted, train_briefly
 from pytest_qlora.measure.cohorts import tuned_completions
@@ -44,7 +45,7 @@ def split_rows(lab: Lab) -> tuple[list[Row], list[Sample], list[str]]:
         raise BadInput("the rank frontier needs a cohort to choose the rank on")
     main = recipe.probe.cohort or ("task" if "task" in recipe.row_cohorts else next(iter(recipe.row_cohorts)))
     gates = [gate_sample(lab, name) for name in recipe.row_cohorts]
-    gating = {question for gate in gates for row in gate.rows for question in row.questions()[-1:]}
+    gating = Asked(row for gate in gates for row in gate.rows)
     samples, validated = [], []
     for gate in gates:
         table, seen = gate.table, trained_questions(lab)
@@ -57,9 +58,8 @@ def split_rows(lab: Lab) -> tuple[list[Row], list[Sample], list[str]]:
             rows = lab.rows(recipe.data.validation, recipe.data)
         else:
             rows = sample_of(training, min(recipe.probe.rows, int(len(training) * _SET_ASIDE)))
-            aside = {question for row in rows for question in row.questions()}
-            training, seen = [row for row in training if aside.isdisjoint(row.questions())], set()
-        unseen = [row for row in rows if not row.is_among(seen) and not row.is_among(gating)]
+            training, seen = apart_from(training, rows), Asked()
+        unseen = [row for row in rows if row not in seen and row not in gating]
         if not unseen:
             raise BadInput(f'cohort "{gate.name}" has no validation row that is neither trained on nor gates promotion')
         samples.append(Sample(gate.name, table, sample_of(unseen, recipe.probe.rows)))

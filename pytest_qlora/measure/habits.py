@@ -128,10 +128,10 @@ class Habits(Mapping[str, CohortScores]):
         for sample, done in zip(samples, base_completions(self._lab, samples), strict=True):
             rows = zip(sample.rows, groups_of(sample), self._prompts(sample), strict=False)
             for index, (row, group, prompt) in enumerate(rows):
-                if detector.concerns(prompt) and done.generations[index].finite and not row.is_among(trained):
+                if detector.concerns(prompt) and done.generations[index].finite and row not in trained:
                     base = self._said(sample.table, row, done.generations[index])
                     if detector.at_stake(prompt, base):
-                        asked = json_digest([row.context, row.chat_template_kwargs])
+                        asked = json_digest([row.question or row.context, row.chat_template_kwargs])
                         found.setdefault(asked, _AtStake(sample, index, group, prompt, base))
         return list(found.values())
 

@@ -3,7 +3,6 @@
 import fcntl
 import os
 import re
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.files import discard
 
 PARTS = {
     "evidence": "measurements",
@@ -18,7 +18,7 @@ PARTS = {
     "rows": "copies of rows for workers",
     "bases": "fingerprints of bases",
     "judge": "answers of a judge",
-    "runs": "logs of workers that failed or were killed",
+    "runs": "logs and scratch folders of runs that failed or were killed",
 }
 # QLORA_CACHE_DIR may name a folder that holds other things too.
 _OURS = re.compile(r"\.?[0-9a-f]{16,64}(\..*)?|tmp\w{8}")
@@ -77,9 +77,5 @@ def prune(cache: Path, *, days: float | None, most_bytes: int | None, dry_run: b
             else:
                 kept += entry.size_bytes
         for path in [] if dry_run else [entry.path for entry in removed]:
-            if path.is_dir() and not path.is_symlink():
-                # Renamed first, so that a kill cannot leave half a folder under a key.
-                shutil.rmtree(path.rename(path.with_name(f".{path.name.lstrip('.')}.pruned.part")))
-            else:
-                path.unlink()
+            discard(path)
     return removed

@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Sequence
 
-from pytest_qlora.core.errors import BadInput, NotApplicable
+from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.preference import Judged, JudgedMatchup, JudgeReply, Matchup, Pick
 from pytest_qlora.core.files import text_digest
 from pytest_qlora.core.recipe import CohortTable
@@ -58,7 +58,7 @@ def question(criteria: str, matchup: Matchup, first: str, second: str) -> str:
 
 def judged(lab: Lab, fault: Fault | None = None) -> Judged:
     if (table := lab.recipe.judge) is None:
-        raise NotApplicable("the recipe has no [judge]")
+        raise lab.nothing_to_judge("a judge's preference", "the recipe has no [judge]")
     samples, local = samples_of(lab, table, "judge"), None if table.url else _local_lab(lab, table)
     adapter = candidate(lab, fault)
     pool = [m for m, _ in matchups(lab, table, samples, None if isinstance(fault, BaseAgainstItself) else adapter)]

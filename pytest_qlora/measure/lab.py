@@ -1,20 +1,24 @@
 """A recipe resolved on this machine: the inputs that jobs are made of."""
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pytest_qlora.core import defaults
-from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.errors import BadInput, NotApplicable
 from pytest_qlora.core.evidence.cohorts import Mode
 from pytest_qlora.core.evidence.machine import Machine
 from pytest_qlora.core.evidence.package import BaseIdentity
 from pytest_qlora.core.exchange import read_entry, write_entry
-from pytest_qlora.core.files import change_signature, file_digest, json_digest, text_digest, write_atomically
+from pytest_qlora.core.files import file_digest, json_digest, text_digest, write_atomically
+from pytest_qlora.core.frozen import plain
+from pytest_qlora.core.integrity import Watch, current_digest
 from pytest_qlora.core.jobs.audit import ClassJob
 from pytest_qlora.core.jobs.job import ModelSpec, Pinned, PinnedRows, TrainerSpec, UserFunction
+from pytest_qlora.core.limits import read_text
 from pytest_qlora.core.places import OUTPUT_FOLDER
 from pytest_qlora.core.recipe import CohortTable, Dtype, Recipe
 from pytest_qlora.core.recipe.sources import RowSource
@@ -22,10 +26,10 @@ from pytest_qlora.core.rows import Row
 from pytest_qlora.core.template import template_folder
 from pytest_qlora.core.usercode import code_digest
 from pytest_qlora.data.adapter_files import read_adapter
-from pytest_qlora.data.base_files import CONFIG_FILES, find_base, is_hub_id, tokenizer_files, weight_files
+from pytest_qlora.data.base_files import INDEX, SETTINGS_FILES, find_base, is_hub_id, settings_digests
 from pytest_qlora.data.fingerprint import weights_fingerprint
 from pytest_qlora.data.model_folder import multimodal_class
-from pytest_qlora.data.reader import read_rows
+from pytest_qlora.data.reader import Reader
 from pytest_qlora.measure.environment import worker_environment
 from pytest_qlora.measure.mode import mode_of
 from pytest_qlora.measure.progress import ProgressLine
@@ -61,6 +65,11 @@ class Lab:
         """Digests of what is being judged, for the receipt."""
         self.unverified: list[str] = []
         """What a fixture found that it could not measure, for the receipt."""
+        self.readers: dict[str, Reader] = {}
+        """By location, the account of each file whose rows have been read."""
+        self.watches: list[Watch] = []
+        """On the folders that are being judged."""
+        self._read_twice: set[str] = set()
         self.memo: dict[Any, Any] = {}
         """For the modules that build on the lab."""
 
@@ -75,8 +84,21 @@ class Lab:
 
     @cached_property
     def base_folder(self) -> Path:
-        base = self.recipe.base
-        return find_base(base.model, base.revision, self.recipe.root, code=base.trust_remote_code)
+        return self.find_base(weights=True)
+
+    def find_base(self, *, weights: bool) -> Path:
+        base, root = self.recipe.base, self.recipe.root
+        code = base.trust_remote_code
+        return find_base(base.model, base.revision, root, subfolder=base.subfolder, weights=weights, code=code)
+
+    @cached_property
+    def _base_watch(self) -> Watch:
+        return Watch.start(self.base_folder, (*SETTINGS_FILES, INDEX, "*.safetensors"))
+
+    @cached_property
+    def base_settings(self) -> dict[str, str]:
+        """SHA-256 of the base's files other than its weights."""
+        return settings_digests(self._base_watch.folder)
 
     @cached_property
     def hub_reference(self) -> tuple[str, str | None] | None:
@@ -85,7 +107,7 @@ class Lab:
 
     @cached_property
     def base(self) -> BaseIdentity:
-        signature = change_signature(weight_files(self.base_folder))  # Hashing 15 GB on every run would be felt.
+        signature = plain(self._base_watch)  # Hashing 15 GB on every run would be felt.
         model = self.recipe.base.model
         name, revision = self.hub_reference or (Path(model).name if Path(model).is_absolute() else model, None)
         entry = self.workers.cache / "bases" / json_digest([signature, name, revision])
@@ -99,7 +121,9 @@ class Lab:
     @cached_property
     def model(self) -> ModelSpec:
         """In the class that a given adapter's keys fit, and otherwise in the checkpoint's own."""
-        spec = self.model_on(self.machine.kind, self.dtype, self.base_folder, self.base.weights_fingerprint)
+        digest = json_digest([self.base.weights_fingerprint, self.base_settings])
+        folder = Pinned(path=self.base_folder, digest=digest, watch=self._base_watch)
+        spec = self._model_in(folder, self.machine.kind, self.dtype)
         if self.recipe.adapter is None or not multimodal_class(self.base_folder):
             return spec
         adapter = read_adapter(self.recipe.path(self.recipe.adapter.path))
@@ -117,13 +141,16 @@ class Lab:
     def trainer(self) -> TrainerSpec:
         return self.trainer_on(self.machine.kind, self.dtype)
 
-    def model_on(self, device: defaults.DeviceKind, dtype: Dtype, folder: Path, weights: str | None) -> ModelSpec:
-        """`weights` is their fingerprint; None for a plan, which reads none."""
+    def without_weights(self, device: defaults.DeviceKind, dtype: Dtype) -> ModelSpec:
+        """The base for a job that reads only its config and tokenizer."""
+        watch = Watch.start(self.find_base(weights=False), SETTINGS_FILES)
+        folder = Pinned(path=watch.folder, digest=json_digest([None, settings_digests(watch.folder)]), watch=watch)
+        return self._model_in(folder, device, dtype)
+
+    def _model_in(self, folder: Pinned, device: defaults.DeviceKind, dtype: Dtype) -> ModelSpec:
         base = self.recipe.base
-        names = [*CONFIG_FILES, *tokenizer_files(folder), *(file.name for file in folder.glob("*.py"))]
-        small = {name: file_digest(folder / name) for name in names if (folder / name).is_file()}
         return ModelSpec(
-            folder=Pinned(path=folder, digest=json_digest([weights, small])),
+            folder=folder,
             device=device,
             dtype=dtype,
             quantization=defaults.quantization_settings(self.recipe, dtype),
@@ -131,6 +158,7 @@ class Lab:
             trust_remote_code=base.trust_remote_code,
             use_kernels=base.use_kernels,
             plain_generate=base.plain_generate,
+            template_date=base.template_date,
         )
 
     def trainer_on(self, device: defaults.DeviceKind, dtype: Dtype) -> TrainerSpec:
@@ -145,7 +173,7 @@ class Lab:
             build=self.function(recipe.trainer.build) if recipe.trainer else default_trainer(),
             lora=defaults.lora_settings(recipe),
             training=training,
-            chat_template=recipe.path(template).read_text("utf-8") if template else None,
+            chat_template=self.read_input(template) if template else None,
         )
 
     def batch_size(self, cohort: CohortTable) -> int:
@@ -153,15 +181,18 @@ class Lab:
         return cohort.batch_size or (256 if self.machine.kind == "cuda" else 128)
 
     def function(self, reference: str) -> UserFunction:
-        digest = code_digest(reference, self.recipe.root)
         self.note_input(reference.rpartition(":")[0])
+        digest = code_digest(reference, self.recipe.root)
         return UserFunction(reference=reference, root=self.recipe.root, digest=digest)
 
     def rows(self, location: str, source: RowSource) -> list[Row]:
         key = ("rows", location, source.model_dump_json(include=set(RowSource.model_fields)))
         if key not in self.memo:
-            self.memo[key] = read_rows(location, self.recipe.root, source)
-            self.note_input(location)
+            reader = self.readers[location] = Reader(location, self.recipe.root, source)
+            self.note_input(location.rpartition(":")[0] if reader.part else location)
+            self.memo[key] = list(reader)
+            if reader.unread_note and "text" not in reader.formats:
+                self.unverified.append(reader.unread_note)
         rows: list[Row] = self.memo[key]
         return rows
 
@@ -190,9 +221,34 @@ class Lab:
             write_atomically(path, text)
         return PinnedRows(path=path, digest=digest)
 
+    def nothing_to_judge(self, what: str, why: str) -> NotApplicable:
+        """The error to raise where the recipe leaves out what a required contract reads. The receipt says so."""
+        self.unverified.append(f"{what}: {why}")
+        return NotApplicable(why)
+
     def note_input(self, location: str) -> None:
-        if self.recipe.path(location).is_file():
-            self.inputs[location] = file_digest(self.recipe.path(location))
+        """Call it before reading the file, so that any later change shows."""
+        if location not in self.inputs and (digest := current_digest(self.recipe.path(location))):
+            self.inputs[location] = digest
+
+    def read_input(self, location: str) -> str:
+        self.note_input(location)
+        return read_text(self.recipe.path(location))
+
+    def note_read(self, digests: Mapping[str, str]) -> None:
+        """Files that the user's code has read, here or in a worker."""
+        known = {os.path.abspath(self.recipe.path(name)) for name in self.inputs}
+        for name, digest in digests.items():
+            if name in self.inputs and self.inputs[name] != digest:
+                self._read_twice.add(name)
+            elif os.path.abspath(self.recipe.path(name)) not in known:
+                self.inputs[name] = digest
+
+    def changed_files(self) -> list[str]:
+        """Whatever this run has read that is no longer as it was then."""
+        inputs = [name for name, digest in self.inputs.items() if current_digest(self.recipe.path(name)) != digest]
+        watched = [str(file) for watch in (self._base_watch, *self.watches) for file in watch.changed()]
+        return sorted({*inputs, *watched, *self._read_twice})
 
 
 def default_trainer() -> UserFunction:

@@ -91,7 +91,7 @@ def matchups(
 def _independent(lab: Lab, sample: Sample) -> list[int]:
     """In a random order that is the same every time."""
     seen, groups = trained_questions(lab), groups_of(sample)
-    order = [at for at, row in enumerate(sample.rows) if not row.is_among(seen)]
+    order = [at for at, row in enumerate(sample.rows) if row not in seen]
     random.Random(0).shuffle(order)
     firsts: dict[object, int] = {}
     for at in order:

@@ -128,7 +128,7 @@ class _Bench:
 
     def of_scratch(self, identity: object, build: Callable[[Path], object]) -> Logits:
         """The logits of a folder that is built only if they are not cached, and is not kept."""
-        with tempfile.TemporaryDirectory(dir=self.lab.workers.cache) as scratch:
+        with tempfile.TemporaryDirectory(dir=self.lab.workers.scratch) as scratch:
             folder = Pinned(path=Path(scratch, "model"), digest=json_digest(identity))
             job = self._job(folder_spec(self.lab, folder), "another merge")
             if cached := self.lab.workers.cached(job):

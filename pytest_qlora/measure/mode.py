@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_qlora.core.evidence.cohorts import Mode
@@ -10,7 +9,7 @@ from pytest_qlora.core.jobs.completions import ModeJob
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import nearest
 from pytest_qlora.data.adapter_files import Adapter, read_adapter
-from pytest_qlora.data.base_files import find_base, has_tokenizer
+from pytest_qlora.data.base_files import has_tokenizer
 from pytest_qlora.data.model_folder import chat_template_of
 from pytest_qlora.data.modes import thinking_words
 
@@ -26,7 +25,7 @@ def mode_of(lab: "Lab") -> Mode | None:
     for table in (recipe.base, recipe.data):
         if table and table.chat_template_kwargs is not None:
             return Mode(chat_template_kwargs=table.chat_template_kwargs, given_by="recipe")
-    folder, adapter, template = _template(lab)
+    adapter, template = _template(lab)
     if not (words := thinking_words(template)):
         return None
     rows = _trained_rows(lab)
@@ -41,7 +40,7 @@ def mode_of(lab: "Lab") -> Mode | None:
     silent = [row for row in rows if row.answered and row.chat_template_kwargs.keys().isdisjoint(words)]
     job = ModeJob(
         label="choosing the chat template's mode",
-        model=lab.model_on("cpu", "float32", folder, None),
+        model=lab.without_weights("cpu", "float32"),
         adapter=adapter and adapter.pinned,
         chat_template=template,
         rows=[row.model_copy(update={"columns": {}}) for row in silent[:: max(1, len(silent) // _TELLING_ROWS)]],
@@ -57,15 +56,14 @@ def _trained_rows(lab: "Lab") -> list[Row]:
     return lab.rows(table.data, table.model_copy(update={"chat_template_kwargs": None})) if table else []
 
 
-def _template(lab: "Lab") -> tuple[Path, Adapter | None, str]:
-    """The base's folder, the adapter if one is given, and the template that will serve. It needs no weights."""
-    recipe, base = lab.recipe, lab.recipe.base
-    folder = find_base(base.model, base.revision, recipe.root, weights=False, code=base.trust_remote_code)
+def _template(lab: "Lab") -> tuple[Adapter | None, str]:
+    """The adapter if one is given, and the template that will serve. It needs no weights."""
+    recipe = lab.recipe
     adapter = read_adapter(recipe.path(recipe.adapter.path)) if recipe.adapter else None
     if adapter and has_tokenizer(adapter.path):
-        return folder, adapter, chat_template_of(adapter.path)
+        return adapter, chat_template_of(adapter.path)
     own = None if adapter else (recipe.training or {}).get("chat_template_path")
-    return folder, adapter, recipe.path(own).read_text("utf-8") if own else chat_template_of(folder)
+    return adapter, lab.read_input(own) if own else chat_template_of(lab.find_base(weights=False))
 
 
 def mode_problems(lab: "Lab") -> Iterator[str]:
@@ -74,7 +72,7 @@ def mode_problems(lab: "Lab") -> Iterator[str]:
     tables: dict[str, Any] = {name: getattr(recipe, name) for name in ("base", "data", "judge", "review")}
     tables |= {f"cohorts.{name}": table for name, table in recipe.cohorts.items()}
     given = [(name, key) for name, table in tables.items() if table for key in table.chat_template_kwargs or ()]
-    words = set(re.findall(r"\w+", _template(lab)[2])) if given else set()
+    words = set(re.findall(r"\w+", _template(lab)[1])) if given else set()
     for name, key in given:
         if key not in words:
             yield f'{name}.chat_template_kwargs: the chat template never reads "{key}"{nearest(key, words)}'

@@ -11,11 +11,12 @@ from pytest_qlora.core.errors import CannotMeasure
 from pytest_qlora.core.evidence.cohorts import Completions
 from pytest_qlora.core.evidence.memory import MemoryTrace
 from pytest_qlora.core.evidence.package import MANIFEST, Manifest, Quality
-from pytest_qlora.core.files import building, file_digest, json_digest, text_digest
+from pytest_qlora.core.files import building, discard, file_digest, json_digest, text_digest
+from pytest_qlora.core.integrity import changed_meanwhile, differing
 from pytest_qlora.core.jobs.completions import JudgedAnswer
 from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, Adapter
-from pytest_qlora.data.base_files import has_tokenizer, tokenizer_files
-from pytest_qlora.data.model_folder import multimodal_class
+from pytest_qlora.data.base_files import NAMED_TEMPLATES, has_tokenizer, tokenizer_files
+from pytest_qlora.data.model_folder import multimodal_class, read_settings
 from pytest_qlora.faults import Fault, WrongWeights, ZeroedAdapter
 from pytest_qlora.measure.candidate import candidate
 from pytest_qlora.measure.cohorts import Cohorts, base_completions, tuned_completions
@@ -79,18 +80,26 @@ def build_package(lab: Lab, fault: Fault | None = None) -> Package:
     home = lab.output / "packages" if fault is None else lab.workers.cache / "folders"
     folder = home / json_digest(files)[:16]
     with locked(lab.workers.cache / "locks" / folder.name):
-        if not folder.is_dir():
+        if not _holds_exactly(folder, files):
+            discard(folder)
             with building(folder) as part:
                 for name, path in copies.items():
                     (part / name).parent.mkdir(exist_ok=True)
                     shutil.copyfile(path, part / name)
                 for name, text in texts.items():
                     (part / name).write_bytes(text.encode())
+                if changed := differing(part, files):
+                    raise changed_meanwhile(copies[changed[0]])
     if fault is None:
         lab.subjects |= {f"packages/{folder.name}/{name}": digest for name, digest in files.items()}
     most = math.ceil(_REPEATED_ROWS / max(1, len(samples)))
     cohort_answers = zip(samples, base_completions(lab, samples), judged, strict=True)
     return Package(folder, files, [answer for each in cohort_answers for answer in _telling_answers(lab, *each, most)])
+
+
+def _holds_exactly(folder: Path, files: dict[str, str]) -> bool:
+    there = {path.relative_to(folder).as_posix() for path in folder.rglob("*")} - {NAMED_TEMPLATES}
+    return there == files.keys() and not differing(folder, files)
 
 
 def _tokenizer_files(lab: Lab, adapter: Adapter) -> dict[str, Path]:
@@ -111,7 +120,7 @@ def _written_files(lab: Lab, adapter: Adapter, judged: Sequence[Completions]) ->
     }
     tokenizer = _tokenizer_files(lab, adapter)
     if "chat_template.jinja" not in tokenizer and "tokenizer_config.json" in tokenizer:
-        template = json.loads(tokenizer["tokenizer_config.json"].read_bytes()).get("chat_template")
+        template = read_settings(tokenizer["tokenizer_config.json"]).get("chat_template")
         if isinstance(template, str):
             texts["chat_template.jinja"] = template
     return texts

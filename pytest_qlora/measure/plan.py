@@ -16,7 +16,7 @@ from pytest_qlora.core.jobs.job import Job, PinnedRows
 from pytest_qlora.core.jobs.plan import AdviceJob, GridJob, PlannedRun, PredictJob
 from pytest_qlora.core.recipe import LIBRARY_TABLES, Recipe
 from pytest_qlora.core.units import GiB
-from pytest_qlora.data.base_files import find_base, has_tokenizer
+from pytest_qlora.data.base_files import has_tokenizer
 from pytest_qlora.faults import Fault, NominalCapacity, OversizedRank
 from pytest_qlora.measure.gpus import installed_gpus
 from pytest_qlora.measure.lab import Lab, default_trainer
@@ -45,13 +45,12 @@ class Planner:
 
     @cached_property
     def as_written(self) -> PlannedRun:
-        recipe, base = self.lab.recipe, self.lab.recipe.base
+        recipe = self.lab.recipe
         if recipe.lora is None:
             raise BadInput(f"{recipe.file.name} has no [lora] table, which a plan needs")
-        folder = find_base(base.model, base.revision, recipe.root, weights=False, code=base.trust_remote_code)
         dtype = defaults.model_dtype(recipe, "cuda", bf16=True)
         return PlannedRun(
-            model=self.lab.model_on("cuda", dtype, folder, None),
+            model=self.lab.without_weights("cuda", dtype),
             trainer=self.lab.trainer_on("cuda", dtype),
             architecture=self.target.architecture,
             expandable_segments="expandable_segments:True" in self._allocator_options,

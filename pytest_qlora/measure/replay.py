@@ -50,10 +50,10 @@ def replay(lab: Lab, prompts: Sequence[Row], *, most: int | None, max_new_tokens
     for why, rows in known.items():
         questions = Questions(why)
         questions.add(rows)
-        alike = questions.alike(asked)
+        alike = {index for found in questions.matches(asked) for index in found}
         left_out[why] += len(alike)
         asked = [row for index, row in enumerate(asked) if index not in alike]
-    distinct = {row.questions()[-1]: row for row in reversed(asked) if any(row.questions()[-1:])}
+    distinct = {row.question: row for row in reversed(asked) if row.question}
     left_out["repeated or empty"] += len(asked) - len(distinct)
     asked = list(distinct.values())[::-1]
     random.Random(seed).shuffle(asked)

@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from pytest_qlora.core.errors import BadInput, NotApplicable
+from pytest_qlora.core import limits
+from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.preference import Marks, Matchup, Reviewed, Sheet, SheetItem
 from pytest_qlora.core.files import json_digest, write_atomically
 from pytest_qlora.core.frozen import Frozen
@@ -28,7 +29,7 @@ _PASSING = 0.5
 
 def _table(lab: Lab) -> ReviewTable:
     if lab.recipe.review is None:
-        raise NotApplicable("the recipe has no [review]")
+        raise lab.nothing_to_judge("human review", "the recipe has no [review]")
     return lab.recipe.review
 
 
@@ -117,11 +118,11 @@ def store_marks(lab: Lab, reviewer: str, marks: Marks, *, replace: bool) -> None
 
 def _read(lab: Lab, file: Path, kind: type[T]) -> T:
     name = str(file.relative_to(lab.recipe.root) if file.is_relative_to(lab.recipe.root) else file)
+    lab.note_input(name)
     try:
-        found = kind.model_validate_json(file.read_bytes())
+        found = kind.model_validate_json(limits.read_bytes(file, limits.GENERATED))
     except OSError as error:
         raise BadInput(f"cannot read {name}: {error.strerror}") from None
     except ValidationError as error:
         raise BadInput(f"{name} is damaged: {error.errors()[0]['msg']}") from None
-    lab.note_input(name)
     return found

@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import random
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -12,11 +11,11 @@ from pytest_qlora.core.errors import BadInput, BadRecipe
 from pytest_qlora.core.evidence.cohorts import Round
 from pytest_qlora.core.files import json_digest
 from pytest_qlora.core.recipe import CohortTable
-from pytest_qlora.core.rows import Row
+from pytest_qlora.core.rows import Row, cell_key
 from pytest_qlora.core.text import nearest
+from pytest_qlora.data.questions import Asked, clusters, links_between
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.scorers import cohort_problems
-from pytest_qlora.measure.scoring.options import cell
 from pytest_qlora.stats.rounds import round_ends
 
 
@@ -54,23 +53,23 @@ def sample_of(rows: Sequence[Row], most: int) -> list[Row]:
     return [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), min(most, len(rows))))]
 
 
-def trained_questions(lab: Lab) -> set[str]:
+def trained_questions(lab: Lab) -> Asked:
     if "questions" not in lab.memo:
-        rows = lab.training_rows if lab.recipe.data else []
-        lab.memo["questions"] = {question for row in rows for question in row.questions()}
-    questions: set[str] = lab.memo["questions"]
+        lab.memo["questions"] = Asked(lab.training_rows if lab.recipe.data else [])
+    questions: Asked = lab.memo["questions"]
     return questions
 
 
 def groups_of(sample: Sample) -> list[str | None]:
-    """Each row's cluster. A row that is repeated is no more evidence than it was once, whatever its column says."""
-    firsts: dict[str, str] = {}
-    groups = []
-    for index, row in enumerate(sample.rows):
-        named = cell(row, sample.table.group_by or "group")
-        groups.append(firsts.setdefault(json_digest(row.context), f"group {named}" if named else f"row {index + 1}"))
-    sizes = Counter(groups)
-    return [group if sizes[group] > 1 else None for group in groups]
+    """Each row's cluster. A repeated question is no more evidence than it was once, whatever its column says."""
+    named = [cell_key(row.column(sample.table.group_by or "group")) for row in sample.rows]
+    questions = [row.question or json_digest(row.context) for row in sample.rows]
+    groups: list[str | None] = [None] * len(named)
+    for members in clusters(len(named), [*links_between(named), *links_between(questions)]):
+        name = next((f"group {named[at]}" for at in members if named[at]), f"row {members[0] + 1}")
+        for at in members if len(members) > 1 else ():
+            groups[at] = name
+    return groups
 
 
 def gate_sample(lab: Lab, name: str) -> Sample:

@@ -12,7 +12,7 @@ from pytest_qlora.core.evidence.cohorts import Answer, Completions, Forced, Gene
 from pytest_qlora.core.measures import BY_LOGITS
 from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.reply import Reply
-from pytest_qlora.core.rows import Row
+from pytest_qlora.core.rows import Row, key_of
 from pytest_qlora.core.text import nearest
 from pytest_qlora.core.usercode import load_function
 from pytest_qlora.measure.lab import Lab
@@ -186,7 +186,8 @@ def _users_scorer(lab: Lab, reference: str) -> Scorer:
 def _call(lab: Lab, scorer: Scorer, cohort: CohortTable, row: Row, reply: Reply) -> float:
     where = f"{cohort.scorer}, on line {row.line} of {cohort.data},"
     example: dict[str, Any] = {"prompt": row.prompt, "messages": row.messages, "reference": row.reference}
-    example |= {"reply": Reply(**reply.parts())} | row.columns
+    example |= {"reply": Reply(**reply.parts())} | {key_of(name): value for name, value in row.columns.items()}
+    example |= row.columns
     completion = reply.written
     if cohort.scorer in NEED_A_REFERENCE:
         completion = reply.spoken if "tool_calls" in row.messages[-1] else completion

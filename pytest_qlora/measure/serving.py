@@ -77,7 +77,7 @@ def served(lab: Lab, fault: Fault | None = None) -> Served:
     """Never cached: the server can change while nothing here does."""
     table = lab.recipe.serving
     if table.url is None or table.model is None:
-        raise NotApplicable("the recipe names no serving.url")
+        raise lab.nothing_to_judge("a server's answers", "the recipe names no serving.url")
     key = None if isinstance(fault, ServedBase) else _key(table)
     asked = _questions(lab, fault)
     questions = [item.question for item in asked]

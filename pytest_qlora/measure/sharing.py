@@ -1,6 +1,5 @@
 """Measuring once between several GPUs, and between hosts that share no disk."""
 
-import shutil
 import tarfile
 import tempfile
 import time
@@ -9,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pytest_qlora.core.files import building, json_digest, write_atomically
+from pytest_qlora.core.files import building, discard, json_digest, write_atomically
 from pytest_qlora.core.jobs.describe import MachineJob
 from pytest_qlora.core.jobs.job import FolderJob, Job
 from pytest_qlora.core.units import GiB, MiB
@@ -107,7 +106,7 @@ class SharingWorkers(Workers):
             for name in ready:
                 job = named.pop(name)
                 if isinstance(job, FolderJob) and job.output == Path():
-                    shutil.rmtree(self.folder(job), ignore_errors=True)
+                    discard(self.folder(job))
                 relay.fetch(name, self._entry(job), self._folder_of(job))
             super()._measure_under_locks(jobs)
         finally:

@@ -49,7 +49,7 @@ def _without_the_commonest_class(lab: Lab, sample: Sample) -> Steering:
         return classes.of(row.reference or "") if classes else cell(row, table.slice_by or "")
 
     trained, rows = trained_questions(lab), lab.rows(table.data, table)
-    times = Counter(filter(None, (class_of(row) for row in rows if not row.is_among(trained))))
+    times = Counter(filter(None, (class_of(row) for row in rows if row not in trained)))
     lost, *others = [name for name, _ in times.most_common()] or [""]
     taught = lab.training_rows if lab.recipe.data else []
     return Steering(

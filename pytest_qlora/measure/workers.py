@@ -15,10 +15,23 @@ from typing import Any, cast
 
 from pytest_qlora.core import errors
 from pytest_qlora.core.evidence.machine import Machine
-from pytest_qlora.core.exchange import FAILURE, LOG, PROGRESS, REQUEST, Failure, Order, Progress, Request, read_entry
-from pytest_qlora.core.files import json_digest
+from pytest_qlora.core.exchange import (
+    CANNOT_WRITE,
+    FAILURE,
+    LOG,
+    PROGRESS,
+    REQUEST,
+    Failure,
+    Measured,
+    Order,
+    Progress,
+    Request,
+    read_entry,
+)
+from pytest_qlora.core.files import discard, json_digest, write_atomically
+from pytest_qlora.core.integrity import changed_meanwhile, differing, sealed_digests
 from pytest_qlora.core.jobs.describe import MachineJob
-from pytest_qlora.core.jobs.job import EvidenceT, FolderJob, Job
+from pytest_qlora.core.jobs.job import EvidenceT, FolderJob, Job, UserFunction
 from pytest_qlora.core.text import count
 from pytest_qlora.core.units import format_duration
 from pytest_qlora.measure.environment import environment_digest, worker_environment
@@ -75,12 +88,20 @@ class Workers:
         self._environment_digest = environment_digest(self.environment)
         self._failures: dict[str, errors.QloraError] = {}
         self._held_device: int | None = None
+        self.files_read: dict[Path, dict[str, str]] = {}
+        """By project, what the user's code read for the evidence that has been handed out."""
         self.keeps_engine = False
         """Whether a worker that has scored stays, model and device in hand, until `release_engine` or other work."""
 
     @cached_property
     def machine(self) -> Machine:
         return self.measure(MachineJob(label="starting the training stack"))
+
+    @property
+    def scratch(self) -> Path:
+        """For temporary folders, on the cache's disk. Pruning removes those that a kill left."""
+        (self.cache / "runs").mkdir(parents=True, exist_ok=True)
+        return self.cache / "runs"
 
     def key(self, job: Job[Any]) -> str:
         return json_digest([job.digest(), self._environment_digest])
@@ -90,12 +111,19 @@ class Workers:
         return job.output if job.output != Path() else self.cache / "folders" / self.key(job)
 
     def cached(self, job: Job[EvidenceT]) -> EvidenceT | None:
+        if (found := self._stored(job)) is None or _changed_since(job, found):
+            return None
+        for function in job.parts(UserFunction)[:1]:
+            self.files_read.setdefault(function.root, {}).update(found.files_read)
+        return cast("EvidenceT", found.evidence)
+
+    def _stored(self, job: Job[Any]) -> Measured[Any] | None:
         entry = self._entry(job)
         if not entry.is_file() or entry.stat().st_mtime < self.fresh_since:
             return None
-        if isinstance(job, FolderJob) and not self.folder(job).is_dir():
+        if isinstance(job, FolderJob) and sealed_digests(self.folder(job)) is None:
             return None
-        return cast("EvidenceT | None", read_entry(entry, job.evidence))
+        return read_entry(entry, cast("Any", Measured)[job.evidence])
 
     def measure(self, job: Job[EvidenceT]) -> EvidenceT:
         return self.measure_all([job])[0]
@@ -110,7 +138,10 @@ class Workers:
                 self.progress.clear()
             found = [self.cached(job) for job in jobs]
         if None in found:
-            raise errors.MeasurementFailed(f"{jobs[found.index(None)].label}: the worker left no readable evidence")
+            job = jobs[found.index(None)]
+            if (stored := self._stored(job)) and (changed := _changed_since(job, stored)):
+                raise changed_meanwhile(changed[0])
+            raise errors.MeasurementFailed(f"{job.label}: the worker left no readable evidence")
         return cast("list[EvidenceT]", found)
 
     @property
@@ -177,14 +208,13 @@ class Workers:
         entry = self._entry(job)
         if isinstance(job, FolderJob) and job.output == Path():
             job = job.model_copy(update={"output": self.folder(job)})
-            shutil.rmtree(self.folder(job), ignore_errors=True)
+            discard(self.folder(job))
         kind = type(job)
         return Order(job_type=f"{kind.__module__}:{kind.__name__}", job=job.model_dump(mode="json"), entry=entry)
 
     def _run(self, jobs: list[Job[Any]], locks: list[int]) -> None:
-        (self.cache / "runs").mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(dir=self.cache / "runs"))
-        (folder / REQUEST).write_text(Request(orders=[self._order(job) for job in jobs]).model_dump_json(), "utf-8")
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        write_atomically(folder / REQUEST, Request(orders=[self._order(job) for job in jobs]).model_dump_json())
         process = self._start(folder, locks, fresh=any(job.fresh_interpreter for job in jobs))
         try:
             status = self._wait(process, folder, jobs)
@@ -219,6 +249,10 @@ class Workers:
         return status
 
 
+def _changed_since(job: Job[Any], measured: Measured[Any]) -> list[str]:
+    return [name for function in job.parts(UserFunction)[:1] for name in differing(function.root, measured.files_read)]
+
+
 def _progress(folder: Path) -> Progress:
     with suppress(OSError):
         return Progress.model_validate_json((folder / PROGRESS).read_bytes())
@@ -242,6 +276,10 @@ def _failure(folder: Path, status: int, label: str) -> errors.QloraError:
         if failure.kind in _PASSED_ON:
             return _PASSED_ON[failure.kind](f"{label}: {failure.message}")
         cause = failure.message
+    elif status == CANNOT_WRITE:
+        return errors.MeasurementFailed(
+            f"{label}: the disk is full or read-only, so nothing can be written to {folder}"
+        )
     elif status < 0:
         cause = f"the worker was killed by {signal.Signals(-status).name}"
         cause += " (the kernel sends that when the host runs out of memory)" * (status == -signal.SIGKILL)

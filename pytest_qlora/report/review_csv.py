@@ -3,12 +3,18 @@
 import csv
 import io
 import unicodedata
+from itertools import islice
 from pathlib import Path
 
+from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.preference import Mark, Marks, Sheet
 from pytest_qlora.core.files import decode_text
+from pytest_qlora.core.rows import key_of
 from pytest_qlora.core.text import count, excerpt
+from pytest_qlora.data.reading.records import Damaged
+from pytest_qlora.data.reading.table_records import Header, find_header, names_of, sheet_table
+from pytest_qlora.data.reading.workbook import is_workbook, sheets_of
 from pytest_qlora.report.tabular import inert
 
 _A_IS = {"better": "better", "tie": "tie", "worse": "worse", "a": "better", "b": "worse"}
@@ -43,7 +49,7 @@ def read_marks(file: Path, sheet: Sheet) -> Marks:
     """BadInput lists every row that cannot be used. A row left blank has no verdict yet."""
     marks: dict[int, Mark] = {}
     problems = []
-    for line, row in enumerate(_rows(file, ["sheet", "item", "a_is", *rating_columns(sheet)]), start=2):
+    for line, row in _rows(file, ["sheet", "item", "a_is", *rating_columns(sheet)]):
         if not any(row.values()):
             continue
         if row["sheet"] != sheet.id:
@@ -55,7 +61,7 @@ def read_marks(file: Path, sheet: Sheet) -> Marks:
             number = _whole(row, "item", len(sheet.items))
             if number in marks:
                 raise ValueError(f"item {number} is there twice")
-            if any(row[column.casefold()] for column in ("a_is", *rating_columns(sheet))):
+            if any(row[key_of(column)] for column in ("a_is", *rating_columns(sheet))):
                 marks[number] = _mark(row, sheet)
         except ValueError as error:
             problems.append(f"\n  row {line}: {error}")
@@ -75,30 +81,39 @@ def _mark(row: dict[str, str], sheet: Sheet) -> Mark:
 
 
 def _whole(row: dict[str, str], column: str, most: int) -> int:
-    value = row[column.casefold()].removesuffix(".0")
+    value = row[key_of(column)].removesuffix(".0")
     if not value.isdecimal() or not 1 <= int(value) <= most:
         raise ValueError(f"{column} must be a whole number from 1 to {most}, not {excerpt(value, 20)}")
     return int(value)
 
 
-def _rows(file: Path, needed: list[str]) -> list[dict[str, str]]:
-    """Takes what spreadsheets save: any of their encodings, and commas, semicolons or tabs."""
+def _rows(file: Path, needed: list[str]) -> list[tuple[int, dict[str, str]]]:
+    """Each with its number. Takes what spreadsheets save, with anything above the header."""
     try:
-        raw = file.read_bytes()
-    except OSError as error:
-        raise BadInput(f"cannot read {file}: {error.strerror}") from None
-    if raw.startswith(b"PK\x03\x04"):
-        raise BadInput(f"{file.name} is a workbook; save it as CSV")
+        header, table = _table(file, set(map(key_of, needed)))
+    except (Damaged, csv.Error) as error:
+        raise BadInput(f"{file.name} cannot be read as a sheet: {getattr(error, 'cause', error)}") from None
+    names = list(map(key_of, names_of(header))) if header else []
+    if absent := [name for name in needed if key_of(name) not in names]:
+        raise BadInput(f'{file.name} has no column "{absent[0]}" in its header; is it this review\'s sheet?')
+    below = [(line, cells) for line, cells in table if header and line > header.line]
+    return [(n, dict.fromkeys(names, "") | dict(zip(names, map(str.strip, row), strict=False))) for n, row in below]
+
+
+def _table(file: Path, known: set[str]) -> tuple[Header | None, list[tuple[int, list[str]]]]:
+    raw = limits.read_bytes(file, limits.GENERATED)
+    if is_workbook(file):
+        with sheets_of(file) as sheets:
+            found = [sheet_table(rows, known) for rows in sheets.values()]
+            header, table = max(found, key=lambda pair: bool(pair[0] and known <= {*map(key_of, names_of(pair[0]))}))
+            return header, list(table)
     try:
         text = decode_text(raw)
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")
+    if (header := find_header(stream := io.StringIO(text, newline=None), known)) is None:
+        return None, []
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    try:
-        rows = list(csv.reader(io.StringIO(text, newline=""), delimiter=max(",;\t", key=text.partition("\n")[0].count)))
-    except csv.Error as error:
-        raise BadInput(f"{file.name} is not CSV: {error}") from None
-    header = [name.strip().casefold() for name in rows[0]] if rows else []
-    if absent := [name for name in needed if name.casefold() not in header]:
-        raise BadInput(f'{file.name} has no column "{absent[0]}"; is it this review\'s sheet?')
-    return [dict.fromkeys(header, "") | dict(zip(header, map(str.strip, row), strict=False)) for row in rows[1:]]
+    stream.seek(0)
+    rows = csv.reader(islice(stream, header.line, None), delimiter=header.separator)
+    return header, list(enumerate(rows, start=header.line + 1))

@@ -51,4 +51,4 @@ def suite_properties(receipt: Receipt) -> dict[str, str]:
     }
     for row in cohort_rows(run):
         found |= {f"cohort.{row.name}.{key}": f"{getattr(row, key):.6g}" for key in ("base", "adapter", "low", "high")}
-    return {f"qlora.{name}": value for name, value in found.items() if value}
+    return {printable(f"qlora.{name}"): printable(value) for name, value in found.items() if value}

@@ -34,7 +34,8 @@ class Budget:
         reply = self._engine.markup.generation(row, self._prompts[index], tokens, finite=finite)
         part = tokens if reply.open_thought else reply.answer_tokens  # An answer may well repeat its thought.
         cut_short = finite and reply.truncated and _on_its_way(reply, row, self._job.awaits) and not _is_stuck(part)
-        return reply.model_copy(update={"unfinished": True}) if cut_short else reply
+        past_context = len(self._prompts[index]) >= self._engine.positions
+        return reply.model_copy(update={"unfinished": bool(cut_short), "past_context": past_context})
 
     def trimmed(self, index: int, tokens: list[int], *, finite: bool) -> Generation:
         """The reply without what it got only because another row of its batch needed more."""

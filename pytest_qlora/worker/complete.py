@@ -33,6 +33,8 @@ def complete(job: CompleteJob) -> Completions:
     batches: list[list[int]] = []
     budget = Budget(job, engine, rows, prompts)
     longest = max(map(len, prompts), default=0) + budget.first
+    for row, prompt in zip(rows, prompts, strict=True):
+        engine.refuse_past_positions(row.line, len(prompt) + 1)
 
     def in_batches(
         inputs: Mapping[int, list[int]], new_tokens: int, work: Callable[[list[int]], list[T]]

@@ -4,6 +4,7 @@ from pytest_qlora.core.defaults import answers_only
 from pytest_qlora.core.evidence.data import DataAudit
 from pytest_qlora.core.jobs.training import DataAuditJob
 from pytest_qlora.data.audit import audit
+from pytest_qlora.data.model_folder import positions_of
 from pytest_qlora.data.supervision import reloaded_stop_tokens
 from pytest_qlora.worker.load import load_tokenizer
 from pytest_qlora.worker.trainer import training_tokenizer
@@ -18,6 +19,7 @@ def audit_rows(job: DataAuditJob) -> DataAudit:
         tokenizer,
         stops=reloaded_stop_tokens(job.model.folder.path, None, tokenizer.eos_token_id),
         max_length=job.max_length,
+        positions=positions_of(job.model.folder.path),
         validation={name: rows.stream() for name, rows in job.validation.items()},
         cohorts={name: rows.stream() for name, rows in job.cohorts.items()},
         answers_only=answers_only(training),

@@ -76,6 +76,15 @@ class Engine:
         self._runner: Runner | None = None
         self._path = "generate"
 
+    def refuse_past_positions(self, line: int, tokens: int) -> None:
+        """Rotary positions go on past the context. A table of learnt ones ends, and on a GPU that is a crash."""
+        if tokens > self.positions and any(
+            0 <= module.num_embeddings - self.positions <= 2
+            for module in self._base.modules()
+            if isinstance(module, torch.nn.Embedding) and module is not self._base.get_input_embeddings()
+        ):
+            raise BadInput(f"the row on line {line} needs {tokens:,} positions, and the base has {self.positions:,}")
+
     @functools.cached_property
     def markup(self) -> Markup:
         return Markup(self.tokenizer, self.stop_tokens)

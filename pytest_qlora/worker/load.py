@@ -12,6 +12,7 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.jobs.job import ModelSpec
 from pytest_qlora.data.base_files import has_tokenizer
 from pytest_qlora.data.model_folder import chat_template_of, declared_stop_tokens, end_tokens
+from pytest_qlora.data.templating import stop_the_clock
 from pytest_qlora.worker.classes import class_and_options, hollow_model
 
 
@@ -60,6 +61,7 @@ def load_tokenizer(spec: ModelSpec, adapter: Path | None = None) -> Any:
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     tokenizer.chat_template = tokenizer.chat_template or chat_template_of(folder) or None  # The processor's.
+    stop_the_clock(tokenizer, spec.template_date)
     return tokenizer
 
 

@@ -21,8 +21,9 @@ from pytest_qlora.core.text import excerpt
 from pytest_qlora.data.audit import batches
 from pytest_qlora.data.base_files import has_tokenizer
 from pytest_qlora.data.encoding import IGNORED, BatchEncoder, encode_prompt
+from pytest_qlora.data.faithfulness import TemplateJudge, note_the_clock
 from pytest_qlora.data.matching import Expected, Matcher, packed
-from pytest_qlora.data.supervision import TemplateJudge, note_the_clock, quoted, reloaded_stop_tokens
+from pytest_qlora.data.supervision import quoted, reloaded_stop_tokens
 from pytest_qlora.worker import progress
 from pytest_qlora.worker.fresh import fresh_trainer, has_rows
 from pytest_qlora.worker.load import load_tokenizer

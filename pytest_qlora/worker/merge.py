@@ -7,7 +7,6 @@ from peft.utils.integrations import dequantize_module_weight, get_bnb_param_type
 from transformers.pytorch_utils import Conv1D
 
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.files import building
 from pytest_qlora.core.jobs.merge import MergeJob, Saved
 from pytest_qlora.data.base_files import weight_files
 from pytest_qlora.worker import progress
@@ -51,7 +50,7 @@ def merge(job: MergeJob) -> Saved:
     progress.report(2, 3)
     if job.into != "quantized":
         base.to(getattr(torch, dtype))  # Saved modules and DoRA leave float32 behind.
-    with building(job.output) as folder:
+    with job.building() as folder:
         output.write(folder)
         return Saved(size_bytes=sum(file.stat().st_size for file in weight_files(folder)))
 

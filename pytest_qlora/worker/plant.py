@@ -13,7 +13,6 @@ from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import load_file, save_file
 
-from pytest_qlora.core.files import building
 from pytest_qlora.core.jobs.adapters import Padding, Planted, PlantJob
 from pytest_qlora.core.jobs.job import ModelSpec
 from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, lora_pairs, lora_rank, lora_scaling, read_adapter
@@ -33,7 +32,7 @@ def plant(job: PlantJob) -> Planted:
         _pad(tensors, config, job.padding)
     else:
         _CHANGES[job.change](tensors, config)
-    with building(job.output) as folder:
+    with job.building() as folder:
         for name in adapter.files.keys() - {CONFIG, WEIGHTS}:
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(adapter.path / name, folder / name)

@@ -3,12 +3,15 @@
 import pkgutil
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from pytest_qlora.core.errors import QloraError
-from pytest_qlora.core.exchange import FAILURE, REQUEST, Failure, Request, write_entry
+from pytest_qlora.core.errors import QloraError, explain
+from pytest_qlora.core.exchange import CANNOT_WRITE, FAILURE, REQUEST, Failure, Measured, Request, write_entry
 from pytest_qlora.core.files import write_atomically
-from pytest_qlora.worker import progress
+from pytest_qlora.core.jobs.job import Job
+from pytest_qlora.worker import progress, users_files
 
 
 def serve(folder: Path) -> int:
@@ -16,15 +19,34 @@ def serve(folder: Path) -> int:
     try:
         for index, order in enumerate(Request.model_validate_json((folder / REQUEST).read_bytes()).orders):
             progress.begin(folder, index)
-            job = pkgutil.resolve_name(order.job_type).model_validate(order.job)
-            write_entry(order.entry, pkgutil.resolve_name(job.runs)(job))
+            write_entry(order.entry, _measured(pkgutil.resolve_name(order.job_type).model_validate(order.job)))
     except BaseException as error:
-        traceback.print_exc()
-        kind = type(error).__name__
-        message = str(error) if isinstance(error, QloraError) else f"{kind}: {error}"
-        write_atomically(folder / FAILURE, Failure(kind=kind, message=message).model_dump_json())
-        return 1
+        return _report(error, folder)
     finally:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
     return 0
+
+
+def _measured(job: Job[Any]) -> Measured[Any]:
+    job.insist_on_unchanged_files()
+    run = pkgutil.resolve_name(job.runs)
+    users_files.follow(job)
+    try:
+        return Measured(evidence=run(job), files_read=users_files.read_by(job))
+    finally:  # After a failure too, of which a change is the likeliest cause.
+        job.insist_on_unchanged_files()
+
+
+def _report(error: BaseException, folder: Path) -> int:
+    kind = type(error).__name__
+    known = isinstance(error, QloraError) or (isinstance(error, OSError) and error.strerror)
+    message = explain(error) if known else f"{kind}: {error}"
+    try:
+        write_atomically(folder / FAILURE, Failure(kind=kind, message=message).model_dump_json())
+    except OSError:
+        return CANNOT_WRITE
+    with suppress(OSError):
+        traceback.print_exception(error)
+    return 1

@@ -11,15 +11,16 @@ from transformers import TrainerCallback
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.training import TrainingLog
-from pytest_qlora.core.files import building
-from pytest_qlora.core.jobs.adapters import TrainJob
+from pytest_qlora.core.exchange import write_entry
+from pytest_qlora.core.files import discard
+from pytest_qlora.core.integrity import seal, sealed_digests
+from pytest_qlora.core.jobs.adapters import PROVENANCE, Provenance, TrainJob
 from pytest_qlora.data.adapter_files import CONFIG, canonical
 from pytest_qlora.data.encoding import IGNORED
-from pytest_qlora.worker import progress
+from pytest_qlora.worker import progress, users_files
 from pytest_qlora.worker.load import load_base
 from pytest_qlora.worker.trainer import BRIEF, build_trainer, encode_rows, training_tokenizer
 
-_WHOLE = "checkpoint-is-whole"
 _CHECKPOINT_SECONDS = 120
 
 
@@ -32,10 +33,10 @@ class _Progress(TrainerCallback):
 
 
 class _Checkpoints(TrainerCallback):
-    """Saves by the clock unless the recipe says when, and marks each checkpoint that was written to its end."""
+    """Saves by the clock unless the recipe says when, and seals each checkpoint that was written to its end."""
 
-    def __init__(self, by_the_clock: bool) -> None:
-        self.by_the_clock = by_the_clock
+    def __init__(self, job: TrainJob) -> None:
+        self.job, self.by_the_clock = job, not job.trainer.training.keys() & {"save_strategy", "save_steps"}
         self.saved = time.monotonic()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -43,7 +44,10 @@ class _Checkpoints(TrainerCallback):
             control.should_save = True
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        Path(args.output_dir, f"checkpoint-{state.global_step}", _WHOLE).touch()
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        self.job.insist_on_unchanged_files()
+        _record_provenance(self.job, folder)
+        seal(folder)
         self.saved = time.monotonic()
 
 
@@ -64,13 +68,14 @@ def train(job: TrainJob) -> TrainingLog:
         trainer = build_trainer(spec, load_base(job.model), tokenizer, rows, validation, output)
         trainer.add_callback(_Progress())
         if job.checkpoints:
-            trainer.add_callback(_Checkpoints(not spec.training.keys() & {"save_strategy", "save_steps"}))
-        trainer.train(resume_from_checkpoint=_last_whole_checkpoint(output))
-    with building(job.output) as folder:
+            trainer.add_callback(_Checkpoints(job))
+        trainer.train(resume_from_checkpoint=_last_usable_checkpoint(job, output))
+    with job.building() as folder:
         trainer.save_model(str(folder))
         trainer.state.save_to_json(str(folder / "trainer_state.json"))
         (folder / "training_args.bin").unlink(missing_ok=True)  # A pickle.
         _name_the_base(folder / CONFIG, job.base_reference)
+        _record_provenance(job, folder)
     if job.checkpoints:
         shutil.rmtree(job.checkpoints, ignore_errors=True)
     return TrainingLog(
@@ -81,9 +86,21 @@ def train(job: TrainJob) -> TrainingLog:
     )
 
 
-def _last_whole_checkpoint(folder: Path) -> str | None:
-    whole = [marker.parent for marker in folder.glob(f"checkpoint-*/{_WHOLE}")]
-    return str(max(whole, key=lambda path: int(path.name.rpartition("-")[2]))) if whole else None
+def _record_provenance(job: TrainJob, folder: Path) -> None:
+    write_entry(folder / PROVENANCE, Provenance(files_read=users_files.read_by(job), plain_rows=job.plain_rows))
+
+
+def _last_usable_checkpoint(job: TrainJob, folder: Path) -> str | None:
+    """Later ones, which are cut short or come from other code, are removed."""
+    steps = {
+        int(step): path for path in folder.glob("checkpoint-*") if (step := path.name.partition("-")[2]).isdecimal()
+    }
+    for _, checkpoint in sorted(steps.items(), reverse=True):
+        provenance = Provenance.of(checkpoint)
+        if provenance and not provenance.outdated_by(job) and sealed_digests(checkpoint):
+            return str(checkpoint)
+        discard(checkpoint)
+    return None
 
 
 def _name_the_base(file: Path, reference: tuple[str, str | None] | None) -> None:

@@ -1,12 +1,13 @@
 """Building the user's trainer. Every training and every probe goes through here."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import Trainer, set_seed
+from transformers import PreTrainedConfig, Trainer, set_seed
 
 from pytest_qlora.core.defaults import answers_only
 from pytest_qlora.core.errors import BadInput
@@ -14,14 +15,22 @@ from pytest_qlora.core.jobs.job import ModelSpec, PinnedRows, TrainerSpec
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.setup import Setup
 from pytest_qlora.core.usercode import load_function
+from pytest_qlora.data.audit import batches
 from pytest_qlora.data.base_files import has_tokenizer
-from pytest_qlora.data.encoding import Encoded, encode_row
+from pytest_qlora.data.encoding import BatchEncoder, Encoded
+from pytest_qlora.data.templating import stop_the_clock
 from pytest_qlora.worker.load import load_tokenizer, stand_in_tokenizer
 
 BRIEF = {"save_strategy": "no", "eval_strategy": "no", "load_best_model_at_end": False, "report_to": "none"}
 """Settings for a training that is only a measurement."""
 
 _APPLIED_TO_THE_ROWS = ("assistant_only_loss", "completion_only_loss", "chat_template_path", "eos_token", "pad_token")
+_SAME_MODEL = re.compile(
+    r"_.*|.*_token_id|.*(drop|dropout|dropout_prob|_version|_loss_coef)|(output|return|use_cache).*|loss_type|dtype"
+    r"|architectures|pretraining_tp|quantization_config|vocab_size|max_position_embeddings|gradient_checkpointing"
+    r"|tie_word_embeddings|.*jitter.*"
+)
+"""Keys of a config that concern training, loading or the vocabulary, and not what the model computes."""
 _LENGTH_SAMPLE = 1000
 _SHAPE_THE_RUN = ("per_device_train_batch_size", "gradient_accumulation_steps", "max_steps")
 
@@ -31,6 +40,7 @@ def training_tokenizer(model: ModelSpec, spec: TrainerSpec) -> Any:
     tokenizer.padding_side = "right"
     if spec.chat_template is not None:
         tokenizer.chat_template = spec.chat_template
+        stop_the_clock(tokenizer, model.template_date)
     for key in ("eos_token", "pad_token"):
         if token := spec.training.get(key):
             if token not in tokenizer.get_vocab():
@@ -40,7 +50,9 @@ def training_tokenizer(model: ModelSpec, spec: TrainerSpec) -> Any:
 
 
 def encode_rows(rows: Sequence[Row], tokenizer: Any, spec: TrainerSpec) -> list[Encoded]:
-    return [encode_row(row, tokenizer, answers_only=answers_only(spec.training)) for row in rows]
+    encode, masked = BatchEncoder(tokenizer), answers_only(spec.training)
+    tokenized = (each for batch in batches(rows) for each in encode(batch))
+    return [Encoded(input_ids=row.ids, labels=row.labels if masked else row.ids) for row in tokenized]
 
 
 def tokenizer_and_lengths(model: ModelSpec, spec: TrainerSpec, rows: PinnedRows | None) -> tuple[Any, list[int]]:
@@ -72,9 +84,11 @@ def build_trainer(
         train_dataset=Dataset.from_list(list(train)),
         eval_dataset=Dataset.from_list(list(evaluation)) if evaluation else None,
     )
+    stock = model.config.get_text_config().to_dict()
     trainer = build(setup)
     if not isinstance(trainer, Trainer):
         raise BadInput(f"{spec.build.reference} returned {type(trainer).__name__}, not a transformers.Trainer")
+    _refuse_another_base(spec, stock, trainer.model)
     for key in _SHAPE_THE_RUN:
         if key in settings and getattr(trainer.args, key) != settings[key]:
             raise BadInput(
@@ -82,6 +96,22 @@ def build_trainer(
                 "pass `setup.training` on to the trainer's arguments, and set the value in [training]"
             )
     return trainer
+
+
+def _refuse_another_base(spec: TrainerSpec, stock: dict[str, Any], model: Any) -> None:
+    """An adapter holds nothing of the base's config, so it would be served on another model than it was made for.
+
+    https://github.com/huggingface/peft/issues/1916
+    """
+    now = (
+        model.config.get_text_config().to_dict() if isinstance(getattr(model, "config", None), PreTrainedConfig) else {}
+    )
+    for key in sorted(stock.keys() & now.keys()):
+        if now[key] != stock[key] and not _SAME_MODEL.fullmatch(key):
+            raise BadInput(
+                f"{spec.build.reference} changes the base's {key} from {stock[key]!r:.100} to {now[key]!r:.100}, which "
+                "no adapter carries; save the changed base as a folder, and name that in [base]"
+            )
 
 
 def is_paged(trainer: Any) -> bool:

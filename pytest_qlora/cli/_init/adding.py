@@ -5,9 +5,8 @@ from typing import Any
 
 import tomlkit
 
-from pytest_qlora.cli._init.files import write_new
+from pytest_qlora.cli._init.files import write_project
 from pytest_qlora.cli._init.roster import BASELINES, FLOOR, Limits, contracts_for, file_of, order
-from pytest_qlora.cli._output import file_errors
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import decode_text, write_atomically
 from pytest_qlora.core.recipe import parse_recipe, read_tables
@@ -16,7 +15,7 @@ from pytest_qlora.drafting.task import TASK
 
 _OPTIONS = {FLOOR: ("at-least", "each-class-at-least", "each-field-at-least"), BASELINES: ("against", "few-shot")}
 _NEXT = {
-    "judge": 'It does not apply until the recipe has a [judge] table, with model = "NAME" and url = "http://HOST/v1".',
+    "judge": 'The decision is HOLD until the recipe has a [judge] table, with model = "NAME" and url = "http://HOST/v1".',
     "review": "`qlora review` writes the sheet for the reviewers.",
 }
 
@@ -53,8 +52,12 @@ def add_contract(recipe_file: Path, name: str, limits: Limits) -> list[str]:
         gate.setdefault("require", []).insert(place, name)
     if "review" in contract.tables:
         document.setdefault("review", tomlkit.table())
-    with file_errors(f"change {recipe_file}"):
-        write_new(recipe.root, {} if there else {file: contract.source.encode()})
+    write_project(recipe.root, {} if there else {file: contract.source.encode()})
+    try:
         write_atomically(recipe_file.resolve(), tomlkit.dumps(document))
+    except OSError:
+        if not there:
+            (recipe.root / file).unlink()
+        raise
     done = f"{'Kept' if there else 'Wrote'} {file}, and {recipe_file} now requires {name}."
     return [done, *(_NEXT[table] for table in contract.tables - tables.keys() if table in _NEXT)]

@@ -4,10 +4,10 @@ import importlib.metadata
 import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
-from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.errors import BadInput, explain
+from pytest_qlora.core.files import write_new
 from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.template import template_folder
 from pytest_qlora.core.text import some_of
@@ -36,7 +36,7 @@ def workflow_files() -> Files:
     return {".github/workflows/qlora.yml": workflow.read_bytes(), "requirements.txt": f"{requirement}\n".encode()}
 
 
-def write_new(folder: Path, files: Mapping[str, bytes]) -> tuple[list[str], list[str]]:
+def write_project(folder: Path, files: Mapping[str, bytes]) -> tuple[list[str], list[str]]:
     """Writes all that is missing, or nothing. Returns the names written, and those of the user's own that were kept."""
     present = [name for name in files if os.path.lexists(folder / name)]
     kept = [name for name in present if not _holds(folder / name, files[name])]
@@ -46,25 +46,15 @@ def write_new(folder: Path, files: Mapping[str, bytes]) -> tuple[list[str], list
             "name a new folder, as in `qlora init gate`"
         )
     new = [name for name in files if name not in present]
-    made: list[Path] = []
     try:
-        for name in new:
-            for parent in reversed([parent for parent in (folder / name).parents if not parent.is_dir()]):
-                parent.mkdir()
-                made.append(parent)
-            with (folder / name).open("xb") as file:
-                made.append(folder / name)
-                file.write(files[name])
+        write_new({folder / name: [files[name]] for name in new})
     except OSError as error:
-        for path in reversed(made):
-            with suppress(OSError):
-                path.rmdir() if path.is_dir() else path.unlink()
-        raise BadInput(f"nothing was written: cannot create {error.filename or folder}: {error.strerror}") from None
+        raise BadInput(f"nothing was written: {explain(error)}") from None
     return new, kept
 
 
 def _holds(path: Path, content: bytes) -> bool:
     try:
-        return path.is_file() and path.read_bytes() == content
+        return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
     except OSError:
         return False

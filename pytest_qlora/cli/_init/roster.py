@@ -24,7 +24,7 @@ _OWN_TABLES = {"judge": "judge", "review": "review", "quantized_base": "lora"}
 """By fixture, beyond those that it cannot run without. A training's memory must not reject a finished adapter."""
 _MARKER = "@pytest.mark.contract("
 _READ_THE_COHORTS = """
-COHORTS = tomllib.loads((Path(__file__).parents[1] / "qlora.toml").read_text("utf-8-sig")).get("cohorts", {})
+COHORTS = read_recipe(Path(__file__).parents[1] / "qlora.toml").get("cohorts", {})
 """
 _WAIT_FOR_THE_TASK = f"""\
 NO_TASK = (
@@ -63,8 +63,8 @@ def file_of(contract: str) -> str:
 def order() -> list[str]:
     """Every contract, as the example runs them."""
     names: list[str] = tomllib.loads(template_files(RECIPE)[RECIPE].decode())["gate"]["require"]
-    after = names.index("task-gain") + 1
-    return [*names[:after], FLOOR, BASELINES, *names[after:]]
+    following = {"task-gain": (FLOOR, BASELINES), "habits": ("judge", "human-review")}
+    return [each for name in names for each in (name, *following.get(name, ()))]
 
 
 def contracts_for(folder: Path, limits: Limits, *, has_task: bool) -> dict[str, Contract]:
@@ -139,6 +139,7 @@ def example_project(folder: Path, limits: Limits, *, single_purpose: bool) -> Dr
     recipe: Any = tomlkit.parse(draft.files[RECIPE].decode())
     chosen = _choose(draft, recipe, limits, has_task=True, single_purpose=single_purpose)
     recipe["gate"]["require"] = tomlkit.item(chosen).multiline(True)
+    del recipe["gate"]["waive"]
     if single_purpose:
         recipe["gate"]["single_purpose"] = True
     draft.files[RECIPE] = tomlkit.dumps(recipe).encode()
@@ -157,5 +158,6 @@ def _fitted(source: str, *, has_task: bool) -> str:
     """Without a task, a contract that names it waits until the recipe has one."""
     if has_task or not any(form in source for form in (f'cohorts["{TASK}"]', f'on="{TASK}"')):
         return source
-    source = source.replace("import pytest\n", "import tomllib\nfrom pathlib import Path\n\nimport pytest\n", 1)
+    source = source.replace("import pytest\n", "from pathlib import Path\n\nimport pytest\n", 1)
+    source = source.replace("checks, faults\n", "checks, faults, read_recipe\n", 1)
     return source.replace(f"\n\n{_MARKER}", f"{_READ_THE_COHORTS}{_WAIT_FOR_THE_TASK}\n\n{_MARKER}", 1)

@@ -10,6 +10,7 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.recipe.sources import DataTable, RowSource
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import count, nearest
+from pytest_qlora.data.questions import Asked
 from pytest_qlora.data.reader import read_rows
 from pytest_qlora.drafting.draft import Draft
 from pytest_qlora.starters import starters
@@ -47,9 +48,9 @@ def set_starters(
 
 def _copy_unseen(files: Sequence[Path], trained: Sequence[Row], draft: Draft) -> None:
     """Any general training set asks for the capital of France. A row of ours must not count as the user's leak."""
-    questions, left_out = {question for row in trained for question in row.questions()}, 0
+    questions, left_out = Asked(trained), 0
     for file in files:
-        seen = {row.line for row in read_rows(file.name, file.parent, RowSource()) if row.is_among(questions)}
+        seen = {row.line for row in read_rows(file.name, file.parent, RowSource()) if row in questions}
         lines = enumerate(file.read_bytes().splitlines(keepends=True), start=1)
         draft.files[f"{_FOLDER}/{file.name}"] = b"".join(line for number, line in lines if number not in seen)
         left_out += len(seen)

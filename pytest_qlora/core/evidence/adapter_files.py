@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.frozen import Frozen, sparse
 from pytest_qlora.core.verdict import Violation
 
 
@@ -43,6 +43,12 @@ class Tokens(Frozen):
     """The end token, and the template's, at which a reloaded model would not stop."""
     inherited: bool
     """The base's own tokenizer has the same `unstopped`."""
+    added: list[str] = sparse([])
+    """Tokens that the base's tokenizer lacks, apart from a pad token."""
+    reads_otherwise: str | None = sparse(None)
+    """How it splits or writes some ordinary text otherwise than the base's."""
+    other_parts: list[str] = sparse([])
+    """The steps and special tokens in which it differs from the base's."""
 
 
 class Contents(Frozen):

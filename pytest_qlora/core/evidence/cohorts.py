@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, Literal
 
+from pytest_qlora.core.evidence.data import LEAKAGE_IN_TEXT
 from pytest_qlora.core.evidence.growing import Growing
 from pytest_qlora.core.frozen import Frozen, sparse
 from pytest_qlora.core.measures import HABIT
@@ -20,6 +21,8 @@ class Generation(Reply):
     finite: bool = True
     markers: list[str] = []
     """Special tokens within the answer, which `text` leaves out."""
+    past_context: bool = sparse(False)
+    """Its prompt alone takes all the positions that the model has."""
 
     @property
     def answer_tokens(self) -> list[int]:
@@ -99,6 +102,8 @@ class Pair(Frozen):
     """Rows that share it are not independent. None where the row stands alone."""
     cohort: str | None = None
     """Whose row it is, where the rows of several cohorts are pooled."""
+    past_context: bool = sparse(False)
+    """Its prompt alone takes all the base's positions."""
 
     @property
     def delta(self) -> float:
@@ -156,6 +161,7 @@ class CohortScores(Growing):
     batch_size: int
     decoding: dict[str, Decoding] = {}
     leakage_checked: bool
+    trained_on_text: bool = sparse(False)
     conflicts: list[str] = []
     """Where the judged adapter contradicts the recipe."""
     slice_by: str | None = None
@@ -183,7 +189,8 @@ class CohortScores(Growing):
     @property
     def caveats(self) -> list[str]:
         """What these scores leave unverified."""
-        return [] if self.leakage_checked else ["leakage of training rows into cohorts: the recipe has no [data]"]
+        unchecked = ["leakage of training rows into cohorts: the recipe has no [data]"] * (not self.leakage_checked)
+        return unchecked + [LEAKAGE_IN_TEXT] * self.trained_on_text
 
     @property
     def habit(self) -> str | None:

@@ -4,6 +4,7 @@ from collections import Counter
 
 from pytest_qlora.core.frozen import Frozen
 
+LEAKAGE_IN_TEXT = "leakage into plain text, of a question that no line break, tag or label sets off there"
 _LISTED = 20
 
 

@@ -1,22 +1,27 @@
 """The base of all jobs, and the parts that many share."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, TypeVar
 
 from pydantic import PlainSerializer, SerializationInfo
 
 from pytest_qlora.core.defaults import DeviceKind
-from pytest_qlora.core.files import json_digest
+from pytest_qlora.core.files import building, json_digest
 from pytest_qlora.core.frozen import Frozen, sparse
+from pytest_qlora.core.integrity import Watch, changed_meanwhile, seal
 from pytest_qlora.core.recipe import Dtype
 from pytest_qlora.core.rows import Row
 
 EvidenceT = TypeVar("EvidenceT", bound=Frozen)
+PartT = TypeVar("PartT", bound=Frozen)
 
 
-def _outside_the_key(value: Path | str, info: SerializationInfo) -> str | None:
-    return None if info.context == "key" else str(value)
+def _outside_the_key(value: Path | str | Watch | None, info: SerializationInfo) -> Any:
+    if info.context == "key" or value is None:
+        return None
+    return value.model_dump(mode="json") if isinstance(value, Watch) else str(value)
 
 
 Place = Annotated[Path, PlainSerializer(_outside_the_key)]
@@ -38,12 +43,29 @@ class Job(Frozen, Generic[EvidenceT]):
     def digest(self) -> str:
         return json_digest([self.runs, self.model_dump(mode="json", context="key")])
 
+    def parts(self, kind: type[PartT]) -> list[PartT]:
+        """Every value of this kind in the job, however deep."""
+        found, pending = [], [value for _, value in self]
+        while pending:
+            if isinstance(value := pending.pop(0), kind):
+                found.append(value)
+            elif isinstance(value, Frozen) and not isinstance(value, Row):
+                pending += [item for _, item in value]
+        return found
+
+    def insist_on_unchanged_files(self) -> None:
+        """Evidence is stored under the digests of its files, so it must not come from other bytes."""
+        for file in (file for part in self.parts(Pinned) if part.watch for file in part.watch.changed()):
+            raise changed_meanwhile(file)
+
 
 class Pinned(Frozen):
     """A file or folder, known to the cache by its content."""
 
     path: Place
     digest: str
+    watch: Annotated[Watch | None, PlainSerializer(_outside_the_key)] = None
+    """None for a copy that nothing else writes to."""
 
 
 class PinnedRows(Pinned):
@@ -74,6 +96,7 @@ class ModelSpec(Frozen):
     plain_generate: bool = False
     model_class: str | None = sparse(None)
     """The class of transformers that the adapter's keys fit, where that is not the checkpoint's own."""
+    template_date: str | None = sparse(None)
 
 
 class TrainerSpec(Frozen):
@@ -94,3 +117,10 @@ class FolderJob(Job[EvidenceT]):
 
     output: Place = Path()
     """Left unset, it is a folder in the cache."""
+
+    @contextmanager
+    def building(self) -> Iterator[Path]:
+        with building(self.output) as folder:
+            yield folder
+            self.insist_on_unchanged_files()
+            seal(folder)

@@ -1,13 +1,13 @@
 """Reading a recipe, and wording what is wrong with its shape."""
 
 import copy
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput, BadRecipe
 from pytest_qlora.core.files import decode_text
 from pytest_qlora.core.recipe.tables import Recipe
@@ -17,14 +17,14 @@ from pytest_qlora.core.text import nearest
 def read_tables(file: Path) -> dict[str, Any]:
     """The file's tables, unchecked."""
     try:
-        raw = file.read_bytes()
-        return tomllib.loads(decode_text(raw))
+        raw = limits.read_bytes(file, limits.TYPED)
+        return limits.parse_toml(decode_text(raw))
     except OSError as error:
         raise BadInput(f"cannot read {file}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise BadRecipe(file.name, [f"line {line} is not UTF-8; save the file as UTF-8"]) from None
-    except tomllib.TOMLDecodeError as error:
+    except ValueError as error:
         raise BadRecipe(file.name, [f"not valid TOML: {error}"]) from None
 
 

@@ -5,7 +5,7 @@ import json
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from pytest_qlora.core.recipe.table import Table
 
@@ -32,20 +32,24 @@ TemplateKwargs = Annotated[dict[str, Any], AfterValidator(template_variables)]
 class Columns(Table):
     """Where each part of a row is: a column's name, or text with `{column}` in it."""
 
-    prompt: str | None = None
+    prompt: str | Annotated[list[str], Field(min_length=1)] | None = None
+    """Of a list of columns, those that are not empty, each on a line of its own."""
     completion: str | None = None
     system: str | None = None
     messages: str | None = None
     tools: str | None = None
     text: str | None = None
+    history: str | None = None
+    """Earlier exchanges, as pairs of a question and an answer."""
 
     @model_validator(mode="after")
     def _names_one_format(self) -> Self:
         named = [key for key in ("prompt", "messages", "text") if getattr(self, key) is not None]
         if len(named) != 1:
             raise ValueError('needs exactly one of "prompt", "messages" and "text"')
-        if self.completion is not None and self.prompt is None:
-            raise ValueError('"completion" goes with "prompt"')
+        for part in ("completion", "history"):
+            if getattr(self, part) is not None and self.prompt is None:
+                raise ValueError(f'"{part}" goes with "prompt"')
         if self.text is not None and (self.system or self.tools):
             raise ValueError('plain "text" has no "system" or "tools"')
         return self

@@ -1,5 +1,6 @@
 """What `qlora.toml` may hold."""
 
+from datetime import date
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -23,6 +24,8 @@ LIBRARY_TABLES = ("quantization", "lora", "training")
 class BaseTable(Table):
     model: str = Field(min_length=1)
     revision: str | None = None
+    subfolder: str | None = Field(None, min_length=1)
+    """Where the model lies within its Hub repository or its folder."""
     dtype: Dtype | None = None
     attn_implementation: str | None = None
     trust_remote_code: bool = False
@@ -31,6 +34,13 @@ class BaseTable(Table):
     """Generate with transformers' own `generate` everywhere, and never with the faster engine."""
     chat_template_kwargs: TemplateKwargs | None = None
     """The mode in which the model is trained and will be served, such as `{ enable_thinking = false }`."""
+    template_date: str | None = None
+    """The day, such as "2026-01-31", that a chat template which reads the clock is shown."""
+
+    @field_validator("template_date")
+    @classmethod
+    def _is_a_day(cls, day: str | None) -> str | None:
+        return day and date.fromisoformat(day).isoformat()
 
 
 class TrainerTable(Table):

@@ -2,19 +2,33 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pytest_qlora.core.limits import is_too_deep
 from pytest_qlora.core.text import some_of
-from pytest_qlora.data.reading.records import MOST_CHARACTERS, TOO_DEEP, TOO_LONG, Damaged, Records, is_too_deep
+from pytest_qlora.data.reading.records import MOST_CHARACTERS, MOST_DEPTH, TOO_DEEP, TOO_LONG, Damaged, Records
 
 _HUB = re.compile(
     r"(?:hf://datasets/)?(?P<path>\w[\w.-]*/\w[\w.-]*)(?:/(?P<name>\w[\w.-]*))?"
     r"(?:@(?P<revision>[\w.-]+))?(?::(?P<split>\w[\w\[\]:%+-]*))?"
 )
-_FILE_ENDINGS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".gz", ".xlsx", ".arrow")
+_FILE_ENDINGS = (
+    ".jsonl",
+    ".ndjson",
+    ".json",
+    ".csv",
+    ".tsv",
+    ".txt",
+    ".parquet",
+    ".gz",
+    ".bz2",
+    ".xz",
+    ".xlsx",
+    ".arrow",
+)
 
 
 def hub_reference(location: str, root: Path) -> dict[str, str | None] | None:
@@ -37,7 +51,10 @@ def hub_records(reference: Mapping[str, str | None]) -> Records:
             raise Damaged(None, f'add ":SPLIT" to choose one of its splits: {some_of(loaded, 8)}')
         loaded = loaded["train"] if "train" in loaded else next(iter(loaded.values()))
     labels = {name: kind.names for name, kind in loaded.features.items() if isinstance(kind, datasets.ClassLabel)}
-    yield from _numbered(loaded, labels)
+    tables = loaded.with_format("arrow")
+    yield from _numbered(
+        _as_typed(lambda columns: tables.select_columns(columns).iter(512), loaded.data.schema), labels
+    )
 
 
 def parquet_records(path: Path) -> Records:
@@ -46,10 +63,27 @@ def parquet_records(path: Path) -> Records:
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            records = (record for batch in file.iter_batches(512) for record in batch.to_pylist())
+            records = _as_typed(lambda columns: file.iter_batches(512, columns=columns), file.schema_arrow)
             yield from _numbered(records, _class_labels(file.schema_arrow.metadata or {}))
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise Damaged(None, f"the Parquet file is cut short or damaged: {error}") from None
+
+
+def _as_typed(batches: Callable[[list[str]], Iterable[Any]], schema: Any) -> Iterator[dict[str, Any]]:
+    """With numbers as they were typed: pandas turns whole ones into floats, and 0.1 in 32 bits is 0.10000000149."""
+    import pyarrow
+
+    floats = [field.name for field in schema if pyarrow.types.is_floating(field.type)]
+    whole = set(floats)
+    for batch in batches(floats) if floats else ():
+        whole -= {name for name in whole if any(value and abs(value % 1) > 0 for value in batch[name].to_pylist())}
+    for batch in batches(schema.names):
+        records = batch.to_pylist()
+        for name in floats:
+            for record, text in zip(records, batch[name].cast(pyarrow.string()).to_pylist(), strict=True):
+                value = None if text is None else float(text)
+                record[name] = int(value) if name in whole and value is not None and abs(value) < 2**53 else value
+        yield from records
 
 
 def _class_labels(metadata: Mapping[bytes, bytes]) -> dict[str, list[str]]:
@@ -62,7 +96,7 @@ def _class_labels(metadata: Mapping[bytes, bytes]) -> dict[str, list[str]]:
 
 def _numbered(records: Iterable[dict[str, Any]], labels: Mapping[str, list[str]]) -> Records:
     for number, record in enumerate(records, start=1):
-        if is_too_deep(record):
+        if is_too_deep(record, MOST_DEPTH):
             raise Damaged(number, TOO_DEEP)
         if _characters(record) > MOST_CHARACTERS:
             raise Damaged(number, TOO_LONG)

@@ -1,8 +1,12 @@
 """Opening a file as text, by its content and never by its extension."""
 
+import bz2
 import codecs
 import gzip
 import io
+import lzma
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, TextIO, cast
 
@@ -15,10 +19,17 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
+_PACKED: dict[bytes, Callable[[Path], object]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
 _NOT_ROWS = {
     b"version https://git-lfs": "it is a Git LFS pointer, not the data; run `git lfs pull`",
-    b"PK\x03\x04": "it is a workbook or a zip archive; save the sheet as CSV, or unpack it",
-    b"\xd0\xcf\x11\xe0": "it is an Excel workbook; save the sheet as CSV",
+    b"PK\x03\x04": "it holds a workbook or a zip archive; unpack it",
+    b"PAR1": "it holds a Parquet file; unpack it",
+    b"\x28\xb5\x2f\xfd": "it is packed with Zstandard; unpack it",
+    b"\xd0\xcf\x11\xe0": "it is an old or encrypted Excel workbook; save it as .xlsx or CSV",
     b"%PDF-": "it is a PDF",
     b"\x80\x04\x95": "it is a pickle, which is never loaded",
     b"\x80\x05\x95": "it is a pickle, which is never loaded",
@@ -27,8 +38,9 @@ _NOT_ROWS = {
 
 def open_bytes(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
-        compressed = file.read(2) == b"\x1f\x8b"
-    return cast("IO[bytes]", gzip.open(path)) if compressed else path.open("rb")
+        head = file.read(10)
+    unpack = next((opener for start, opener in _PACKED.items() if re.match(start, head)), None)
+    return cast("IO[bytes]", unpack(path)) if unpack else path.open("rb")
 
 
 def encoding_of(path: Path, given: str | None) -> str:

@@ -6,16 +6,20 @@ from collections.abc import Iterable
 from typing import Any
 
 from pytest_qlora.core.recipe.sources import Columns, RowSource, template_variables
-from pytest_qlora.core.rows import Message, Row
+from pytest_qlora.core.rows import Message, Row, is_absent, key_of, normalized, spoken
 from pytest_qlora.core.text import excerpt, nearest, some_of
-from pytest_qlora.data.reading.records import key_of
-from pytest_qlora.data.reading.turns import as_text, is_absent, is_conversation, read_tools, read_turns, structure
+from pytest_qlora.data.reading.turns import as_text, is_conversation, read_tools, read_turns, structure
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _PROMPTS = ("instruction", "prompt", "question", "query", "input")
 _ANSWERS = ("completion", "output", "response", "answer")
+_PARTS_OF_A_ROW = {
+    *(*_CONVERSATIONS, *_PROMPTS, *_ANSWERS),
+    *("context", "history", "system", "system_prompt", "reasoning_content", "reasoning", "thinking"),
+}
 _MEDIA = {"image", "images", "video", "videos", "audio", "audios"}
 _MEDIA_FILE = re.compile(r"^data:|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)\W*$", re.IGNORECASE)
+_HOLDS_TURNS = re.compile(r"""\[\s*\{\s*["']role["']""")
 _PLACE = re.compile(r"\{([^\W\d][\w -]*)\}")
 MAPPING_HINT = 'name them, as in columns = { prompt = "text", completion = "label" } or --column prompt=text'
 
@@ -24,8 +28,33 @@ def known_columns(source: RowSource) -> set[str]:
     """The names by which a table's header is recognised."""
     if source.columns is None:
         return {*_CONVERSATIONS, *_PROMPTS, *_ANSWERS, "text", "system"}
-    places = source.columns.model_dump(exclude_none=True).values()
+    given = source.columns.model_dump(exclude_none=True).values()
+    places = [place for each in given for place in (each if isinstance(each, list) else [each])]
     return {key_of(name) for place in places for name in [place, *_PLACE.findall(place)]}
+
+
+def unread_columns(row: Row, name: str) -> list[str]:
+    """Columns that look like a part of the row, and whose text is not in it. Beside plain text, any other column."""
+    if name == "text":
+        return [column for column in row.columns if key_of(column) != "text"]
+    parts = {column: value for column, value in row.columns.items() if key_of(column) in _PARTS_OF_A_ROW}
+    if name == "mapped" or len(parts) < 2:
+        return []
+    texts = [value for turn in row.messages for value in (spoken(turn), *turn.values()) if isinstance(value, str)]
+    structured = {name, "history"} if name not in (*_CONVERSATIONS, "prompt") else {name}
+
+    def is_read(value: Any) -> bool:
+        if is_absent(value) or not value or is_conversation(value) or _HOLDS_TURNS.match(text := as_text(value, "")):
+            return True
+        return any(text in turn for turn in texts) or normalized(text) in normalized(" ".join(texts))
+
+    return [column for column, value in parts.items() if key_of(column) not in structured and not is_read(value)]
+
+
+def unread_note(file: str, columns: Iterable[str]) -> str:
+    names = some_of(excerpt(name, 30) for name in columns)
+    mapping = 'columns = { prompt = "{instruction}\\n\\n{input}", completion = "output" }'
+    return f"the model is never shown {names} of {file}; if it should be, use a mapping such as {mapping}, or --column"
 
 
 def unknown_columns(names: Iterable[str]) -> str:
@@ -49,6 +78,8 @@ def to_row(record: Any, line: int, source: RowSource) -> tuple[Row, str]:
         record = {"text": record}
     elif is_conversation(record):
         record = {"messages": record}
+    elif isinstance(record, list) and len(record) == 2 and isinstance(record[0], str):
+        record = {"prompt": record[0], "completion": record[1]}
     elif not isinstance(record, dict):
         raise ValueError(f"a row is an object, not {record!r:.40}")
     fields = dict(zip(_keys(tuple(record)), record.values(), strict=True))
@@ -57,7 +88,7 @@ def to_row(record: Any, line: int, source: RowSource) -> tuple[Row, str]:
     # A mapped file may have conversations mixed in, such as those of `qlora replay`.
     if source.columns and not ("messages" in fields and known_columns(source).isdisjoint(fields)):
         fields, name = _mapped(fields, source.columns), "mapped"
-        messages, plain = _by_name(fields)[0], "text" in fields
+        messages, plain = [*_history(fields.get("history")), *_by_name(fields)[0]], "text" in fields
     else:
         messages, name = _by_name(fields)
         plain = name == "text" or (name == "prompt" and isinstance(fields["prompt"], str))
@@ -96,7 +127,10 @@ def _mapped(fields: dict[str, Any], columns: Columns) -> dict[str, Any]:
             raise ValueError(f"no column {excerpt(name, 40)}{found}")
         return fields[key_of(name)]
 
-    def filled(place: str) -> Any:
+    def filled(place: str | list[str]) -> Any:
+        if isinstance(place, list):
+            values = [value(place[0]), *(fields.get(key_of(name)) for name in place[1:])]
+            return "\n".join(filter(None, (as_text(each, "the prompt") for each in values if not is_absent(each))))
         if key_of(place) in fields or not _PLACE.search(place):
             return value(place)
         return _PLACE.sub(lambda found: as_text(value(found[1]), excerpt(found[1])), place)
@@ -136,7 +170,7 @@ def _pair(fields: dict[str, Any], asked: str) -> list[Message]:
 
 
 def _side(value: Any, role: str, key: str) -> list[Message]:
-    if is_conversation(value) or (isinstance(value, str) and re.match(r"""\[\s*\{\s*["']role["']""", value)):
+    if is_conversation(value) or (isinstance(value, str) and _HOLDS_TURNS.match(value)):
         return read_turns(value, f'"{key}"')
     if role == "user" and isinstance(value, dict | list):
         raise ValueError(f'"{key}" should be text or a list of turns, not {value!r:.40}')

@@ -3,17 +3,19 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any, TextIO
 
-from pytest_qlora.core.text import excerpt
+from pytest_qlora.core.limits import is_too_deep
+from pytest_qlora.core.text import excerpt, some_of
 from pytest_qlora.data.reading.records import (
     MOST_CHARACTERS,
     MOST_DEPTH,
+    TOO_BLANK,
     TOO_DEEP,
     TOO_LONG,
     Damaged,
     Records,
-    is_too_deep,
 )
 
 _BLOCK = 2**18
@@ -21,6 +23,8 @@ _SPACE = re.compile(r"[\s\ufeff]*")  # Joining files leaves their byte-order mar
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _WRAPPER = re.compile(r'\{\s*"(?:data|rows|train|examples|instances|items|records)"\s*:\s*(?=\[\s*\{)', re.IGNORECASE)
 _TURNS = re.compile(r'\[\s*\{\s*"(?:role|from)"\s*:')
+_PAIRS = re.compile(r'\[\s*"(?:[^"\\]|\\.)*+"\s*,\s*(?:"(?:[^"\\]|\\.)*+"|[\w.-]+)\s*\]\s*\[')
+"""One [question, answer] after another, which would otherwise be taken for lists of two texts."""
 
 
 def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -51,10 +55,12 @@ class _Cursor:
 
     def peek(self) -> str:
         """The next character that is not a space; nothing at the end."""
-        while True:
+        line = self.line
+        for _ in range(MOST_CHARACTERS // _BLOCK):
             self.move(_SPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
             if self.at < len(self.text) or not self.more():
                 return self.text[self.at : self.at + 1]
+        raise Damaged(line, TOO_BLANK)
 
     def take(self, character: str) -> bool:
         if found := self.peek() == character:
@@ -66,7 +72,7 @@ class _Cursor:
         source, line = self.text[self.at : end], self.line
         if len(source) > MOST_CHARACTERS:
             raise Damaged(line, TOO_LONG)
-        if source.count("[") + source.count("{") > MOST_DEPTH and is_too_deep(value):
+        if source.count("[") + source.count("{") > MOST_DEPTH and is_too_deep(value, MOST_DEPTH):
             raise Damaged(line, TOO_DEEP)
         if _SURROGATE.search(source):
             try:
@@ -108,6 +114,7 @@ class _Cursor:
 
 def json_records(stream: TextIO) -> Records:
     cursor = _Cursor(stream)
+    pairs = cursor.peek() and _PAIRS.match(cursor.text, cursor.at)
     while first := cursor.peek():
         if len(cursor.text) - cursor.at < 256:
             cursor.more()
@@ -116,7 +123,7 @@ def json_records(stream: TextIO) -> Records:
             yield from _array(cursor)
             if not cursor.take("}"):
                 raise Damaged(cursor.line, "more follows the list of rows; keep one list in each file")
-        elif first == "[" and not _TURNS.match(cursor.text, cursor.at):
+        elif first == "[" and not (pairs or _TURNS.match(cursor.text, cursor.at)):
             yield from _array(cursor)
         else:
             line, record = cursor.record()
@@ -124,6 +131,46 @@ def json_records(stream: TextIO) -> Records:
                 raise Damaged(line, f"a row is a JSON object, not {record!r:.40}")
             yield line, record
             cursor.take(",")
+
+
+def split_records(stream: TextIO, name: str) -> Records:
+    """The rows under one key of an object of splits."""
+    names = []
+    for key, rows in _splits(stream):
+        if key == name:
+            yield from rows
+        names.append(key)
+    if names.count(name) != 1:
+        found = "has it twice" if name in names else f"has {some_of(map(excerpt, names), 8) or 'none'}"
+        raise Damaged(None, f"the split {excerpt(name)} is asked for, and the file {found}")
+
+
+def split_names(stream: TextIO) -> list[str]:
+    """Empty unless the file is one object that holds lists."""
+    try:
+        return [key for key, _ in _splits(stream)]
+    except Damaged:
+        return []
+
+
+def _splits(stream: TextIO) -> Iterator[tuple[str, Records]]:
+    stream.seek(0)
+    cursor = _Cursor(stream)
+    if not cursor.take("{"):
+        raise Damaged(None, "it is not one JSON object of splits")
+    while not cursor.take("}"):
+        key = cursor.record()[1] if cursor.peek() == '"' else None
+        if key is None or not cursor.take(":"):
+            raise Damaged(cursor.line, "not valid JSON: a split's name is missing, or the file is cut short")
+        if cursor.peek() == "[":
+            yield key, (rows := _array(cursor))
+            for _ in rows:
+                pass
+        else:
+            cursor.record()
+        cursor.take(",")
+    if cursor.peek():
+        raise Damaged(cursor.line, "more follows the object of splits")
 
 
 def _has_other_keys(cursor: _Cursor) -> bool:

@@ -2,12 +2,12 @@
 
 import ast
 import json
-import math
 from typing import Any
 
-from pytest_qlora.core.rows import Message
+from pytest_qlora.core.limits import is_too_deep
+from pytest_qlora.core.rows import Message, cell_key, is_absent, key_of
 from pytest_qlora.core.text import excerpt, nearest
-from pytest_qlora.data.reading.records import TOO_DEEP, is_too_deep, key_of
+from pytest_qlora.data.reading.records import MOST_DEPTH, TOO_DEEP
 
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython", "environment")},
@@ -15,12 +15,9 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai", "function_call"), "assistant"),
     **dict.fromkeys(("function", "observation", "function_response", "tool_response"), "tool"),
 }
+TRAIN_FLAGS = ("weight", "loss_weight", "train", "training", "loss")
+"""The keys with which OpenAI, LLaMA-Factory, axolotl and ms-swift leave a turn out of the loss."""
 _READ = ("role", "from", "content", "value", "tool_calls", "function_call")
-
-
-def is_absent(value: Any) -> bool:
-    """pandas writes a missing value as NaN."""
-    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def as_text(value: Any, what: str) -> str:
@@ -47,7 +44,7 @@ def structure(value: Any, what: str) -> Any:
         raise ValueError(TOO_DEEP) from None
     except (ValueError, SyntaxError, TypeError):
         raise ValueError(f"{what} is not valid JSON: {excerpt(value, 60)}") from None
-    if is_too_deep(parsed):
+    if is_too_deep(parsed, MOST_DEPTH):
         raise ValueError(TOO_DEEP)
     try:
         json.dumps(parsed, ensure_ascii=False).encode()
@@ -58,7 +55,7 @@ def structure(value: Any, what: str) -> Any:
 
 def is_conversation(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and any(key_of(key) in ("role", "from") for key in first)
+    return isinstance(first, dict) and any(key_of(str(key)) in ("role", "from") for key in first)
 
 
 def read_turns(value: Any, what: str) -> list[Message]:
@@ -75,8 +72,9 @@ def _turn(given: Any) -> Message:
         raise ValueError(f'a turn is an object with "role" and "content", not {given!r:.60}')
     if len(given) == 2 and given.get("role") in ("user", "assistant", "system") and type(given.get("content")) is str:
         return given
+    given = {str(key): value for key, value in given.items()}
     fields = {key_of(key): value for key, value in given.items() if value is not None}
-    name = key_of(fields.get("role", fields.get("from", "")))
+    name = key_of(str(fields.get("role", fields.get("from", ""))))
     if name not in _ROLES:
         raise ValueError(f"unknown role {excerpt(name, 40)}{nearest(name, _ROLES)}" if name else 'a turn has no "role"')
     content, calls = fields.get("content", fields.get("value")), _listed(fields.get("tool_calls"), '"tool_calls"')
@@ -84,7 +82,12 @@ def _turn(given: Any) -> Message:
     if name == "function_call":
         content, calls = "", _listed(content, "a function call")
     elif isinstance(content, list) and _ROLES[name] != "tool":
-        calls += [part for part in content if isinstance(part, dict) and part.get("type") == "tool_use"]
+        calls += _parts_of(content, "tool_use")
+        calls += [structure(part.get("value"), "a tool call") for part in _parts_of(content, "tool_call")]
+        if thoughts := [*_parts_of(content, "reasoning"), *_parts_of(content, "thinking")]:
+            given["reasoning_content"] = "".join(_text_of(part) or "" for part in thoughts)
+        if any(_is_switched_off(part) for part in _parts_of(content, "text")):
+            given["train_detail"] = True
         content = "".join(map(_part, content))
     elif isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(map(_part, content))
@@ -92,9 +95,25 @@ def _turn(given: Any) -> Message:
         if not calls and not {"content", "value"} & set(map(key_of, given)):
             raise ValueError(f'a turn has no "content": {given!r:.60}')
         content = ""
-    turn = {"role": _ROLES[name], "content": as_text(content, "a turn")}
+    turn: Message = {"role": _ROLES[name], "content": as_text(content, "a turn")}
     turn |= {key: value for key, value in given.items() if value is not None and key_of(key) not in _READ}
+    if _is_switched_off(given):
+        turn["weight"] = given["weight"] if given.get("weight") == 0 else 0
     return turn | {"tool_calls": [_call(call) for call in calls]} if calls else turn
+
+
+def _is_switched_off(turn: dict[Any, Any]) -> bool:
+    flags = {key_of(str(key)): value for key, value in turn.items()}
+    off = any(cell_key(flags.get(name)) in ("0", "false") for name in TRAIN_FLAGS)
+    return off or cell_key(flags.get("masked")) == "true"
+
+
+def _parts_of(content: list[Any], kind: str) -> list[dict[str, Any]]:
+    return [part for part in content if isinstance(part, dict) and part.get("type") == kind]
+
+
+def _text_of(part: dict[str, Any]) -> str | None:
+    return next((part[key] for key in ("text", "value", "thinking") if isinstance(part.get(key), str)), None)
 
 
 def _listed(value: Any, what: str) -> list[Any]:
@@ -106,11 +125,13 @@ def _part(part: Any) -> str:
     if isinstance(part, str):
         return part
     kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-    if kind in ("text", "input_text", "output_text", None) and isinstance(part.get("text"), str):
-        return str(part["text"])
+    if kind in ("text", "input_text", "output_text", None):
+        if (text := _text_of(part)) is None:
+            raise ValueError(f'a content part has no "text": {part!r:.60}')
+        return text
     if kind == "refusal":
         return as_text(part.get("refusal"), "a refusal")
-    if kind == "tool_use":
+    if kind in ("tool_use", "tool_call", "reasoning", "thinking"):
         return ""
     if kind == "tool_result":
         result = part.get("content")

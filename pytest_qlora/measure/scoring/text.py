@@ -12,6 +12,12 @@ Example = Mapping[str, Any]
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 """Thai, Lao, Burmese, Khmer, kana and Han, which put no space between words."""
 _OF_A_NUMBER = re.compile(r"((?<=\d)[.,:/-](?=\d)|(?<!\w)-(?=\.?\d)|(?<![\w.])\.(?=\d)|(?<=[a-z])#)")
+_THOUSANDS = re.compile(r"(?<!\d)(?<!\d[.,])[1-9]\d{0,2}(?:(?:,\d{3})+|(?:,\d\d)+,\d{3})(?!,?\d)")
+_WHOLE_NUMBER = re.compile(
+    r"(?:(?<![\w)%-])[-\u2013][$\u20ac\u00a3]?)?"
+    r"(?:(?<!\d[,/])\d+[,/]\d+(?![.,/]?\d)|\d+(?:[.:]\d+)*|(?<![\w.])\.\d+)(?:e[-+]?\d+)?"
+)
+"""With its sign. One comma or slash makes a decimal or a fraction; several make a list or a date."""
 
 
 def folded(text: str) -> str:
@@ -23,10 +29,20 @@ def exact(example: Example, completion: str) -> bool:
     return bool(completion.strip() == example["reference"].strip())
 
 
+def _plain_numbers(text: str) -> str:
+    """With 80,000 as 80000 and 3.0 as 3."""
+    text = _THOUSANDS.sub(lambda found: found[0].replace(",", ""), text)
+    return re.sub(r"(?<![\d.])(\d+)\.0+(?![.,]?\d)", r"\1", text)
+
+
 def _occurs(wanted: str, text: str) -> bool:
+    """Neither end may lie within a word or a number, so 3 is not in -3, 3.5 or 3/4."""
+    wanted, text = _plain_numbers(wanted), _plain_numbers(text)
+    within = {at for number in _WHOLE_NUMBER.finditer(text) for at in range(number.start() + 1, number.end())}
     # ASCII only: scripts that put no space between words have no boundaries to respect.
-    before, after = (re.match(r"[a-z0-9]", end) is not None for end in (wanted[:1], wanted[-1:]))
-    return re.search(r"(?<![a-z0-9])" * before + re.escape(wanted) + r"(?![a-z0-9])" * after, text) is not None
+    starts_a_word, ends_a_word = re.match(r"[a-z0-9]|-\d", wanted), re.match(r"[a-z0-9]", wanted[-1:])
+    pattern = r"(?<![a-z0-9])" * bool(starts_a_word) + f"(?={re.escape(wanted)}{'(?![a-z0-9])' * bool(ends_a_word)})"
+    return any(within.isdisjoint((at.start(), at.start() + len(wanted))) for at in re.finditer(pattern, text))
 
 
 def contains(example: Example, completion: str) -> bool:

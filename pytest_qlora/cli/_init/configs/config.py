@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import yaml
 
+from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.drafting.draft import Draft
 
@@ -23,6 +24,8 @@ _WHY = {
     r"deepspeed|fsdp.*|ddp_.*|ray_.*|num_processes": "contracts train on one device; scale the accumulation to match",
     r"(chat_)?template.*|special_tokens|tokens": "the base's own chat template and tokens are used, which may differ",
 }
+_MOST_LEVELS, _MOST_ITEMS = 6, 100_000
+"""Of one key's value."""
 _NO_COUNTERPART = "the recipe has no counterpart"
 _KINDS: dict[type, str] = {
     bool: "true or false",
@@ -94,7 +97,7 @@ class Config:
 
 def _load(file: Path) -> dict[Any, Any]:
     try:
-        loaded = yaml.safe_load(file.read_bytes())
+        loaded = yaml.safe_load(limits.read_bytes(file, limits.TYPED))
     except OSError as error:
         raise BadInput(f"cannot read {file}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
@@ -107,12 +110,17 @@ def _load(file: Path) -> dict[Any, Any]:
     return loaded
 
 
-def _is_plain(value: Any, depth: int = 5) -> bool:
-    """YAML also has dates, sets, bytes and lists that contain themselves."""
-    if isinstance(value, dict | list):
-        items = value.values() if isinstance(value, dict) else value
-        return depth > 0 and all(item is None or _is_plain(item, depth - 1) for item in items)
-    return isinstance(value, str | int | float)
+def _is_plain(value: Any) -> bool:
+    """YAML also has dates, sets, bytes, and aliases with which a few lines stand for endless lists."""
+    level = [value]
+    for _ in range(_MOST_LEVELS):
+        if not all(item is None or isinstance(item, str | int | float | dict | list) for item in level):
+            return False
+        nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if sum(map(len, nested)) > _MOST_ITEMS:
+            return False
+        level = [child for children in nested for child in children]
+    return not level
 
 
 def _without_nulls(value: Any) -> Any:
