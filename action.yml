@@ -15,7 +15,7 @@ inputs:
     description: A requirements file to install too, relative to the project.
     default: ""
   signing-key:
-    description: The text of a private key from `qlora keygen`. If given, the receipt is signed.
+    description: The text of a private key from `qlora keygen`. A PROMOTE is then signed, except on a pull request. A signature alone does not mean PROMOTE.
     default: ""
   name:
     description: Names the cache and the artifact. Give each use in one workflow its own.
@@ -38,7 +38,7 @@ runs:
       env:
         REQUIREMENTS: ${{ inputs.requirements }}
       run: |
-        python -m pip install "$GITHUB_ACTION_PATH" ${REQUIREMENTS:+-r "$REQUIREMENTS"}
+        python -P -m pip install "$GITHUB_ACTION_PATH" ${REQUIREMENTS:+-r "$REQUIREMENTS"}
 
     # The cache and upload actions refuse "." and ".." inside a path.
     - name: Find the project
@@ -47,14 +47,14 @@ runs:
       working-directory: ${{ inputs.project }}
       run: echo "path=$PWD" >> "$GITHUB_OUTPUT"
 
-    - name: Restore the measurements, the candidate and the base
+    # Not the base: a repository's caches share 10 GB, which one base can exceed.
+    - name: Restore the measurements and the candidate
       id: cache
-      uses: actions/cache/restore@v4
+      uses: actions/cache/restore@v5
       with:
         path: |
           ${{ steps.project.outputs.path }}/.qlora_cache
           ${{ steps.project.outputs.path }}/qlora-out/candidates
-          ~/.cache/huggingface/hub
         key: ${{ inputs.name }}-${{ runner.os }}-${{ github.run_id }}-${{ github.run_attempt }}
         restore-keys: ${{ inputs.name }}-${{ runner.os }}-
 
@@ -67,34 +67,40 @@ runs:
       run: |
         python -m pytest "$CONTRACTS" --qlora-gate --junitxml=qlora-out/junit.xml ${ADAPTER:+"--qlora-adapter=$ADAPTER"}
 
-    - name: Verify and sign the receipt
-      id: receipt
-      if: ${{ !cancelled() && steps.cache.outcome == 'success' }}
+    # Only after PROMOTE, and never for a pull request. -E and -P keep the project's modules off Python's path.
+    - name: Sign the receipt, if there is a key
+      if: github.event_name != 'pull_request' && github.event_name != 'pull_request_target'
       shell: bash
       working-directory: ${{ inputs.project }}
       env:
         QLORA_SIGNING_KEY: ${{ inputs.signing-key }}
+      run: if [ -n "$QLORA_SIGNING_KEY" ]; then python -E -P -m pytest_qlora.cli sign; fi
+
+    - name: Verify the receipt, and prune the cache
+      id: receipt
+      if: ${{ !cancelled() && steps.cache.outcome == 'success' }}
+      shell: bash
+      working-directory: ${{ inputs.project }}
       run: |
-        qlora cache prune --max-size "4 GiB"
         if [ -f qlora-out/receipt.json ]; then
-          qlora verify --json | python -c 'import json, sys; print("decision=" + json.load(sys.stdin)["decision"])' >> "$GITHUB_OUTPUT"
-          if [ -n "$QLORA_SIGNING_KEY" ]; then qlora sign; fi
+          python -E -P -m pytest_qlora.cli verify --json |
+            python -I -c 'import json, sys; print("decision=" + json.load(sys.stdin)["decision"])' >> "$GITHUB_OUTPUT"
         fi
+        python -E -P -m pytest_qlora.cli cache prune --max-size "4 GiB"
 
     # Also after a REJECT, so that the next run measures only what has changed.
     - name: Save the cache
       if: ${{ always() && steps.cache.outcome == 'success' }}
-      uses: actions/cache/save@v4
+      uses: actions/cache/save@v5
       with:
         path: |
           ${{ steps.project.outputs.path }}/.qlora_cache
           ${{ steps.project.outputs.path }}/qlora-out/candidates
-          ~/.cache/huggingface/hub
         key: ${{ steps.cache.outputs.cache-primary-key }}
 
     - name: Upload the receipt, the report and the package
       if: ${{ !cancelled() && steps.cache.outcome == 'success' }}
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v6
       with:
         name: ${{ inputs.name }}-${{ github.run_attempt }}
         path: |

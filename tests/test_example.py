@@ -11,7 +11,7 @@ from tests.support.project import REPOSITORY
 def test_training_validation_and_cohort_rows_are_disjoint():
     recipe = parse_recipe(read_tables(REPOSITORY / "qlora.toml"), REPOSITORY / "qlora.toml")
     files = [recipe.data.train, recipe.cohorts["task"].validation, *(c.data for c in recipe.cohorts.values())]
-    questions = [[row.questions()[-1] for row in read_rows(file, REPOSITORY, recipe.data)] for file in files]
+    questions = [[row.question for row in read_rows(file, REPOSITORY, recipe.data)] for file in files]
     assert [len(set(asked)) for asked in questions[2:]] == [100, 100, 300, 300, 300, 300]
     for first, second in itertools.combinations(questions, 2):
         assert not set(first) & set(second)

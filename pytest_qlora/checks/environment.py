@@ -7,6 +7,7 @@ from pytest_qlora.core.evidence.environment import Installation
 from pytest_qlora.core.text import count
 from pytest_qlora.core.units import format_size
 from pytest_qlora.core.verdict import Verdict, Violation
+from pytest_qlora.core.versions import untried
 
 # https://huggingface.co/docs/bitsandbytes/v0.50.0/installation
 _FOUR_BITS, _INT8 = (6, 0), (7, 5)
@@ -39,6 +40,9 @@ def _problems(environment: Installation) -> Iterator[tuple[str, str]]:
                 "capability",
                 f"{what} need compute capability {_dotted(least)}, not {_dotted(stack.capability)}; {fix}",
             )
+    if stack.capability and stack.oldest_capability and stack.capability < stack.oldest_capability:
+        lacks = f"this torch, for CUDA {stack.cuda}, has no kernels for compute capability {_dotted(stack.capability)}"
+        yield "capability", f"{lacks}; install its build for CUDA 12.6, or use a newer card"
     if stack.matmul.error and (environment.wants_4bit or environment.wants_int8):
         fix = "run `pip install -U bitsandbytes`, and see `python -m bitsandbytes`"
         yield "bitsandbytes", f"a 4-bit matmul fails ({stack.matmul.error}); {fix}"
@@ -65,6 +69,8 @@ def _warnings(environment: Installation) -> Iterator[tuple[str, str]]:
         yield "no_cuda", "the target is a GPU and this machine has none; run the gate where there is one"
     if stack.capability and not stack.bf16:
         yield "no_bf16", "this card has no bfloat16, so float16 is used; watch for a loss that overflows"
+    if stack.missing_names:
+        yield "untried_version", untried(stack.missing_names)
     if environment.hub_kernels:
         yield (
             "hub_kernels",

@@ -1,6 +1,7 @@
 """What each server refuses or misreads in an adapter. Every rule is from the source file that its function names."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 
 from pytest_qlora.checks.recording import check
@@ -12,8 +13,21 @@ from pytest_qlora.data.adapter_files import base_changing_init, lora_rank, lora_
 Rules = Iterator[tuple[str, str]]
 
 _ENDS = ("embed_tokens", "lm_head")
-_OTHER_ARITHMETIC = ("alora_invocation_tokens", "layer_replication", "use_bdlora", "use_qalora")
+_ACTIVATED = "alora_invocation_tokens"
+_OTHER_ARITHMETIC = (_ACTIVATED, "layer_replication", "use_bdlora", "use_qalora")
 _PROMPT_METHODS = ("PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING", "CPT")
+_VLLM_WITHOUT_LORA = re.compile(
+    r"GPT2LMHeadModel|DiffusionGemmaForBlockDiffusion"
+    r"|(Bloom|Cohere2Moe|Dory|Dots3Note|Ergo|Falcon|Flint|Gemma3n|HrmText|KimiLinear|Mamba2|MiMoV2Flash|Zamba2|Zaya)"
+    r"ForCausalLM"
+    r"|(Cohere2Vision|Cosmos3Edge|Gemma3n|HYV4VL|LlavaOnevision|MiniMaxM3Sparse|MossTranscribeDiarize|Step3p7)"
+    r"ForConditionalGeneration"
+)
+"""The classes of transformers whose class in vLLM's registry lacks SupportsLoRA."""
+_VLLM_RETIRED = re.compile(
+    r"(Bamba|Dbrx|Dots1|FalconMamba|Fuyu|Jamba|Mamba|MiniMax|Mpt|Persimmon|Phi4Multimodal)ForCausalLM"
+    r"|(AyaVision|Chameleon|Mllama)ForConditionalGeneration"
+)
 
 
 @check
@@ -27,7 +41,7 @@ def server_accepts(servable: Servable) -> Verdict:
         [Violation(code=f"serving.{code}", message=f"{name} {message}") for code, message in found],
         figures={"server": servable.server, "version": servable.version, "rank": rank},
     )
-    if found:
+    if found and not servable.config.get(_ACTIVATED) and not _VLLM_RETIRED.fullmatch(servable.architecture or ""):
         verdict.details.append("a merged model has none of these limits: serve that, with serving.merged = true")
     if not (servable.ranks or servable.other_tensors):
         verdict.doubt = Violation(code="evidence.empty", message="the adapter has no tensors")
@@ -53,7 +67,7 @@ def _misstated_ranks(adapter: Servable) -> Rules:
         yield "scale", f"cannot scale {count(len(wrong), 'module')} as the config means: {sizes}"
 
 
-def _only_plain_lora(adapter: Servable, verb: str, keeps: Callable[[str], bool]) -> Rules:
+def _only_plain_lora(adapter: Servable, verb: str, keeps: Callable[[str], bool], *, activates: bool = False) -> Rules:
     config = adapter.config
     if config.get("peft_type") != "LORA":
         yield "unsupported", f"loads only LoRA, not {config.get('peft_type')}"
@@ -65,7 +79,7 @@ def _only_plain_lora(adapter: Servable, verb: str, keeps: Callable[[str], bool])
             "residual_base",
             f'{verb} init_lora_weights = "{init}", which needs a changed base; convert it to plain LoRA',
         )
-    if used := [key for key in _OTHER_ARITHMETIC if config.get(key)]:
+    if used := [key for key in _OTHER_ARITHMETIC if config.get(key) and not (activates and key == _ACTIVATED)]:
         yield "unsupported", f"{verb} {some_of(used)}"
     whole = [key for key in adapter.other_tensors if "lora_magnitude_vector" not in key and not keeps(key)]
     if whole:
@@ -83,8 +97,12 @@ def _other_class(adapter: Servable) -> Rules:
 
 
 def _vllm(adapter: Servable) -> Rules:
-    """vllm/lora/peft_helper.py, lora_model.py and utils.py; vllm/config/lora.py."""
-    config = adapter.config
+    """vllm/lora/peft_helper.py, lora_model.py and utils.py; vllm/config/lora.py; model_executor/models/registry.py."""
+    config, architecture = adapter.config, adapter.architecture or ""
+    if _VLLM_WITHOUT_LORA.fullmatch(architecture):
+        yield "architecture", f"has no LoRA for a {architecture}"
+    elif _VLLM_RETIRED.fullmatch(architecture):
+        yield "architecture", f"no longer runs a {architecture}"
     yield from _other_class(adapter)
     ignored = tuple(f"{end}.base_layer.weight" for end in _ENDS)
     yield from _only_plain_lora(
@@ -103,7 +121,9 @@ def _vllm(adapter: Servable) -> Rules:
 def _llama_cpp(adapter: Servable) -> Rules:
     """convert_lora_to_gguf.py, which stores only `lora_alpha`; src/llama-adapter.h, which divides it by the rank."""
     config = adapter.config
-    yield from _only_plain_lora(adapter, "ignores", lambda key: key.endswith(".base_layer.weight"))
+    yield from _only_plain_lora(
+        adapter, "ignores", lambda key: key.endswith(".base_layer.weight"), activates=adapter.rules > 1
+    )
     if adapter.tied_embeddings and any(name.endswith("lm_head") for name in adapter.ranks):
         yield "lm_head", "cannot convert an update to an lm_head that is tied to the embedding"
     if config.get("target_parameters"):
@@ -120,6 +140,8 @@ def _transformers(adapter: Servable) -> Rules:
     yield from _other_class(adapter)
     if (method := adapter.config.get("peft_type")) in _PROMPT_METHODS:
         yield "unsupported", f"cannot inject {method}"
+    if adapter.config.get(_ACTIVATED) and adapter.rules > 1:  # Only PeftModel finds where it is invoked.
+        yield "unsupported", "never activates an aLoRA, and answers as the base; load it with PeftModel instead"
     if adapter.config.get("use_dora"):  # It does not map the name under which PEFT saves them.
         yield "dora", "loads DoRA without its magnitudes, and runs on; load it with PeftModel instead"
     if adapter.resized_vocabulary:

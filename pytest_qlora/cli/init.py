@@ -52,7 +52,7 @@ def init(
     workflow: Annotated[bool, typer.Option("--workflow", help="Add a GitHub workflow that runs the gate.")] = False,
 ) -> None:
     """Write a working project: the example, or a gate for your own fine-tune. Never overwrites."""
-    from pytest_qlora.cli._init.files import RECIPE, workflow_files, write_project
+    from pytest_qlora.cli._init.files import RECIPE, paths_outside, workflow_files, write_project
     from pytest_qlora.cli._init.roster import Limits, example_project
     from pytest_qlora.drafting.draft import Draft
 
@@ -85,6 +85,7 @@ def init(
             "The workflow expects the project at the repository's root. "
             "It installs requirements.txt, so that must name a pytest-qlora that the runner can reach."
         )
+        draft.assumed += paths_outside(folder, draft.files)
     written, kept = write_project(folder, draft.files)
     if kept:
         draft.notes.append(f"Kept your own {' and '.join(kept)}.")

@@ -19,26 +19,26 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 180
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
 
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
           cache: pip
 
       - name: Install pytest-qlora and the training stack
-        run: python -m pip install -r requirements.txt
+        run: python -P -m pip install -r requirements.txt
 
-      - name: Restore the measurements, the candidate and the base
+      # Not the base: a repository's caches share 10 GB, which one base can exceed.
+      - name: Restore the measurements and the candidate
         id: cache
-        uses: actions/cache/restore@v4
+        uses: actions/cache/restore@v5
         with:
           path: |
             .qlora_cache
             qlora-out/candidates
-            ~/.cache/huggingface/hub
           key: qlora-${{ runner.os }}-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: qlora-${{ runner.os }}-
 
@@ -47,9 +47,10 @@ jobs:
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
 
+      # Only after PROMOTE, and never for a pull request. -E and -P keep the project's modules off Python's path.
       - name: Sign the receipt, if there is a key
-        if: github.event_name != 'pull_request'
-        run: if [ -n "$QLORA_SIGNING_KEY" ]; then qlora sign; fi
+        if: github.event_name != 'pull_request' && github.event_name != 'pull_request_target'
+        run: if [ -n "$QLORA_SIGNING_KEY" ]; then python -E -P -m pytest_qlora.cli sign; fi
         env:
           QLORA_SIGNING_KEY: ${{ secrets.QLORA_SIGNING_KEY }}
 
@@ -60,17 +61,16 @@ jobs:
       # Also after a REJECT, so that the next run measures only what has changed.
       - name: Save the cache
         if: ${{ always() && steps.cache.outcome == 'success' }}
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v5
         with:
           path: |
             .qlora_cache
             qlora-out/candidates
-            ~/.cache/huggingface/hub
           key: ${{ steps.cache.outputs.cache-primary-key }}
 
       - name: Upload the receipt, the report and the package
         if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v6
         with:
           name: qlora-${{ github.run_attempt }}
           path: |

@@ -121,7 +121,8 @@ def _reworded(verdict: Verdict, scrubbed: Evidence) -> Verdict:
 
 def _environment(lab: Lab) -> Environment:
     machine, variables = lab.machine, measured_settings(lab.workers.environment)
-    variables.pop("CUDA_VISIBLE_DEVICES", None)  # Which of several like cards measured is of no account.
+    for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):  # Which of several like cards measured is of no account.
+        variables.pop(name, None)
     if machine.kind == "cpu" and (threads := lab.workers.environment.get("OMP_NUM_THREADS")):
         variables["OMP_NUM_THREADS"] = threads
     return Environment(

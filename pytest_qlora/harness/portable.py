@@ -7,18 +7,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from pytest_qlora.core.recipe.tables import PATH_KEY
 from pytest_qlora.gate.withholding import strings_in
 from pytest_qlora.measure.lab import Lab
 
 _SECRET_KEY = re.compile(r"(^|hub_|auth_|access_|api_|hf_)token$|api_?key$|secret$|password$|^authorization$", re.I)
 _URL_SECRETS = re.compile(r"(https?://)(?:[^\s/@]+@)?([^\s?\"']*)(?:\?[^\s\"']*)?")
 _URL_USER = re.compile(r"(https?://)[^\s/@]+@")
-_PATH_KEY = re.compile(
-    r"(base|judge)\.model|(adapter|merge)\.path|trainer\.build|environment\.lock|receipt\.releases|review\.folder"
-    r"|(data|judge|review|cohorts\..*)\.(train|validation|data|scorer|json_schema|lm_eval|include_path)"
-    r"|(training|lora)\.(.*_(path|dir|file)|deepspeed|fsdp_config|accelerator_config)",
-    re.DOTALL,
-)
 _FOLDERS = re.compile(r"""(?<![^\s"'(=])/(?:[^\s/"']+/)+""")
 
 
@@ -63,7 +58,7 @@ class Portable:
             return value
         if _SECRET_KEY.search(key.rpartition(".")[2]):
             return "<secret>"
-        if _PATH_KEY.fullmatch(key) and value.startswith("/"):
+        if PATH_KEY.fullmatch(key) and value.startswith("/"):
             return self.path(value) or Path(value).name
         return _URL_USER.sub(r"\1", value)
 

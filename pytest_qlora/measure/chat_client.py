@@ -15,7 +15,7 @@ from pytest_qlora.core.evidence.serving import ServedReply
 from pytest_qlora.core.recipe.shipping import ServingTable
 from pytest_qlora.core.reply import ToolCall
 from pytest_qlora.core.text import count, excerpt
-from pytest_qlora.measure.endpoint import connect, hide_key
+from pytest_qlora.measure.endpoint import asked_wait, connect, hide_key
 
 _FIRST_WAIT_SECONDS = 0.25
 _LONGEST_WAIT_SECONDS = 30
@@ -137,8 +137,7 @@ class _Client:
         status = response.status_code
         cause = f"HTTP {status} {excerpt(self._hidden(response.read().decode(errors='replace')), 200)}"
         if status in (408, 429) or status >= 500:
-            asked = response.headers.get("retry-after", "")
-            raise _Passing(cause, float(asked) if asked.isdecimal() else 0)
+            raise _Passing(cause, asked_wait(response.headers) or 0)
         if status in (401, 403):  # Without the body, which may quote part of the key.
             variable = self._table.api_key_env
             cause = f"HTTP {status}; " + (f"check {variable}" if variable else "name a variable in serving.api_key_env")

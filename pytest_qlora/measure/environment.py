@@ -7,15 +7,20 @@ import platform
 from importlib import metadata
 from pathlib import Path
 
-import psutil
-
 from pytest_qlora.core.files import file_digest, json_digest
+from pytest_qlora.core.host import host_memory
 from pytest_qlora.measure.gpus import installed_gpus
 
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "trl", "accelerate", "datasets", "tokenizers")
 _OPTIONAL = ("safetensors", "numpy", "jinja2", "triton", "kernels", "flash-attn", "liger-kernel", "pytest-qlora")
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
-_MEASURED_VARIABLES = (*_ALLOCATOR_VARIABLES, "CUBLAS_WORKSPACE_CONFIG", "CUDA_VISIBLE_DEVICES", "USE_HUB_KERNELS")
+_MEASURED_VARIABLES = (
+    *_ALLOCATOR_VARIABLES,
+    "CUBLAS_WORKSPACE_CONFIG",
+    "CUDA_VISIBLE_DEVICES",
+    "CUDA_DEVICE_ORDER",
+    "USE_HUB_KERNELS",
+)
 
 
 @functools.cache
@@ -66,5 +71,5 @@ def environment_digest(environment: dict[str, str]) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     processor = sorted({line for line in lines if line.startswith(("model name", "flags"))})
-    hardware = [installed_gpus(), platform.machine(), processor, psutil.virtual_memory().total]
+    hardware = [installed_gpus(), platform.machine(), processor, host_memory()]
     return json_digest([library_versions(), worker_source_digest(), hardware, measured_settings(environment)])

@@ -12,7 +12,7 @@ from pytest_qlora.core.files import json_digest
 from pytest_qlora.core.frozen import Frozen
 from pytest_qlora.core.recipe.evaluation import JudgeTable
 from pytest_qlora.core.text import excerpt
-from pytest_qlora.measure.endpoint import connect, hide_key, read_key
+from pytest_qlora.measure.endpoint import asked_wait, connect, hide_key, read_key
 from pytest_qlora.measure.locks import locked
 from pytest_qlora.measure.workers import Workers
 
@@ -48,7 +48,7 @@ def _ask_all(workers: Workers, table: JudgeTable, address: str, entries: dict[st
     key = read_key(table.api_key_env) if table.api_key_env else None
     if table.api_key_env and key is None:
         raise CannotMeasure(f"the judge's key is missing: ${table.api_key_env} is not set, or is not a key")
-    client = connect(address, key, table.timeout_seconds)
+    client = connect(table.url or "", key, table.timeout_seconds)
     replies: dict[str, str] = {}
     failures: list[str] = []
 
@@ -78,10 +78,10 @@ def _ask_all(workers: Workers, table: JudgeTable, address: str, entries: dict[st
 
 def _ask(client: Any, address: str, table: JudgeTable, text: str, key: str | None) -> str:
     request = {"model": table.model, "messages": [{"role": "user", "content": text}]}
-    response = _post(client, address, request | {"temperature": 0, "max_tokens": table.max_tokens})
+    response = _post(client, request | {"temperature": 0, "max_tokens": table.max_tokens})
     if response.status_code == 400 and ("max_completion_tokens" in response.text or "temperature" in response.text):
         # OpenAI's reasoning models take neither of the usual settings.
-        response = _post(client, address, request | {"max_completion_tokens": table.max_tokens})
+        response = _post(client, request | {"max_completion_tokens": table.max_tokens})
     said = excerpt(hide_key(response.text, key), 200)
     if response.status_code != 200:
         hint = '; most URLs end in "/v1"' * (response.status_code == 404 and "/v1/" not in address)
@@ -93,10 +93,10 @@ def _ask(client: Any, address: str, table: JudgeTable, text: str, key: str | Non
         raise CannotMeasure(f"sent something other than a chat completion: {said}") from None
 
 
-def _post(client: Any, address: str, body: dict[str, Any]) -> Any:
+def _post(client: Any, body: dict[str, Any]) -> Any:
     for pause in _PAUSES:
-        if (response := client.post(address, json=body)).status_code not in _BUSY:
+        if (response := client.post("chat/completions", json=body)).status_code not in _BUSY:
             return response
-        asked = response.headers.get("Retry-After", "")
-        time.sleep(min(int(asked), 60) if asked.isdecimal() else pause)
-    return client.post(address, json=body)
+        asked = asked_wait(response.headers)
+        time.sleep(pause if asked is None else min(asked, 60))
+    return client.post("chat/completions", json=body)

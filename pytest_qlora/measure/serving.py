@@ -29,7 +29,7 @@ from pytest_qlora.measure.replay_server import listening, replaying
 from pytest_qlora.measure.samples import Sample
 from pytest_qlora.measure.scorers import score
 
-RULES_TAKEN_FROM = {"vllm": "0.35.0", "llama.cpp": "025dd6e", "transformers": "5.27.1", "peft": "0.22.0"}
+RULES_TAKEN_FROM = {"vllm": "0.36.0", "llama.cpp": "f5e6915", "transformers": "5.27.1", "peft": "0.22.0"}
 _EMBEDDINGS = ("embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "word_embeddings")
 
 
@@ -42,6 +42,7 @@ def servable(lab: Lab, fault: Fault | None = None) -> Servable:
     pairs = list(lora_pairs(shapes))
     others = sorted(shapes.keys() - {key for _, a, b in pairs for key in (a, b)})
     base = read_settings(lab.base_folder / "config.json")
+    architecture = next(iter(base.get("architectures") or ()), None)
     base |= base.get("text_config") or {}
     rows = {shapes[key][0] for key in others if key.endswith(".weight") and set(key.split(".")) & set(_EMBEDDINGS)}
     return Servable(
@@ -55,6 +56,8 @@ def servable(lab: Lab, fault: Fault | None = None) -> Servable:
         resized_vocabulary="vocab_size" in base and bool(rows - {base["vocab_size"]}),
         tied_embeddings=bool(base.get("tie_word_embeddings", True)),
         classes=_classes(lab),
+        architecture=architecture,
+        rules=2,
     )
 
 

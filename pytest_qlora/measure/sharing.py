@@ -91,7 +91,7 @@ class SharingWorkers(Workers):
         """The same on every host that would measure the same. There is one candidate, whatever trains it."""
         if (folder := self._folder_of(job)) and folder.parent == self._output / "candidates":
             return f"candidates/{folder.name}"
-        settings = measured_settings(self.environment) | {"CUDA_VISIBLE_DEVICES": ""}
+        settings = measured_settings(self.environment) | {"CUDA_VISIBLE_DEVICES": "", "CUDA_DEVICE_ORDER": ""}
         device = [self.machine.name, self.machine.total_bytes]
         return json_digest([job.digest(), library_versions(), worker_source_digest(), device, settings])
 

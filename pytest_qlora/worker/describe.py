@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from peft import LoraConfig
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -18,6 +17,7 @@ from transformers import BitsAndBytesConfig
 from trl import SFTConfig
 
 from pytest_qlora.core.evidence.machine import Machine
+from pytest_qlora.core.host import host_memory
 from pytest_qlora.core.jobs.describe import LibraryTablesJob, MachineJob, Problems, Targets, TargetsJob
 from pytest_qlora.core.text import nearest
 from pytest_qlora.worker.load import hollow_adapted_model
@@ -52,13 +52,11 @@ def machine(job: MachineJob) -> Machine:
         return Machine(
             kind="cuda", name=card.name, total_bytes=card.total_memory, bf16=card.major >= 8, uuid=f"GPU-{card.uuid}"
         )
-    limit = _read("/sys/fs/cgroup/memory.max").strip()  # A container's, where there is one.
-    total = psutil.virtual_memory().total
     name = re.search(r"model name\s*: (.+)", _read("/proc/cpuinfo"))
     return Machine(
         kind="cpu",
         name=f"CPU ({name[1] if name else platform.machine()})",
-        total_bytes=min(total, int(limit)) if limit.isdigit() else total,
+        total_bytes=host_memory(),
         bf16=True,
     )
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from transformers import GenerationConfig, LogitsProcessor
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.cohorts import Generation
+from pytest_qlora.core.host import host_memory
 from pytest_qlora.core.jobs.job import ModelSpec
 from pytest_qlora.worker.attach import attach_adapter, leaves_the_base_alone
 from pytest_qlora.worker.fast.linear import restore
@@ -133,7 +133,7 @@ class Engine:
             row_bytes = longest * (2 * config.num_hidden_layers * width + plain) * self.model.dtype.itemsize
         except (AttributeError, TypeError):  # Its layers differ in size.
             return _CAUTIOUS_ROWS
-        return max(1, int(_HOST_SHARE * psutil.virtual_memory().total / row_bytes))
+        return max(1, int(_HOST_SHARE * host_memory() / row_bytes))
 
     def _left_padded(self, rows: Sequence[Tokens]) -> dict[str, Any]:
         width = max(map(len, rows))

@@ -15,6 +15,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from pytest_qlora.core.cards import CONTEXT_BYTES
 from pytest_qlora.core.units import GiB, MiB
 from pytest_qlora.worker.trainer import is_paged, optimizer_state_bytes
 
@@ -52,12 +53,16 @@ class CudaMeter:
     def __init__(self) -> None:
         self._ballast = None
         self._card: Any = None
-        self._used_before = 0
+        used: int | None = None
         with contextlib.suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
             self._card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
-            self._used_before = pynvml.nvmlDeviceGetMemoryInfo(self._card, version=pynvml.nvmlMemory_v2).used
+            used = pynvml.nvmlDeviceGetMemoryInfo(self._card, version=pynvml.nvmlMemory_v2).used
         torch.cuda.synchronize()  # Creates the context, so that it is counted from the first reading.
+        self._reports_sizes = used is not None
+        free, total = torch.cuda.mem_get_info()
+        # On unified memory NVML gives no figure. All that is in use beyond a usual context is then the system's.
+        self._used_before: int = max(0, total - free - CONTEXT_BYTES) if used is None else used
 
     def counting(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -66,10 +71,11 @@ class CudaMeter:
         pass
 
     def others(self) -> int:
-        # Inside a container NVML may list the host's process ids, or none. Then what was there before us has to do.
+        # Inside a container NVML may list the host's process ids, or none, and under WSL it lists no sizes.
+        # Then what was there before us has to do.
         with contextlib.suppress(pynvml.NVMLError):
             listed = pynvml.nvmlDeviceGetComputeRunningProcesses(self._card) if self._card else []
-            if any(process.pid == os.getpid() for process in listed):
+            if self._reports_sizes and any(process.pid == os.getpid() and process.usedGpuMemory for process in listed):
                 listed += pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._card)
                 return sum({p.pid: p.usedGpuMemory or 0 for p in listed if p.pid != os.getpid()}.values())
         return self._used_before

@@ -11,7 +11,8 @@ from pytest_qlora.core.errors import QloraError, explain
 from pytest_qlora.core.exchange import CANNOT_WRITE, FAILURE, REQUEST, Failure, Measured, Request, write_entry
 from pytest_qlora.core.files import write_atomically
 from pytest_qlora.core.jobs.job import Job
-from pytest_qlora.worker import progress, users_files
+from pytest_qlora.core.versions import other_versions
+from pytest_qlora.worker import private_names, progress, users_files
 
 
 def serve(folder: Path) -> int:
@@ -42,7 +43,10 @@ def _measured(job: Job[Any]) -> Measured[Any]:
 def _report(error: BaseException, folder: Path) -> int:
     kind = type(error).__name__
     known = isinstance(error, QloraError) or (isinstance(error, OSError) and error.strerror)
-    message = explain(error) if known else f"{kind}: {error}"
+    message = explain(error) if known else f"{kind}: {error}{other_versions()}"
+    if isinstance(error, AttributeError | ImportError):
+        with suppress(Exception):  # A library that cannot be imported at all may raise anything.
+            message += f"; {complaint}" if (complaint := private_names.complaint()) else ""
     try:
         write_atomically(folder / FAILURE, Failure(kind=kind, message=message).model_dump_json())
     except OSError:

@@ -1,6 +1,7 @@
 """Trying the training stack for real."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from pytest_qlora.core.evidence.environment import Stack, Trial
 from pytest_qlora.core.jobs.describe import MachineJob
 from pytest_qlora.core.jobs.explain import StackJob
+from pytest_qlora.worker import private_names
 from pytest_qlora.worker.describe import machine
 
 _NF4_ERROR = 0.15
@@ -21,6 +23,7 @@ def try_the_stack(job: StackJob) -> Stack:
     cuda = here.kind == "cuda"
     dtype = getattr(torch, job.dtype or ("float32" if not cuda else "bfloat16" if here.bf16 else "float16"))
     attention = job.attention or "sdpa"
+    built_for = torch.cuda.get_arch_list() if cuda else []
     return Stack(
         device=here.name,
         cuda=torch.version.cuda,
@@ -29,6 +32,8 @@ def try_the_stack(job: StackJob) -> Stack:
         matmul=_trial("4-bit matmul", lambda: _matmul(here.kind, dtype)),
         attention=_trial(attention, lambda: _attend(attention, here.kind, dtype)),
         sdpa_backends=_sdpa_backends(here.kind, dtype),
+        oldest_capability=min((divmod(int(n), 10) for n in re.findall(r"\d+", " ".join(built_for))), default=None),
+        missing_names=private_names.missing(),
     )
 
 

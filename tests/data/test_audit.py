@@ -17,7 +17,7 @@ from pytest_qlora.data.audit import audit
 from pytest_qlora.data.encoding import IGNORED, BatchEncoder, encode_prompt, encode_row
 from pytest_qlora.data.personal import mask
 from pytest_qlora.data.similarity import near_pairs, signatures
-from pytest_qlora.data.splitting import labels_of, split_rows
+from pytest_qlora.data.splitting import Splitter
 from tests.data.conftest import codes, warned
 
 TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -200,9 +200,15 @@ def test_other_numbers_are_left_alone(text):
 SHARES = {"train": 0.8, "validation": 0.1, "test": 0.1}
 
 
+def split(rows, seed):
+    splitter = Splitter(None, None)
+    splitter.add(rows)
+    return {name: [rows[at] for at in part] for name, part in splitter.deal(SHARES, seed, rows).parts.items()}
+
+
 def test_splits_are_seeded_and_stratified():
     rows = [chat(prompt, "rare" if n % 10 == 0 else "usual", line=n) for n, (prompt, _) in enumerate(distinct(200))]
-    first, same, other = (split_rows(rows, SHARES, labels_of(rows), None, seed).parts for seed in (0, 0, 1))
+    first, same, other = (split(rows, seed) for seed in (0, 0, 1))
     assert first == same != other
     assert [len(part) for part in first.values()] == [160, 20, 20]
     assert [sum(row.reference == "rare" for row in part) for part in first.values()] == [16, 2, 2]
@@ -216,7 +222,7 @@ def test_no_question_is_on_two_sides_and_no_row_is_lost(repeats, seed):
         for at, loud, longer in repeats
     ]
     rows = [chat(*texts, line=line) for line, texts in enumerate(chats)]
-    parts = split_rows(rows, SHARES, labels_of(rows), None, seed).parts.values()
+    parts = split(rows, seed).values()
     assert sorted(row.line for part in parts for row in part) == list(range(len(rows)))
     assert all(parts)
-    assert sum(len({row.questions()[0] for row in part}) for part in parts) == 30
+    assert sum(len({row.asked[0].lower() for row in part}) for part in parts) == 30

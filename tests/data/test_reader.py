@@ -154,7 +154,7 @@ def test_every_spelling_of_a_call_reads_the_same(read, turn):
 
 def test_plain_text_is_trained_on_but_is_no_reference(read):
     [row] = read('{"text": "A  b"}')
-    assert (row.is_text, row.has_answer, row.reference, row.questions()) == (True, True, None, ["a b"])
+    assert (row.is_text, row.has_answer, row.reference, row.question) == (True, True, None, "a b")
 
 
 def test_a_column_mapping(read):

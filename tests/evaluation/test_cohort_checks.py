@@ -71,7 +71,7 @@ def test_a_large_group_keeps_its_weight():
 def test_groups_come_from_a_column_and_from_repeated_prompts():
     given = [("a", {"group": 1}), ("b", {"group": "1"}), ("c", {}), ("c", {"group": 2}), ("d", {"group": 3})]
     rows = [Row(messages=[{"role": "user", "content": prompt}], columns=columns) for prompt, columns in given]
-    assert groups_of(Sample("c", CohortTable(data="d"), rows)) == ["group 1", "group 1", "row 3", "row 3", None]
+    assert groups_of(Sample("c", CohortTable(data="d"), rows)) == ["group 1", "group 1", "group 2", "group 2", None]
 
 
 def test_equal_weights_change_nothing():

@@ -37,7 +37,7 @@ def test_an_empty_folder_gets_the_example(qlora):
     copies = written.keys() - {".gitignore", "qlora.toml"}
     assert all(Path(name).read_bytes() == (REPOSITORY / name).read_bytes() for name in copies)
     ours, shipped = (tomllib.loads((folder / "qlora.toml").read_text()) for folder in (Path(), REPOSITORY))
-    assert set(shipped.pop("gate")["require"]) - set(ours.pop("gate")["require"]) == {"judge", "human-review"}
+    assert shipped["gate"].pop("waive").keys() == {"judge", "human-review"}
     assert ours == shipped
     assert not any(name.startswith(("pytest_qlora", "tests")) or name.endswith(".pyc") for name in written)
 

@@ -8,10 +8,14 @@ from pathlib import Path
 
 from pytest_qlora.core.errors import BadInput, explain
 from pytest_qlora.core.files import write_new
+from pytest_qlora.core.limits import parse_toml
 from pytest_qlora.core.places import RECIPE_FILE
+from pytest_qlora.core.recipe import read_tables
+from pytest_qlora.core.recipe.tables import PATH_KEY
 from pytest_qlora.core.template import template_folder
-from pytest_qlora.core.text import some_of
+from pytest_qlora.core.text import excerpt, some_of
 from pytest_qlora.drafting.draft import Files
+from pytest_qlora.gate.comparison import flattened
 
 RECIPE = RECIPE_FILE.name
 IGNORED = {".gitignore": b".qlora_cache/\nqlora-out/\n__pycache__/\n"}
@@ -34,6 +38,20 @@ def workflow_files() -> Files:
         requirement = f"pytest-qlora @ {source['vcs']}+{origin['url']}@{source['commit_id']}"
     workflow = Path(__file__).parents[1] / "workflow.yml"
     return {".github/workflows/qlora.yml": workflow.read_bytes(), "requirements.txt": f"{requirement}\n".encode()}
+
+
+def paths_outside(folder: Path, files: Files) -> list[str]:
+    """A warning if the recipe names files that a runner's checkout of `folder` will not have."""
+    tables = parse_toml(files[RECIPE].decode()) if RECIPE in files else read_tables(folder / RECIPE)
+    root = folder.resolve()
+    outside = [
+        f"{key} = {excerpt(path)}"
+        for key, path in flattened(tables).items()
+        if PATH_KEY.fullmatch(key) and isinstance(path, str)
+        if not Path(os.path.normpath(root / os.path.expanduser(path))).is_relative_to(root)
+    ]
+    fix = "move them in, or have the workflow fetch them"
+    return [f"Warning: a runner will lack what lies outside this folder: {some_of(outside, 6)}; {fix}."] * bool(outside)
 
 
 def write_project(folder: Path, files: Mapping[str, bytes]) -> tuple[list[str], list[str]]:

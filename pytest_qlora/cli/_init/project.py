@@ -1,6 +1,7 @@
 """A project for a fine-tune that began elsewhere."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from pytest_qlora.cli._init.configs import carry_over
@@ -9,6 +10,8 @@ from pytest_qlora.cli._init.recipe_text import recipe_text
 from pytest_qlora.cli._init.roster import Limits, set_contracts
 from pytest_qlora.cli._init.starters import rows_of_the_config, set_starters
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.recipe.sources import Columns, RowSource
+from pytest_qlora.data.reader import read_rows
 from pytest_qlora.drafting.adapter import set_adapter
 from pytest_qlora.drafting.base import NoSuchBase, set_base
 from pytest_qlora.drafting.draft import Draft
@@ -30,7 +33,7 @@ def draft_project(
     finished = set_adapter(draft, adapter) if adapter else None
     named = carry_over(draft, config) if config else None
     trained = set_training_rows(draft, given.train, given.source) if given.train else rows_of_the_config(draft)
-    set_task(draft, given.task, given.scorer, given.source, trained)
+    set_task(draft, given.task, given.scorer, _task_source(draft, given), trained)
     offered = set_starters(draft, starters, trained, single_purpose=single_purpose)
     if not finished and "data" not in draft.tables:
         draft.to_do.append('Add the training rows, as [data] with train = "FILE". (`--train FILE` does that.)')
@@ -46,6 +49,16 @@ def draft_project(
     set_model(draft, finished, given)
     draft.files[RECIPE] = recipe_text(draft, offered).encode()
     return draft
+
+
+def _task_source(draft: Draft, given: Given) -> RowSource:
+    """The task is asked as the config's rows are, if it has their columns and no mapping of its own."""
+    if given.task and not given.source.columns and (columns := draft.tables.get("data", {}).get("columns")):
+        with suppress(BadInput, ValueError):
+            source = given.source.model_copy(update={"columns": Columns.model_validate(columns)})
+            if all(row.answered for row in read_rows(given.task, Path.cwd(), source)):
+                return source
+    return given.source
 
 
 def _set_base_of_config(draft: Draft, name: str, revision: str | None, config: Path) -> None:

@@ -1,6 +1,6 @@
 """The machine and its libraries."""
 
-from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.frozen import Frozen, sparse
 
 
 class Trial(Frozen):
@@ -19,6 +19,10 @@ class Stack(Frozen):
     matmul: Trial
     attention: Trial
     sdpa_backends: list[str]
+    oldest_capability: tuple[int, int] | None = sparse(None)
+    """The lowest that this torch has kernels for."""
+    missing_names: list[str] = sparse([])
+    """Private names of the training stack that we use, and that these versions lack."""
 
 
 class Installation(Frozen):

@@ -23,6 +23,10 @@ class Servable(Frozen):
     tied_embeddings: bool
     classes: tuple[str, str] | None = sparse(None)
     """The class that the adapter's keys fit, and the checkpoint's own, where they differ."""
+    architecture: str | None = sparse(None)
+    """The class that the base's config names."""
+    rules: int = sparse(1)
+    """A stored verdict is recomputed under the rules that gave it. 2 knows aLoRA in llama.cpp and transformers."""
 
 
 class ServedReply(Reply):

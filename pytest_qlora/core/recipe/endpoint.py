@@ -6,15 +6,17 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator
 
+_AZURES_QUERY = r"(api-version=[\w.-]+)?"
+
 
 def _api_root(url: str) -> str:
     parts = urlsplit(url)
-    if parts.username or parts.password or parts.query or parts.fragment:
-        raise ValueError("goes into receipts, so it may hold no password or query; use api_key_env for a key")
+    if parts.username or parts.password or parts.fragment or not re.fullmatch(_AZURES_QUERY, parts.query):
+        raise ValueError("goes into receipts, so it may hold no password, or query but api-version; use api_key_env")
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError('should be like "http://localhost:8000/v1"')
-    root = url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
-    return root if parts.path.strip("/") else f"{root}/v1"
+    root = url.partition("?")[0].rstrip("/").removesuffix("/completions").removesuffix("/chat")
+    return (root if parts.path.strip("/") else f"{root}/v1") + f"?{parts.query}" * bool(parts.query)
 
 
 def _variable(name: str) -> str:

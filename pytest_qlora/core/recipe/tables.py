@@ -1,5 +1,6 @@
 """What `qlora.toml` may hold."""
 
+import re
 from datetime import date
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -19,6 +20,13 @@ Dtype = Literal["bfloat16", "float16", "float32"]
 
 LIBRARY_TABLES = ("quantization", "lora", "training")
 """Tables that pass to BitsAndBytesConfig, LoraConfig and SFTConfig under those libraries' own names."""
+PATH_KEY = re.compile(
+    r"(base|judge)\.model|(adapter|merge)\.path|trainer\.build|environment\.lock|receipt\.releases|review\.folder"
+    r"|(data|judge|review|cohorts\..*)\.(train|validation|data|scorer|json_schema|lm_eval|include_path)"
+    r"|(training|lora)\.(.*_(path|dir|file)|deepspeed|fsdp_config|accelerator_config)",
+    re.DOTALL,
+)
+"""The keys, as `table.key`, whose value may be a path."""
 
 
 class BaseTable(Table):

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import psutil
 import torch
 from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn import Linear4bit
 from peft.tuners.lora import LoraLayer
 
+from pytest_qlora.core.host import host_memory
 from pytest_qlora.worker.fast.packed import PackedLinear, can_pack, fuse_gate
 
 _DENSE_SHARE = 0.4
@@ -41,7 +41,7 @@ def restore(model: Any) -> None:
 
 
 def _dequantized(modules: list[Any], device: Any) -> dict[Any, Any]:
-    total = torch.cuda.mem_get_info()[1] if device.type == "cuda" else psutil.virtual_memory().total
+    total = torch.cuda.mem_get_info()[1] if device.type == "cuda" else host_memory()
     if sum(m.in_features * m.out_features * m.compute_dtype.itemsize for m in modules) > _DENSE_SHARE * total:
         return {}
     try:

@@ -4,9 +4,11 @@ import ast
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pytest_qlora.core.errors import BadInput, QloraError
+from pytest_qlora.core.errors import BadInput, CannotMeasure, QloraError
 from pytest_qlora.core.jobs.plan import PlannedRun
 from pytest_qlora.core.usercode import locate
+from pytest_qlora.core.versions import other_versions
+from pytest_qlora.worker import private_names
 
 _OWN_KERNELS = {
     "unsloth": "Unsloth",
@@ -38,10 +40,12 @@ def refuse_untraceable(run: PlannedRun) -> None:
 
 @contextmanager
 def refusing_failures(run: PlannedRun) -> Iterator[None]:
+    if complaint := private_names.complaint():
+        raise CannotMeasure(f"memory cannot be traced: {complaint}")
     try:
         yield
     except QloraError:
         raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:600]}{other_versions()}"
         raise BadInput(f"this base cannot be traced through {run.trainer.build.reference}: {cause}") from error

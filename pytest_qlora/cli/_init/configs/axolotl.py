@@ -4,6 +4,7 @@ from typing import Any
 
 from pytest_qlora.cli._init.configs import shared
 from pytest_qlora.cli._init.configs.config import Config
+from pytest_qlora.data.reading.turns import TRAIN_FLAGS
 from pytest_qlora.drafting.base import quantization
 
 SIGNS = ("base_model", "sequence_len")
@@ -50,7 +51,9 @@ def translate(config: Config) -> tuple[str | None, str | None]:
 
 def _quantization(config: Config, adapter: str) -> None:
     four, eight = config.take("load_in_4bit", bool), config.take("load_in_8bit", bool)
-    table = quantization("nf4" if four or adapter == "qlora" else "int8" if eight else "none")
+    table = quantization("nf4" if adapter == "qlora" else "int8" if eight else "none")
+    if four and adapter == "lora":
+        config.leave("load_in_4bit", "axolotl ignores it unless the adapter is qlora")
     config.draft.tables["quantization"] = table
     if table:
         config.put("quantization", **config.take("bnb_config_kwargs", dict, {}))
@@ -79,6 +82,11 @@ def _training(config: Config) -> None:
     schedule = config.take("lr_scheduler", str, "cosine")
     if schedule in _SCHEDULES_OF_ITS_OWN:
         config.leave("lr_scheduler", "transformers lacks that schedule, so cosine stands in")
+    if config.take("excess_length_strategy", str, "drop") != "truncate":
+        config.draft.assumed.append(
+            f"axolotl trains on no row over {length:,} tokens, and the recipe cuts such rows. "
+            f"`qlora data --max-length {length}` lists them; remove them to train as axolotl does."
+        )
     checkpointing = config.take("gradient_checkpointing", default=False)
     if isinstance(checkpointing, str):
         config.leave("gradient_checkpointing", "checkpointing is on, but without the offloading")
@@ -126,6 +134,8 @@ def _data(config: Config) -> None:
         revision=source.pop("revision", None),
     )
     source.pop("ds_type", None)  # The reader tells formats apart by itself.
+    if source.get("message_field_training") in TRAIN_FLAGS:
+        del source["message_field_training"]
     _columns(config, source)
     for key in source:
         config.leave(f"datasets[0].{key}")

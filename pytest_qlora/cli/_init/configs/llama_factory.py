@@ -19,7 +19,7 @@ SIGNS = (
 )
 _ATTENTION = {"auto": None, "disabled": "eager", "fa2": "flash_attention_2", True: "flash_attention_2", False: None}
 _INDEX = "dataset_info.json"
-_USUAL_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output", "history": "history"}
+_USUAL_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output"}
 
 
 def translate(config: Config) -> tuple[str | None, str | None]:
@@ -104,15 +104,15 @@ def _data(config: Config) -> None:
         config.leave(f"{_INDEX}: {names[0]}.{key}")
 
 
-def _columns(entry: dict[str, Any]) -> dict[str, str] | None:
+def _columns(entry: dict[str, Any]) -> dict[str, Any]:
+    """It reads only the columns that are named, and joins a prompt and its query with one line break."""
     given = entry.get("columns") or {}
     extras = {part: given[part] for part in ("system", "tools") if given.get(part)}
     if entry.get("formatting", "alpaca") != "alpaca":
         return {"messages": given.get("messages", "conversations")} | extras
-    if given.items() <= _USUAL_COLUMNS.items():
-        return None
     if given.keys() == {"prompt"}:
         return {"text": given["prompt"]}
-    prompt = given.get("prompt", "instruction")
-    prompt = f"{{{prompt}}}\n{{{given['query']}}}" if given.get("query") else prompt
-    return {"prompt": prompt, "completion": given.get("response", "output")} | extras
+    given = given or _USUAL_COLUMNS
+    prompt = [given[part] for part in ("prompt", "query") if given.get(part)] or ["instruction"]
+    parts = {"prompt": prompt if len(prompt) > 1 else prompt[0], "completion": given.get("response", "output")}
+    return parts | extras | {"history": given.get("history")}

@@ -72,6 +72,8 @@ def _training(config: Config) -> None:
         activation_checkpointing=config.take("activation_checkpointing", bool, older[1]),
     )
     config.put("training", **config.take_all(shared.TRAINER_ARGUMENTS | _SFT | {"bf16": bool, "fp16": bool}))
+    if not config.draft.tables["training"].get("fp16"):  # Its default, whatever dtype the base is loaded in.
+        config.draft.tables["training"].setdefault("bf16", True)
     shared.carry_schedule(config, "optim")
     if config.draft.tables["training"].keys().isdisjoint({"completion_only_loss", "assistant_only_loss"}):
         config.draft.notes.append(
