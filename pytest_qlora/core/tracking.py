@@ -67,7 +67,7 @@ class Tracker:
         own = file.relative_to(os.path.commonpath([file, self.root])).parts
         if any(part.startswith(".") or part in _NEVER_THE_USERS for part in own):
             return False
-        scratch = Path(tempfile.gettempdir())
+        scratch = Path(tempfile.tempdir or os.environ.get("TMPDIR") or "/tmp")  # gettempdir() would write a file.
         if file.is_relative_to(scratch) and len(file.relative_to(scratch).parts) == len(own) and self.root != scratch:
             return False
         return self._foreign.isdisjoint((file, *file.parents))

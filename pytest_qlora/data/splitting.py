@@ -59,7 +59,8 @@ class Splitter:
         near = near_pairs(np.concatenate(self._signatures)).tolist()
         strict, loose = clusters(size, links + near), clusters(size, links)
         # Rows written from one template are all near each other.
-        together = max(map(len, strict)) <= max(max(map(len, loose)), 2, size * min(shares.values()) / 2)
+        largest = max(max(map(len, loose)), 2, size * min(shares.values()) / 2)
+        together = max(map(len, strict)) <= largest and len(strict) >= len(shares)
         if len(dealt := strict if together else loose) < len(shares):
             raise BadInput(f"{count(len(dealt), 'independent row')} cannot fill {len(shares)} splits")
         times = Counter(self._strata)

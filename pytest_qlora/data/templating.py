@@ -5,12 +5,14 @@ import json
 import os
 import re
 from bisect import bisect
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.reply import without_thought
 from pytest_qlora.core.rows import Message, Row
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -18,7 +20,9 @@ _PROBE = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "conten
 _ONLY_PARTS: dict[str, bool] = {}
 _USUAL_DAY = "2024-07-26"
 """The one that Llama 3's templates write where they are given no clock."""
+_CLOCK_CODES = [f"%{code}" for code in (*"aAbBcdDeFHIjmMpRSTuUVwWxXyYzZ", "-d", "-m", "-H", "-I")]
 _ANSWERS_AT_ONCE = 8
+_BEGUN_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,19 @@ def template_source(tokenizer: Any) -> str:
 
 
 def stop_the_clock(tokenizer: Any, day: str | None = None) -> None:
-    """A template that writes today's date would otherwise give other prompts than yesterday's cached ones."""
+    """A template that writes today's date would otherwise give other prompts than yesterday's cached ones.
+
+    transformers passes no function to a template, so the clock is a macro. The template that is saved has none of it.
+    """
     if reads_the_clock(template_source(tokenizer)):
         now = datetime.fromisoformat(day or _USUAL_DAY)
-        tokenizer.apply_chat_template = functools.partial(tokenizer.apply_chat_template, strftime_now=now.strftime)
+        filled = "".join(f" | replace({code!r}, {now.strftime(code)!r})" for code in _CLOCK_CODES)
+        clock = f"{{% macro strftime_now(format) %}}{{{{ format{filled} }}}}{{% endmacro %}}"
+        tokenizer.get_chat_template = functools.partial(_with_clock, clock, tokenizer.get_chat_template)
+
+
+def _with_clock(clock: str, get_template: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+    return clock + get_template(*args, **kwargs)
 
 
 def reads_the_clock(template: str) -> bool:
@@ -168,8 +181,10 @@ def _answers(
         before = _apply(row, turns[:index], tokenizer, open_answer=True)
         through = text if index == len(turns) - 1 else _apply(row, turns[: index + 1], tokenizer)
         as_served = text.startswith(before)
-        start = len(before) if as_served else _after_the_question(text, before, turns[index - 1]["content"], end)
-        end = len(through) if text.startswith(through) else _end_as_history(text, start, through, tokenizer)
+        start = len(before) if as_served else _after_the_question(row, turns[:index], text, before, end, tokenizer)
+        end = (
+            len(through) if text.startswith(through) else _end_as_history(turns[index], text, start, through, tokenizer)
+        )
         found[index] = RenderedAnswer(turns[index], start, end := max(start, end), as_served)
     return found
 
@@ -204,23 +219,31 @@ def _in_windows(row: Row, turns: list[Message], text: str, tokenizer: Any) -> di
 
 
 def _shared(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (these are no paths)
+    """The length of their common beginning, short of a tag that only begins alike, as <think> and </think> do."""
+    common = os.path.commonprefix([first, second])  # noqa: RUF071 (these are no paths)
+    begun = _BEGUN_TAG.search(common[-32:]) if len(common) < min(len(first), len(second)) else None
+    return len(common) - (len(begun[0]) if begun else 0)
 
 
-def _after_the_question(text: str, before: str, question: str, earliest: int) -> int:
+def _after_the_question(row: Row, asked: list[Message], text: str, before: str, earliest: int, tokenizer: Any) -> int:
     """Where an answer starts if the text parts from the served prompt. That may be well before the question's end."""
-    shared, question = _shared(text, before), question.strip()
-    in_prompt = before.rfind(question) + len(question)
-    if question and question in before and in_prompt > shared:
-        at = text.find(question, max(earliest, shared - len(question)))
-        if at >= 0:
-            return at + len(question) + _shared(text[at + len(question) :], before[in_prompt:])
+    shared, question = _shared(text, before), asked[-1]["content"].strip()
+    marked = _apply(row, [*asked[:-1], asked[-1] | {"content": "QUESTION"}], tokenizer, open_answer=True)
+    opening = marked.rpartition("QUESTION")[2]
+    if question and before.endswith(opening) and shared < len(before) - len(opening):
+        ending = re.compile(rf"{re.escape(question)}\s*?(?={re.escape(opening[:3])})")
+        if found := ending.search(text, max(earliest, shared - len(question))):
+            return found.end() + _shared(text[found.end() : found.end() + len(opening)], opening)
     return shared
 
 
-def _end_as_history(text: str, start: int, through: str, tokenizer: Any) -> int:
+def _end_as_history(turn: Message, text: str, start: int, through: str, tokenizer: Any) -> int:
     """Templates that think write the last answer in one way and earlier ones in another. This finds an earlier one."""
-    closing = probe_text(tokenizer).partition("ANSWER")[2]
+    closing, said = probe_text(tokenizer).partition("ANSWER")[2], without_thought(turn["content"]).strip()
     # A closing that only the whole text ends in is that of the conversation, not of a turn.
-    end = text.find(closing, start, len(text) - 1) if closing.strip() else -1
-    return end + len(closing) if end >= 0 else _shared(text, through)
+    if closing.strip() and (end := text.find(closing, start, len(text) - 1)) >= 0:
+        return end + len(closing)
+    said = said if said and said in through else through[-32:]  # A call, for one, is known by how it ends.
+    if (at := text.find(said, start)) >= 0:
+        return at + len(said) + _shared(text[at + len(said) :], through.rpartition(said)[2])
+    return _shared(text, through)

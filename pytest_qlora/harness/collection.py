@@ -17,7 +17,6 @@ from pytest_qlora.harness.markers import (
     controls_of,
     is_another_cases_control,
     marker_problems,
-    needed_table,
     plan_of,
 )
 from pytest_qlora.harness.state import STATE, asks_for_a_gpu, is_xdist_worker, overrides, uncaptured
@@ -35,8 +34,6 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         return
     names = ("planted", "_qlora_control")
     metafunc.fixturenames.extend(name for name in names if name not in metafunc.fixturenames)
-    if needed_table(metafunc.definition):
-        metafunc.fixturenames.insert(0, "_needed_table")
     controls = [pytest.param(control.fault, control, id=control.id) for control in controls_of(metafunc.definition)]
     metafunc.parametrize(names, [pytest.param(None, None, id="candidate"), *controls])
 

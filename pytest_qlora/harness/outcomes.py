@@ -12,6 +12,7 @@ from pytest_qlora.core.text import printable
 from pytest_qlora.core.verdict import Verdict, watching_verdicts
 from pytest_qlora.gate.results import Planned, Result, Status
 from pytest_qlora.harness.dispatch import dispatch_for
+from pytest_qlora.harness.markers import needed_table
 from pytest_qlora.harness.state import STATE
 
 _LETTERS = {
@@ -62,6 +63,13 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
         if _plan(item) is None and not isinstance(error, QloraError):
             raise
         outcome.end_with(error)
+
+
+@pytest.hookimpl(specname="pytest_runtest_setup", tryfirst=True)
+def pytest_insist_on_its_table(item: pytest.Item) -> None:
+    table, lab = needed_table(item), item.config.stash[STATE].lab
+    if table and lab and table not in lab.recipe.model_fields_set:
+        raise CannotMeasure(f"it is required, and the recipe has no [{table}]; add that, or waive it in [gate.waive]")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -118,11 +118,11 @@ class Project:
         shutil.rmtree(self.root / "contracts" / "__pycache__", ignore_errors=True)
         return self.root / "qlora.toml"
 
-    def run(self, *arguments, paths=("contracts",), process=False):
+    def run(self, *arguments, paths=("contracts",), process=False, **options):
         """By default in this process, so that every test's workers fork from one import of the training stack."""
         self.save()
         run = self.pytester.runpytest_subprocess if process else self.pytester.runpytest_inprocess
-        result = run(*paths, *arguments)
+        result = run(*paths, *arguments, **options)
         receipt = self.root / "qlora-out" / "receipt.json"
         text = "\n".join([*result.outlines, *result.errlines])
         return Outcome(int(result.ret), text, json.loads(receipt.read_text()) if receipt.exists() else None)
