@@ -282,3 +282,33 @@ def test_a_package_is_refused_on_a_base_of_the_same_shape_with_other_weights(lab
     edit_tensors(other, lambda tensors: {key: tensor.flip(0) for key, tensor in tensors.items()}, "model.safetensors")
     verdict = checks.does_not_regress(Cohorts(lab_for(other, package))["copy"], by_more_than=0.15)
     assert "packaged for base weights" in verdict.headline
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": ""}},
+        {"pre_tokenizer": None},
+        {"decoder": {"type": "Fuse"}},
+    ],
+    ids=lambda step: next(iter(step)),
+)
+def test_a_tokenizer_with_the_bases_ids_that_reads_or_writes_otherwise_is_violated(check, adapter, step):
+    kinds.edit_json(adapter / "tokenizer.json", **step)
+    [found] = check(adapter).violations
+    assert found.code == "adapter.tokenizer"
+    assert next(iter(step)) in found.message
+
+
+def test_new_tokens_on_spare_rows_of_the_embedding_must_be_trained(check, base, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    padded, tokenizer = AutoModelForCausalLM.from_pretrained(base), tiny.tokenizer()
+    padded.resize_token_embeddings(64, mean_resizing=False)
+    base = save(padded, tmp_path / "padded")
+    tokenizer.add_special_tokens({"pad_token": "<filler>"})
+    assert check(save(tuned(base), tmp_path / "only padding", tokenizer), base)
+    tokenizer.add_tokens(["<new>"])
+    assert codes(check(save(tuned(base), tmp_path / "untrained", tokenizer), base).violations) == ["vocabulary"]
+    trained = tuned(base, trainable_token_indices=[len(tokenizer) - 1])
+    assert check(save(trained, tmp_path / "trained", tokenizer), base)

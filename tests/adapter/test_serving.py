@@ -79,6 +79,17 @@ def test_vllms_rank_limit(lab_for, tiny_base, tmp_path, rank, limit, refused):
     )
 
 
+def test_transformers_never_activates_an_alora(random_base, tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    base, ids = random_base("llama"), torch.tensor([[3, 6, 12, 4]])
+    model = tuned(base, alora_invocation_tokens=[12])
+    plain, loaded = (AutoModelForCausalLM.from_pretrained(at)(ids).logits for at in (base, save(model, tmp_path)))
+    assert torch.allclose(loaded, plain)
+    assert not torch.allclose(model(input_ids=ids).logits, plain)
+
+
 def test_without_a_url_only_the_static_part_applies(project):
     project.use("serving")
     outcome = project.run()

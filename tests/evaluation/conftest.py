@@ -17,6 +17,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, self.headers["Authorization"], request))
+        self.server.headers = self.headers
         reply = self.server.reply(request)
         status, body = reply if isinstance(reply, tuple) else (200, {"choices": [{"message": {"content": reply}}]})
         self.send_response(status)

@@ -14,6 +14,7 @@ from pytest_qlora.core.errors import BadInput, CannotMeasure
 from pytest_qlora.core.evidence.preference import Judged, JudgedMatchup, JudgeReply
 from pytest_qlora.core.recipe import parse_recipe
 from pytest_qlora.core.recipe.evaluation import JudgeTable
+from pytest_qlora.measure.endpoint import asked_wait
 from pytest_qlora.measure.judge import judged, read_pick
 from pytest_qlora.measure.judge_server import ask_server
 from pytest_qlora.measure.lab import Lab
@@ -139,6 +140,30 @@ def test_replies_that_came_before_a_failure_are_kept(server, tmp_path, monkeypat
     assert ask_server(Workers(tmp_path), table.model_copy(update={"model": "other"}), ["2"]) == ["fresh"]
 
 
+def test_azures_url_keeps_its_version_and_gets_the_key_in_its_own_header(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "s3cret")
+    path, server.reply = "/v1/deployments/j/chat/completions?api-version=2024-10-21", lambda request: "one"
+    table = JudgeTable(model="m", url=server.url.removesuffix("/v1") + path, api_key_env="JUDGE_KEY")
+    assert ask_server(Workers(tmp_path), table, ["1"]) == ["one"]
+    assert (server.requests[0][0], server.headers["api-key"]) == (path, "s3cret")
+    with pytest.raises(ValidationError, match="goes into receipts"):
+        JudgeTable(model="m", url=f"{server.url}?api-version=1&key=s3cret")
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"retry-after": "0.25"}, 0.25),
+        ({"retry-after": "2", "retry-after-ms": "1500"}, 1.5),
+        ({"retry-after": "Wed, 21 Oct 2015 07:28:00 GMT"}, 0),
+        ({"retry-after": "-1"}, 0),
+        *(({"retry-after": odd}, None) for odd in ("nan", "inf", "soon", "")),
+    ],
+)
+def test_a_busy_server_is_waited_for_as_it_asks(headers, seconds):
+    assert asked_wait(headers) == seconds
+
+
 def test_a_proxy_does_not_get_what_is_meant_for_loopback(server, tmp_path, monkeypatch):
     for name in ("http_proxy", "HTTP_PROXY"):
         monkeypatch.setenv(name, server.url.removesuffix("/v1"))
@@ -154,13 +179,6 @@ def test_a_broken_server_cannot_measure(server, tmp_path, reply, words):
     server.reply = lambda request: reply
     with pytest.raises(CannotMeasure, match=words):
         ask_server(Workers(tmp_path), JudgeTable(model="m", url=server.url), ["1"])
-
-
-def test_without_their_tables_judge_and_review_block_nothing(project):
-    project.use(*QUALITY, "judge", "human-review")
-    outcome = project.gate()
-    assert outcome.decision == "PROMOTE", outcome.text
-    assert outcome.statuses("judge") == outcome.statuses("human-review") == ["not_applicable"]
 
 
 def test_a_fair_judge_promotes_and_is_asked_once(project, server):

@@ -251,3 +251,22 @@ def test_a_receipt_that_withholds_the_text_still_gives_the_verdict():
     again, kept = withhold(verdict, evidence_of(verdict.evidence), set(), set())
     assert (kept.kind, again.figures) == ("Reviewed", verdict.figures)
     assert "tuned" not in json.dumps(kept.data)
+
+
+@pytest.mark.parametrize("above", [[], [["Review of the adapter, May"]], [["Review", "", "by A"], []]])
+@pytest.mark.parametrize("kind", [",", ";", "\t", "xlsx"])
+def test_a_sheet_reads_the_same_below_a_title_and_as_a_workbook(tmp_path, above, kind):
+    import openpyxl
+
+    sheet, file = sheet_of([(matchup(), 1)] * 4), tmp_path / "sheet"
+    header, *items = csv.reader(io.StringIO(sheet_csv(sheet).removeprefix("\ufeff")))
+    table = [*above, [name.title() for name in header], *([*item[:6], "better", 4, 2, ""] for item in items)]
+    if kind == "xlsx":
+        book = openpyxl.Workbook()
+        for row in table:
+            book.active.append(row)
+        book.save(file)
+    else:
+        with file.open("w", newline="") as out:
+            csv.writer(out, delimiter=kind).writerows(table)
+    assert read_marks(file, sheet).items == dict.fromkeys((1, 2, 3, 4), Mark(a_is="better", ratings={"right": (4, 2)}))

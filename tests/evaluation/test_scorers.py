@@ -15,6 +15,7 @@ from pytest_qlora.core.recipe import parse_recipe
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.scorers import cohort_problems, score
 from pytest_qlora.measure.scoring import text
+from pytest_qlora.measure.scoring.options import options_of
 
 SENTENCES = st.lists(st.sampled_from(["the", "Cat", "sat,", "on", "mat.", "it's", "3.5", "a_b", "!"]), max_size=12).map(
     " ".join
@@ -179,3 +180,43 @@ def test_no_scoring_library_is_imported_until_it_is_used():
     libraries = {"sacrebleu", "rapidfuzz", "py3langid", "jsonschema"}
     code = f"import sys, pytest_qlora.measure.cohorts; print({libraries} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "right", "wrong"),
+    [
+        (
+            "3",
+            ["It is 3.", "(3)", "3.0", "2-3 days", "1, 3, 5", "1,3,5"],
+            ["-3", "\u22123", "3.5", "0.3", "3/4", "3,000"],
+        ),
+        ("-3", ["x = -3.", "\u22123"], ["3", "2-3", "-3.5", "-30"]),
+        ("0.5", ["0.5 kg", "$0.5"], ["10.5", "0.55", "-0.5", "0.5e3"]),
+        ("1,000", ["1000", "$1,000."], ["1,000,000", "21,000", "1,000.5"]),
+        ("5 kg", ["about 5 kg"], ["2.5 kg", "-5 kg"]),
+        ("12", ["12, or so"], ["12:30", "-$12", "3.12.1"]),
+    ],
+)
+def test_a_number_is_contained_only_whole(scored, wanted, right, wrong):
+    for scorer, row in (("contains", {"completion": wanted}), ("keywords", {"keywords": [wanted]})):
+        assert [answer for answer in right + wrong if scored(scorer, answer, row)] == right
+
+
+@pytest.mark.parametrize(
+    ("choices", "answers", "picked"),
+    [
+        (["2", "1", "0"], ["0", "2"], None),
+        (["B", "A", "C"], ["A", "B"], None),
+        (["0", "1", "2"], ["1", "2"], [1, 2]),
+        (["1", "2", "7"], ["1", "7"], [0, 2]),
+        (["1", "2", "7"], ["1", "0"], [1, 0]),
+        (["2", "1", "0"], ["A", "C"], [0, 2]),
+    ],
+)
+def test_an_answer_that_names_two_choices_is_read_as_the_whole_file_allows(tmp_path, choices, answers, picked):
+    lab = lab_of(tmp_path, [{"choices": choices, "completion": each} for each in answers], scorer="multiple_choice")
+    cohort = lab.recipe.cohorts["c"]
+    if picked is None:
+        assert "is ambiguous" in cohort_problems(lab, "c")[0]
+    else:
+        assert [options_of(lab, cohort, row)["choices"][1] for row in lab.rows(cohort.data, cohort)] == picked

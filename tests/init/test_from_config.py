@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from pytest_qlora.core.recipe import parse_recipe
+from pytest_qlora.data.reader import read_rows
 from tests.init.conftest import COMMIT, write, write_adapter
 from tests.init.look_alikes import AXOLOTL, LLAMA_FACTORY, TRL
 
@@ -78,6 +80,37 @@ def test_each_tool_has_its_own_defaults(init, text, batch, length, epochs, check
     assert recipe["quantization"]["bnb_4bit_use_double_quant"] is double
     assert (recipe["lora"]["r"], recipe["lora"]["lora_alpha"]) == rank_and_alpha
     assert "Add the training rows" in ran.text
+
+
+@pytest.mark.parametrize(("given", "bf16"), [("", True), ("bf16: false", False), ("fp16: true", None)])
+def test_trl_trains_in_bf16_unless_told_otherwise(init, given, bf16):
+    assert init(f"model_name_or_path: acme/chat-1b\nuse_peft: true\n{given}").recipe["training"].get("bf16") is bf16
+
+
+def test_axolotls_lora_is_not_in_4_bits_and_its_long_rows_are_dropped(init):
+    ran = init("base_model: acme/chat-1b\nadapter: lora\nload_in_4bit: true\nlora_r: 4\nlora_alpha: 2")
+    assert not ran.recipe.get("quantization")
+    assert "load_in_4bit" in left_behind(ran)
+    assert "trains on no row over 512 tokens" in " ".join(ran.text.split())
+
+
+@pytest.mark.parametrize("history", [{}, {"history": "history"}])
+def test_llama_factorys_rows_are_read_as_it_reads_them(init, history):
+    columns = {"prompt": "instruction", "query": "input", "response": "output"} | history
+    write(Path("data/dataset_info.json"), json.dumps({"tickets": {"file_name": "t.json", "columns": columns}}))
+    row = {"instruction": "Sort.", "input": "b a", "output": "a b", "history": [["Hi", "Hello"]]}
+    write(Path("data/t.json"), json.dumps([row, row | {"input": "", "history": []}]))
+    data = parse_recipe(init(LLAMA_FACTORY).recipe, Path("gate/qlora.toml")).data
+    said = [[turn["content"] for turn in row.messages] for row in read_rows(data.train, Path("gate"), data)]
+    assert said == [["Hi", "Hello"] * bool(history) + ["Sort.\nb a", "a b"], ["Sort.", "a b"]]
+
+
+def test_a_workflow_comes_with_a_warning_of_files_that_a_runner_will_lack(qlora, init):
+    write_adapter(Path("out"))
+    assert 'lack what lies outside this folder: adapter.path = "../out"' in " ".join(
+        init(TRL, "--adapter", "out", "--workflow").text.split()
+    )
+    assert "will lack" not in qlora("init", ".", "--adapter", "out", "--workflow").text
 
 
 def test_a_config_and_its_adapter_need_no_waiver(init):

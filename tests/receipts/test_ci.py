@@ -1,6 +1,7 @@
 """The GitHub Action and the workflow."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -37,16 +38,30 @@ def test_no_input_is_pasted_into_a_script():
     assert not [step for step in steps if "${{" in step.get("run", "")]
 
 
-@pytest.mark.slow
-def test_the_actions_scripts_gate_and_sign(project, qlora):
+def test_the_key_reaches_one_step_which_runs_only_after_promote_and_never_for_a_pull_request():
+    for steps in (ACTION["runs"]["steps"], yaml.safe_load(WORKFLOW)["jobs"]["gate"]["steps"]):
+        [signing] = [step for step in steps if "QLORA_SIGNING_KEY" in step.get("env", {})]
+        assert "pull_request" in signing["if"]
+        assert not re.search(r"always\(|cancelled\(|failure\(", signing["if"])
+        assert "python -E -P -m pytest_qlora.cli sign" in signing["run"]
+
+
+@pytest.mark.thorough
+def test_the_actions_scripts_gate_and_sign_without_running_the_projects_modules(project, qlora):
     assert project.gate().decision == "PROMOTE"
     assert qlora("keygen").code == 0
     given = {"CONTRACTS": "contracts", "ADAPTER": "", "QLORA_SIGNING_KEY": Path("qlora.key").read_text()}
     given |= {"GITHUB_OUTPUT": "outputs", "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    scripts = {step["name"]: step.get("run", "") for step in ACTION["runs"]["steps"]}
-    subprocess.run(["bash", "-eo", "pipefail", "-c", scripts["Run the gate"]], env=os.environ | given, check=True)
-    given["QLORA_CACHE_DIR"] = "unshared"  # Other tests may be using the shared one, which then cannot be pruned.
-    script = scripts["Verify and sign the receipt"]
-    subprocess.run(["bash", "-eo", "pipefail", "-c", script], env=os.environ | given, check=True)
+
+    def run(name, **more):
+        [script] = [step["run"] for step in ACTION["runs"]["steps"] if step["name"].startswith(name)]
+        subprocess.run(["bash", "-eo", "pipefail", "-c", script], env=os.environ | given | more, check=True)
+
+    run("Run the gate")
+    for module in ("json", "pytest_qlora", "sitecustomize", "typer"):
+        Path(f"{module}.py").write_text("open('ran', 'w')")
+    for step in ("Sign", "Verify"):
+        run(step, PYTHONPATH=".", QLORA_CACHE_DIR="unshared")  # The shared cache is in use, and cannot be pruned.
+    assert not Path("ran").exists()
     assert Path("outputs").read_text() == "decision=PROMOTE\n"
     assert qlora("verify", "--key", "qlora.pub").code == 0

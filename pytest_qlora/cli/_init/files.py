@@ -42,7 +42,10 @@ def workflow_files() -> Files:
 
 def paths_outside(folder: Path, files: Files) -> list[str]:
     """A warning if the recipe names files that a runner's checkout of `folder` will not have."""
-    tables = parse_toml(files[RECIPE].decode()) if RECIPE in files else read_tables(folder / RECIPE)
+    try:
+        tables = parse_toml(files[RECIPE].decode()) if RECIPE in files else read_tables(folder / RECIPE)
+    except BadInput:  # The gate says what is wrong with it.
+        return []
     root = folder.resolve()
     outside = [
         f"{key} = {excerpt(path)}"
