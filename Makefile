@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo demo-short test test-thorough test-gpu test-all lint check
+.PHONY: demo demo-short test test-thorough test-gpu test-all fuzz mutate lint check
 
 demo: $(INSTALLED)
 	$(BIN)/pytest contracts/ --qlora-gate
@@ -21,6 +21,13 @@ test-gpu: $(INSTALLED)
 
 test-all: $(INSTALLED)
 	$(BIN)/pytest -n 2
+
+fuzz: $(INSTALLED)
+	$(BIN)/pip install --quiet atheris==3.0.0
+	$(BIN)/python scripts/fuzz.py
+
+mutate: $(INSTALLED)
+	$(BIN)/python scripts/mutate.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff format --check .

@@ -1,7 +1,7 @@
 """A mutation run over the checks, the statistics and the decision: `make mutate`.
 
 Each mutant changes one operator, constant or condition, and is tried in a fork on the tests that run its line.
-Wording and figures are not mutated. mutmut would leave out every check, since it skips decorated functions.
+What is plainly wording is not mutated. mutmut would leave out every check, since it skips decorated functions.
 """
 
 import argparse
@@ -27,11 +27,11 @@ from _pytest.runner import runtestprotocol
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ["pytest_qlora/checks/*.py", "pytest_qlora/stats/*.py", "pytest_qlora/gate/decision.py"]
 TESTS = [
-    *("tests/verdicts", "tests/test_checks.py", "tests/test_stats.py", "tests/adapter/test_serving.py"),
-    *("tests/evaluation", "tests/task", "tests/behaviour/test_rounds.py", "tests/models/test_budgets.py"),
+    *("tests/verdicts", "tests/test_checks.py", "tests/test_stats.py", "tests/task/test_floors.py"),
+    *("tests/evaluation/test_judge.py", "tests/evaluation/test_review.py", "tests/evaluation/test_cohort_checks.py"),
+    *("tests/behaviour/test_rounds.py",),
 ]
-NEED_A_MODEL = {"pytester", "tiny_base", "random_base", "lab_for", "qlora", "server"}
-SLOWEST_SECONDS = 1
+NEED_A_MODEL = {"pytester", "tiny_base", "random_base", "lab_for", "qlora", "server", "tmp_path"}
 WORDING = {"message", "summary", "details", "figures", "shown", "lines", "why", "rule"}
 SWAPS: dict[type, list[type]] = {
     **{ast.Lt: [ast.LtE, ast.GtE], ast.LtE: [ast.Lt, ast.Gt], ast.Gt: [ast.GtE, ast.LtE], ast.GtE: [ast.Gt, ast.Lt]},
@@ -98,20 +98,27 @@ class Mutant(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> ast.AST:
         return self.new if node is self.old else self.generic_visit(node)
 
-    def plant(self, functions: dict[CodeType, FunctionType]) -> None:
-        """Replaces a function's code in place, so that whoever has imported it runs the mutant."""
-        module = ast.fix_missing_locations(self.visit(self.module))
+    def plant(self, functions: list[FunctionType]) -> None:
+        """Replaces a constant or a function's code in place, so that whoever has imported it has the mutant."""
+        module, own = ast.fix_missing_locations(self.visit(self.module)), vars(sys.modules[module_name(self.file)])
         if isinstance(self.owner, ast.Assign):
-            exec(ast.unparse(self.owner), vars(sys.modules[module_name(self.file)]))
+            before = dict(own)
+            exec(ast.unparse(self.owner), own)
+            for names in (function.__globals__ for function in functions):
+                names.update({name: own[name] for name, old in before.items() if name in names and names[name] is old})
             return
-        mutated = {code.co_qualname: code for code in codes_within(compile(module, self.file, "exec"))}
-        for code, function in functions.items():
-            if (code.co_filename, code.co_name) == (str(self.file), self.owner.name):
-                function.__code__ = mutated[code.co_qualname]
+        mutated = {place_of(code): code for code in codes_within(compile(module, self.file, "exec"))}
+        for function in functions:
+            if self.owner.name in function.__code__.co_qualname.split("."):
+                function.__code__ = mutated.get(place_of(function.__code__), function.__code__)
 
     def __str__(self) -> str:
         old, new = (ast.unparse(node).partition("\n")[0][:90] for node in (self.old, self.new))
         return f"{self.file.relative_to(ROOT)}:{self.old.lineno}: {old}  ->  {new}"
+
+
+def place_of(code: CodeType) -> tuple[str, str, int]:
+    return code.co_filename, code.co_qualname, code.co_firstlineno
 
 
 def codes_within(code: CodeType) -> Iterator[CodeType]:
@@ -149,7 +156,8 @@ class MutationRun:
         for item in session.items:
             if NEED_A_MODEL.isdisjoint(getattr(item, "fixturenames", ())):
                 self.trace(item)
-        self.functions = {each.__code__: each for each in gc.get_objects() if type(each) is FunctionType}
+        functions = [each for each in gc.get_objects() if type(each) is FunctionType]
+        self.functions = [each for each in functions if Path(each.__code__.co_filename) in self.files]
         gc.freeze()
         with multiprocessing.get_context("fork").Pool() as pool:
             killed = pool.map(is_killed, range(len(self.mutants)), chunksize=4)
@@ -174,7 +182,7 @@ class MutationRun:
         if not passed:
             pytest.exit(f"{item.nodeid} fails without a mutant")
         self.seconds[item] = time.perf_counter() - start
-        for file, line in lines if self.seconds[item] < SLOWEST_SECONDS or "verdicts" in item.nodeid else ():
+        for file, line in lines:
             self.reached_by[file, line].add(item)
             self.reached_by[file, 0].add(item)
 
@@ -203,6 +211,8 @@ if __name__ == "__main__":
     parser.add_argument("sources", nargs="*", default=SOURCES, help="files or patterns, from the repository's root")
     os.chdir(ROOT)
     run = MutationRun(sorted(file for pattern in parser.parse_args().sources for file in ROOT.glob(pattern)))
-    if status := pytest.main([*TESTS, "-qq", "--tb=no", "-m", "not slow and not thorough"], plugins=[run]):
+    if status := pytest.main(
+        [*TESTS, "-qq", "--tb=no", "-m", "not slow and not thorough", "-k", "not seldom"], plugins=[run]
+    ):
         sys.exit(status)
     print(*run.report, sep="\n")

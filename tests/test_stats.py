@@ -6,7 +6,8 @@ from scipy import stats as reference
 
 from pytest_qlora.stats import paired_binary_interval
 from pytest_qlora.stats.bounded import bounded_mean_interval
-from pytest_qlora.stats.paired import Paired
+from pytest_qlora.stats.paired import Paired, Unpaired
+from pytest_qlora.stats.rounds import round_ends, round_error
 
 
 def test_the_published_melded_interval():
@@ -54,3 +55,54 @@ def test_the_rows_to_decide_do_decide():
     assert Paired(before, after).interval(copies=rows / 100)[0] >= -0.05
     assert Paired(before, after).interval(copies=0.97 * rows / 100)[0] < -0.05
     assert Paired(before, after).rows_to_decide(0) is None
+
+
+@pytest.mark.parametrize(("wins", "losses", "n"), [(1, 0, 1), (1, 0, 9), (0, 1, 2), (7, 1, 8), (9, 1, 12), (10, 2, 40)])
+@pytest.mark.parametrize("confidence", [0.2, 0.95])
+def test_the_melded_interval_is_that_of_its_definition(wins, losses, n, confidence):
+    """By simulation: the share that disagree, at its least favourable, times the lead of wins among them."""
+    draw, tail, disagree = np.random.default_rng(0).gamma, (1 - confidence) / 2, wins + losses
+
+    def share(first, second):
+        some = draw(first, size=200_000)
+        return some / (some + draw(second, size=200_000))
+
+    def lower(wins, losses):
+        lead = 2 * share(wins, losses + 1) - 1
+        positive = np.quantile(lead, tail) >= 0
+        return np.quantile(lead * share(disagree + (not positive), n - disagree + positive), tail)
+
+    expected = lower(wins, losses), -lower(losses, wins)
+    assert paired_binary_interval(wins, losses, n, confidence) == pytest.approx(expected, abs=0.008)
+
+
+@pytest.mark.parametrize("scores", [[0, 1, 1, 1], [0, 0.25, 1, 1]], ids=["pass or fail", "graded"])
+def test_an_interval_follows_its_scale_and_its_copies(scores):
+    before, after = scores * 5, [1, 1, 0, 1] * 5
+    unit = Paired(before, after)
+    assert (unit.interval() == bounded_mean_interval(unit.deltas, -1, 1)) == (0.25 in scores)
+    scaled = Paired([1 + 4 * each for each in before], [1 + 4 * each for each in after], (1, 5))
+    assert scaled.interval() == pytest.approx([4 * end for end in unit.interval()])
+    assert unit.interval(copies=3) == pytest.approx(Paired(before * 3, after * 3).interval())
+
+
+def test_the_bounded_interval_stays_exact_on_many_rows_and_on_almost_nothing():
+    assert bounded_mean_interval([0, 1] * 50_000, 0, 1) == pytest.approx(
+        tuple(reference.binomtest(50_000, 100_000).proportion_ci()), abs=1e-6
+    )
+    assert bounded_mean_interval([1e-4] * 9, 0, 1)[0] == pytest.approx(1e-4 * 0.025 ** (1 / 9), rel=1e-3)
+    assert bounded_mean_interval([1, 0], 0, 1, weights=[1e-12, 1])[0] == 0
+
+
+def test_rounds_end_where_they_should_and_share_the_error():
+    assert [round_ends(rows) for rows in (95, 96, 240)] == [[95], [64, 96], [64, 160, 240]]
+    assert [round_error(number, 3) for number in (1, 2, 3)] == pytest.approx([0.00625, 0.00625, 0.0375])
+    with pytest.raises(ValueError, match="no round"):
+        round_error(4, 3)
+
+
+@pytest.mark.parametrize(("limit", "rows"), [(0.4, 110), (0.6, 110), (0.5, None)])
+def test_the_rows_to_decide_are_the_fewest(limit, rows):
+    halves = Unpaired([0, 1] * 5)
+    needed = halves.rows_to_decide(limit)
+    assert needed == (rows and pytest.approx(rows, rel=0.1))

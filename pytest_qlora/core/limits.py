@@ -1,6 +1,7 @@
 """How large and how deeply nested a file may be, and reading it within those limits. docs/data.md lists them."""
 
 import json
+import re
 import tomllib
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,7 @@ RECEIPT = GiB
 MOST_LEVELS = 200
 """Of nesting. A row has a lower limit, so that a receipt can hold any row."""
 TOO_DEEP = f"it is nested deeper than the limit of {MOST_LEVELS} levels"
+_DEEP_KEY = re.compile(rf"""(?m)(?:^|[\[{{,])(?:[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.){{{MOST_LEVELS}}}""")
 
 
 def refuse_larger(path: Path, limit: int, read: int = 0) -> None:
@@ -61,6 +63,8 @@ def parse_json(text: bytes | str, **options: Any) -> Any:
 
 def parse_toml(text: str) -> dict[str, Any]:
     """The same for `tomllib.loads`."""
+    if _DEEP_KEY.search(text):  # Its cost grows with the square of a key's parts.
+        raise ValueError(TOO_DEEP)
     return dict(_shallow(lambda: tomllib.loads(text)))
 
 

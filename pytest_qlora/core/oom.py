@@ -11,7 +11,7 @@ from pytest_qlora.core.units import GiB, MiB, parse_size
 
 Cause = Literal["fragmentation", "another-process", "shortfall", "unknown"]
 
-_SIZE = r"(\d+(?:\.\d+)? ?(?:[KMGT]iB|bytes))"
+_SIZE = r"(\d{1,20}(?:\.\d{1,20})? ?(?:[KMGT]iB|bytes))"
 _LARGEST_CONTEXT = 3 * GiB // 2
 """Where a message does not say what this process holds outside the allocator, this much may be its own."""
 

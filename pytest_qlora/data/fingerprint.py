@@ -1,6 +1,7 @@
 """The identity of a base's weights."""
 
 import hashlib
+import operator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +41,7 @@ def stored_tensors(file: Path) -> list[StoredTensor]:
             tensors = [
                 StoredTensor(file, name, entry["dtype"], tuple(entry["shape"]), 8 + length + start, end - start)
                 for name, entry in header.items()
-                for start, end in [entry["data_offsets"]]
+                for start, end in [map(operator.index, entry["data_offsets"])]
             ]
         except (ValueError, KeyError, TypeError, AttributeError):
             raise BadInput(f"{file.name} is cut short or is no safetensors file: its header is unreadable") from None

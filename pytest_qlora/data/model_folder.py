@@ -22,6 +22,9 @@ def read_settings(file: Path) -> dict[str, Any]:
         raise BadInput(f"{file.name} is cut short or is not JSON: {error}") from None
     if not isinstance(settings, dict):
         raise BadInput(f"{file.name} is not a JSON object")
+    for key, kind in (("text_config", dict), ("architectures", list)):
+        if settings.get(key) and not isinstance(settings[key], kind):
+            raise BadInput(f"{file.name}: {key} is not a JSON {'object' if kind is dict else 'list'}")
     return settings
 
 
@@ -73,7 +76,10 @@ def chat_template_of(folder: Path) -> str:
     for name in ("tokenizer_config.json", "chat_template.json"):
         found = read_settings(folder / name).get("chat_template")
         if isinstance(found, list):
-            found = next((entry["template"] for entry in found if entry["name"] == "default"), None)
+            try:
+                found = {entry["name"]: entry["template"] for entry in found}.get("default")
+            except (KeyError, TypeError):
+                raise BadInput(f"{name}: each entry of chat_template needs a name and a template") from None
         if found:
             return str(found)
     return ""

@@ -42,7 +42,7 @@ def read_history(file: Path, max_grad_norm: float) -> RunHistory:
     validation_key = min(keys, key=lambda key: key != "eval_loss", default="")
     for number, entry in enumerate(state["log_history"], start=1):
         try:
-            step = int(entry.get("step", number))
+            step = int(float(entry.get("step", number)))
             if validation_key in entry:
                 validation[step] = _number(entry[validation_key])
             if "loss" in entry:

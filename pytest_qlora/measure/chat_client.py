@@ -12,6 +12,7 @@ import httpx2
 
 from pytest_qlora.core.errors import BadInput, MeasurementFailed
 from pytest_qlora.core.evidence.serving import ServedReply
+from pytest_qlora.core.limits import parse_json
 from pytest_qlora.core.recipe.shipping import ServingTable
 from pytest_qlora.core.reply import ToolCall
 from pytest_qlora.core.text import count, excerpt
@@ -58,7 +59,7 @@ class _Deltas:
 
 def _arguments(text: str) -> Any:
     try:
-        return json.loads(text or "{}")
+        return parse_json(text or "{}")
     except ValueError:
         return text
 
@@ -154,13 +155,13 @@ class _Client:
             if not line.startswith("data:") or (data := line[5:].strip()) == "[DONE]":
                 continue
             try:
-                chunk = json.loads(data)
+                chunk = parse_json(data)
                 if chunk.get("error"):
                     raise _Passing(f"the stream reported {excerpt(self._hidden(str(chunk['error'])), 200)}")
                 tokens = int((chunk.get("usage") or {}).get("completion_tokens") or 0) or tokens
                 choice = (chunk.get("choices") or [{}])[0]
                 grew = said.add(choice.get("delta") or {"content": choice.get("text")})
-            except (ValueError, AttributeError, TypeError, KeyError):
+            except (ValueError, AttributeError, TypeError, KeyError, OverflowError):
                 raise _Passing("the stream was cut in the middle of a chunk") from None
             finish = choice.get("finish_reason") or finish
             if grew or choice.get("finish_reason"):

@@ -20,7 +20,8 @@ _SCHEMA = {"type": "object", "properties": dict.fromkeys(_ARGUMENTS, _TEXT)}
 SAMPLE_TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "A sample.", "parameters": _SCHEMA}}]
 SAMPLE_CALL = {"type": "function", "id": "abcdefghi", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
 _USUAL = f"<tool_call>\n{json.dumps(SAMPLE_CALL['function'])}\n</tool_call>"
-_UNREADABLE = (ValueError, SyntaxError, LookupError, TypeError, AttributeError, RecursionError)
+_UNREADABLE = (ValueError, SyntaxError, LookupError, TypeError, AttributeError, RecursionError, MemoryError)
+"""Python's parser reports too much nesting as a MemoryError."""
 
 Tools = list[dict[str, Any]] | None
 Reader = Callable[[str, Tools], Iterator[ToolCall]]

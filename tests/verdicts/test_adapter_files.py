@@ -113,6 +113,8 @@ def files(**changes):
         ({"recorded": "acme/m-bnb-4bit"}, "base_reference"),
         ({"recorded": "acme/m-bnb-4bit", "declared_id": "acme/m-bnb-4bit"}, ""),
         ({"recorded": "acme/m-bnb-4bit", "declared_id": None, "stored_quantized": True}, ""),
+        ({"recorded": "acme/m-bnb-4bit", "declared_id": None}, "base_reference"),
+        ({"recorded": "acme/other", "stored_quantized": True}, "base_reference"),
         ({"stored_quantized": True} | UNDECLARED, "base_reference"),
         ({"recorded": "acme/other"}, "base_reference"),
         ({"recorded": "mirror/Meta-M"}, "~base_reference"),

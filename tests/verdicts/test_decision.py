@@ -61,6 +61,11 @@ def test_whatever_did_not_run_or_was_not_judged_holds():
     assert decided(GAIN, single_purpose=True) == "PROMOTE"
 
 
+def test_a_controls_judgement_judges_no_cohort():
+    idle = control("task", "not_applicable", "Other", check="improves", cohort="x")
+    assert decided([*BOTH, idle], cohorts=["x"]) == "HOLD"
+
+
 def test_only_a_held_judgement_of_the_candidate_counts():
     assert decided([*GAIN, control("task", name="Other", check="does_not_regress", judged="held")]) == "HOLD"
     for status, judged in (("held", "violated"), ("not_applicable", "held"), ("not_applicable", "not_applicable")):

@@ -104,6 +104,16 @@ def test_the_window_needs_bytes_in_each_phase_and_one_step_at_the_worst_shape():
     assert said(checks.leaves_reserve(trace(small, *others), reserve=0)) == "window"
 
 
+def test_a_run_that_died_needs_at_least_what_it_had_and_asked_for():
+    def needed(phase, measured):
+        died = OutOfMemory(during=peak(phase, 20 * GiB), requested_bytes=GiB)
+        return checks.leaves_reserve(trace(*map(peak, measured), out_of_memory=died), reserve=0).figures["peak_bytes"]
+
+    assert [needed("forward", ["load"]), needed("merge", PHASES), needed("forward", PHASES)] == [22 * GiB] * 2 + [
+        2 * GiB
+    ]
+
+
 @pytest.mark.parametrize(
     ("usable", "typical", "worst", "expected"),
     [
@@ -120,6 +130,15 @@ def test_preflight(usable, typical, worst, expected):
     budgets = [ShapeBudget(name=name, persistent_bytes=held, peak_bytes=most) for name, (held, most) in shapes.items()]
     found = Preflight(target="t", nominal_bytes=100, usable_bytes=usable, budgets=budgets)
     assert said(checks.will_fit(found, reserve=10)) == expected
+
+
+def test_paging_is_held_against_the_twins_95th_percentile():
+    paged, twin = (
+        Timing(optimizer="paged", step_seconds=[1] * 101),
+        Timing(optimizer="twin", step_seconds=[0.5] * 96 + [9] * 5),
+    )
+    paging = Paging(paged=paged, twin=twin, paged_device_bytes=1, twin_device_bytes=2, twin_fits=False)
+    assert said(checks.pages_within_budget(paging, p95_slower_by=0.25)) == "too_slow"
 
 
 @pytest.mark.parametrize(

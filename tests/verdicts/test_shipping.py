@@ -96,6 +96,8 @@ def test_a_reloaded_answer_may_part_only_at_a_tie(gap, noise, expected):
     row = Replayed(cohort="c", line=1, logit_gap=gap, logit_noise=noise, **answers)
     same = {"expected_files": {"a": "1"}, "found_files": {"a": "1"}, "expected_base": "b", "found_base": "b"}
     assert said(checks.loads_cleanly(CleanLoad(**same, replayed=[row]))) == expected
+    other = CleanLoad(**same | {"found_base": "c"}, replayed=[row])
+    assert said(checks.loads_cleanly(other)) == f"base_fingerprint {expected}"
 
 
 def exchange(text="tuned", *, base="plain", judged="tuned", score=None, had_room=True, **reply):
@@ -119,6 +121,7 @@ ALIKE = {"base": "Yes it is", "judged": "Yes indeed"}
     [
         ([(6, exchange())], ""),
         ([(5, exchange())], "?inconclusive"),
+        ([(1, exchange(truncated=True)), (6, exchange(had_room=False))], ""),
         ([(6, exchange("plain"))], "like_the_base"),
         ([(5, exchange("plain"))], "?inconclusive"),
         ([(6, exchange("other"))], "differs"),

@@ -1,6 +1,7 @@
 """A config whose every key is either carried over or accounted for."""
 
 import math
+import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -85,7 +86,7 @@ class Config:
     def find(self, path: str) -> Path | None:
         """The tools read paths from where they were started: here, or somewhere above the config."""
         places = (start / Path(path).expanduser() for start in [Path.cwd(), *self.file.absolute().parents])
-        return next((place for place in places if place.exists()), None)
+        return next((place for place in places if os.path.exists(place)), None)
 
     def refuse(self, why: str) -> NoReturn:
         raise BadInput(f"{self.file}: {why}")
