@@ -187,8 +187,9 @@ class MutationRun:
             self.reached_by[file, 0].add(item)
 
     def kills(self, mutant: Mutant) -> bool:
-        span = [0] if isinstance(mutant.owner, ast.Assign) else range(mutant.old.lineno, mutant.old.end_lineno + 1)
-        items = {item for line in span for item in self.reached_by[str(mutant.file), line]}
+        file, span = str(mutant.file), range(mutant.old.lineno, mutant.old.end_lineno + 1)
+        # No line is run for a constant of the module, or for one that the compiler has folded.
+        items = {item for line in span for item in self.reached_by[file, line]} or self.reached_by[file, 0]
         if not (child := os.fork()):
             try:
                 signal.alarm(5 + round(3 * sum(map(self.seconds.__getitem__, items))))  # A mutant may never end.

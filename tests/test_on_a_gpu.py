@@ -1,11 +1,16 @@
 """What only a card can show. CI has none: run `make test-gpu` on one before changing a CUDA path."""
 
+import subprocess
+import sys
+
 import pytest
 
+from pytest_qlora import GiB, MiB
 from pytest_qlora.core.jobs.explain import InventoryJob, PagingJob
 from pytest_qlora.measure.cohorts import Cohorts
 from pytest_qlora.measure.gpus import visible_gpus
 from tests.evaluation.test_logit_scorers import TABLES
+from tests.support.project import QUALITY
 from tests.test_explain import measured_as_walked
 
 GPUS = visible_gpus()
@@ -68,3 +73,35 @@ def test_logit_scorers_give_the_cpus_scores_in_fp32(project, monkeypatch):
     expected = scores("cpu")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", GPUS[0])
     assert scores("cuda") == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_gate_promotes_on_the_card_and_not_after_its_adapter_is_emptied(project, monkeypatch, qlora):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", GPUS[0])
+    project.use("environment", "data", "label-masks", "memory-ledger", "resume", *QUALITY, "clean-load", "merge")
+    adapter = project.copy_of_the_candidate("tuned")
+    project.recipe["adapter"] = {"path": "tuned"}
+    outcome = project.run("-m", "gpu")
+    assert outcome.decision == "PROMOTE", outcome.text
+    assert [qlora(command).code for command in ("verify", "promote")] == [0, 0]
+    project.overwrite_tensors(adapter, "lora_B", b"\0")
+    assert project.run("-m", "gpu", "-k", "task_gain").decision == "REJECT"
+    assert qlora("promote").code == 1
+
+
+@pytest.mark.parametrize("lacking", ["nothing", "sizes", "memory"])
+def test_the_context_is_counted_where_nvml_lacks_figures(lacking):
+    """Under WSL it lists processes without sizes, and on unified memory it has no figure for the card."""
+    script = f"""if True:
+        import os, types, pynvml
+        from pytest_qlora.worker.meters import CudaMeter
+        def unsupported(*_, **__):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        if {lacking!r} == "sizes":
+            listed = [types.SimpleNamespace(pid=os.getpid(), usedGpuMemory=None)]
+            pynvml.nvmlDeviceGetComputeRunningProcesses = lambda card: listed
+        if {lacking!r} == "memory":
+            pynvml.nvmlDeviceGetMemoryInfo = unsupported
+        print(CudaMeter().peaks().outside)
+    """
+    outside = int(subprocess.run([sys.executable, "-c", script], check=True, capture_output=True).stdout.split()[-1])
+    assert 100 * MiB < outside < 2 * GiB

@@ -178,3 +178,10 @@ def test_servers(changes, by_vllm, by_llama_cpp, by_transformers):
         checks.server_accepts(Servable(server=name, **fields)) for name in ("vllm", "llama.cpp", "transformers")
     ]
     assert list(map(said, verdicts)) == [by_vllm, by_llama_cpp, by_transformers]
+
+
+@pytest.mark.parametrize("server", ["vllm", "llama.cpp"])
+def test_rank_and_alpha_are_8_where_the_config_leaves_them_out(server):
+    fields = {"version": "1", "max_lora_rank": 8, "enable_embedding_modules": False, "ranks": {"q": 8}}
+    fields |= {"other_tensors": [], "resized_vocabulary": False, "tied_embeddings": False}
+    assert said(checks.server_accepts(Servable(server=server, config={"peft_type": "LORA"}, **fields))) == ""

@@ -105,6 +105,14 @@ def test_more_rows_are_asked_for_only_where_they_could_decide():
         assert not asks(0.5, *groups, round=None)
     assert asks(0.5, *plain, (20, WRONG, CUT), (20, WRONG, WRONG))
     assert not asks(0.5, *plain, (99, WRONG, CUT))
+    close = [*plain, (64, WRONG, CUT)]
+    assert asks(paired_scores(scores(*close)).interval(1 - 0.05 / 4)[1], *close)
+    assert not asks(paired_scores(scores(*plain, (64, WRONG, RIGHT))).interval(1 - 0.05 / 4)[0], *close)
+
+
+def test_two_thoughts_that_begin_alike_and_are_cut_say_nothing_of_the_answers():
+    thinking = CUT.model_copy(update={"open_thought": True})
+    assert [loss(scores((64, both, both))) for both in (CUT, thinking)] == ["", "?inconclusive"]
 
 
 def test_a_check_takes_further_rounds_until_it_is_decided_or_violated():

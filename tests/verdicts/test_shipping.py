@@ -56,6 +56,7 @@ def merge(changes=None, scores=((64, 1, 1),), within=0.1, seen=0, **scored):
         ({"kept": 1.5, "aside_nats": 9}, "scale"),
         ({"kept": 1.5, "drift_nats": 1, "aside_nats": 0.99}, "scale"),
         ({"kept": 1.5, "drift_nats": 1, "aside_nats": 1}, "drift"),
+        ({"kept": 0.5, "drift_nats": 1, "aside_nats": 1}, "drift"),
         ({"holds_adapter_files": True}, "applied_twice"),
         ({"retokenized_rows": 1, "missing_stop_tokens": [2], "kept": 0}, "tokenizer stop_tokens lost"),
         ({"on_original_base": True}, "~other_precision"),
