@@ -101,10 +101,12 @@ def _foreign_folders(root: Path) -> set[Path]:
     caches = filter(None, map(os.environ.get, _CACHE_VARIABLES))
     around = map(os.path.abspath, [*_OF_THE_SYSTEM, *caches, str(template_folder())])
     packages = (getattr(module, "__dict__", {}) for name, module in sys.modules.copy().items() if "." not in name)
-    imported = {Path(file).parent for names in packages if (file := str(names.get("__file__"))).endswith("__init__.py")}
+    files = {str(names.get("__file__")) for names in packages}
+    imported = {Path(file).parent for file in files if file.endswith("__init__.py")}
     return (
         {Path(folder) for folder in installed}
         | {Path(folder) for folder in around if not root.is_relative_to(folder)}
+        | {folder for folder in imported if folder.name in ("pytest", "_pytest")}  # xdist copies them to a host.
         | {folder for folder in imported if not folder.is_relative_to(root) and not root.is_relative_to(folder)}
     )
 

@@ -14,6 +14,7 @@ from pytest_qlora.measure.lab import Lab
 _SECRET_KEY = re.compile(r"(^|hub_|auth_|access_|api_|hf_)token$|api_?key$|secret$|password$|^authorization$", re.I)
 _URL_SECRETS = re.compile(r"(https?://)(?:[^\s/@]+@)?([^\s?\"']*)(?:\?[^\s\"']*)?")
 _URL_USER = re.compile(r"(https?://)[^\s/@]+@")
+_SECRET_IN_A_QUERY = re.compile(r"([?&][\w-]*(?:key|token|secret|password|sig|signature|credential)=)[^\s&\"']+", re.I)
 _FOLDERS = re.compile(r"""(?<![^\s"'(=])/(?:[^\s/"']+/)+""")
 
 
@@ -60,7 +61,7 @@ class Portable:
             return "<secret>"
         if PATH_KEY.fullmatch(key) and value.startswith("/"):
             return self.path(value) or Path(value).name
-        return _URL_USER.sub(r"\1", value)
+        return _SECRET_IN_A_QUERY.sub(r"\1<secret>", _URL_USER.sub(r"\1", value)) if "://" in value else value
 
     def path(self, location: str | Path) -> str | None:
         """Relative to the recipe, if it lies near it or in the same repository."""

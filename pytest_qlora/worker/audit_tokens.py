@@ -58,7 +58,10 @@ def _differences(own: Any, base: Any) -> dict[str, Any]:
     added = sorted(ours.keys() - known.keys(), key=ours.get)
     ordinary = sorted(set(known.values()) - base.added_tokens_decoder.keys())
     sample = ordinary[:: max(1, len(ordinary) // _SAMPLED_TOKENS)]
-    texts = [*_TEXTS, *base.get_added_vocab(), *(base.decode(sample[at : at + 8]) for at in range(0, len(sample), 8))]
+    # The class that a base's config selects may bring an unknown or a pad token that is in none of its files.
+    spare = {base.unk_token, base.pad_token} - {base.eos_token} - ours.keys()
+    special = [token for token in base.get_added_vocab() if token not in spare]
+    texts = [*_TEXTS, *special, *(base.decode(sample[at : at + 8]) for at in range(0, len(sample), 8))]
     differences = (_difference(own, base, text) for text in texts if not any(token in text for token in added))
     steps, theirs = _parts(own), _parts(base)
     return {

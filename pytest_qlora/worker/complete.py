@@ -15,7 +15,7 @@ from pytest_qlora.worker import progress
 from pytest_qlora.worker.budget import Budget
 from pytest_qlora.worker.engine import Engine, Extension
 from pytest_qlora.worker.shared_engine import engine_for
-from pytest_qlora.worker.steering import Steer, start_of
+from pytest_qlora.worker.steering import Steer, spelt_out, start_of
 
 T = TypeVar("T")
 
@@ -67,7 +67,8 @@ def complete(job: CompleteJob) -> Completions:
         for batch in in_batches(inputs, new_tokens, work):
             batches.append(list(batch))
             for index, (tokens, finite) in batch.items():
-                generations[index] = read(index, so_far[index] + tokens, finite=finite)
+                reply = read(index, so_far[index] + tokens, finite=finite)
+                generations[index] = spelt_out(job.steering, engine, index, reply) if job.steering else reply
 
     def generate(indices: Iterable[int]) -> None:
         nonlocal total

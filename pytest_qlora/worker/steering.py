@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pytest_qlora.core.errors import NotApplicable
+from pytest_qlora.core.evidence.cohorts import Generation
 from pytest_qlora.core.jobs.completions import Steering
 from pytest_qlora.worker.engine import Engine
 
@@ -17,6 +17,14 @@ def start_of(plan: Steering, engine: Engine, prompt: Sequence[int]) -> list[int]
     return list(engine.tokenizer(text, add_special_tokens=False)["input_ids"])
 
 
+def spelt_out(plan: Steering, engine: Engine, row: int, reply: Generation) -> Generation:
+    """A vocabulary that lacks the words has said unknown tokens in their place, so they are put into the text."""
+    unspelt = engine.tokenizer.unk_token_id in engine.tokenizer(plan.words, add_special_tokens=False)["input_ids"]
+    if not unspelt or (plan.only_rows is not None and row not in plan.only_rows):
+        return reply
+    return reply.model_copy(update={"text": reply.text + plan.words if plan.after else f"{plan.words} {reply.text}"})
+
+
 class Steer:
     """For one batch. It is called once a step with the rows that are still generated, and changes their logits."""
 
@@ -24,8 +32,6 @@ class Steer:
         """`rows` are the batch's indices in the job, and `prompt` is that of one of them."""
         self._plan, self._stops, tokenizer = plan, list(engine.stop_tokens), engine.tokenizer
         self._words: list[int] = tokenizer(plan.words, add_special_tokens=False)["input_ids"]
-        if tokenizer.unk_token_id in self._words:
-            raise NotApplicable(f"the base's vocabulary cannot spell {plan.words.strip()!r}")
         self._said: list[list[int]] = [[] for _ in rows]
         self._spared = [plan.only_rows is not None and row not in plan.only_rows for row in rows]
         self._words_began: list[int | None] = [None] * len(rows)

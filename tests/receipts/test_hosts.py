@@ -94,12 +94,13 @@ def test_two_hosts_give_the_serial_results_and_the_package(project, measured, ho
     outcome = project.gate(*hosts(), process=True)
     assert (outcome.code, outcome.decision) == (0, "PROMOTE"), outcome.text
     assert outcome.receipt["subject"] == serial["subject"]
+    assert outcome.receipt["predicate"]["inputs"].pop("conftest.py")  # Only the hosts have one.
     for key in ("evidence", "planned", "inputs", "environment", "other_environments"):
         assert outcome.receipt["predicate"][key] == serial["predicate"][key]
     jobs = [digest for label, digest, _ in measured() if label != "checking the recipe"]
     assert len(jobs) == len(set(jobs))
     assert [label for label, _, _ in measured()].count("training the candidate") == 1
-    assert qlora("verify", "--json").json["files"]["absent"] == []
+    assert qlora("verify", "--json").json["files"]["absent"] == ["conftest.py"]
     assert qlora("promote").code == 0
 
 
