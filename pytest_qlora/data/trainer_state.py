@@ -1,5 +1,6 @@
 """The log of a training that ran elsewhere."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.runs import LoggedStep, RunHistory
 
 STATE = "trainer_state.json"
+_LARGEST_FLOAT32 = 3.41e38
 
 
 def find_state(folder: Path) -> Path | None:
@@ -73,7 +75,8 @@ def read_history(file: Path, max_grad_norm: float) -> RunHistory:
 
 def _number(value: Any) -> float:
     """Strict JSON has no NaN, so tools that rewrite a log put null in its place."""
-    return float("nan" if value is None else value)
+    number = float("nan" if value is None else value)
+    return math.inf if abs(number) > _LARGEST_FLOAT32 else number
 
 
 def _optional(entry: dict[str, Any], key: str) -> float | None:

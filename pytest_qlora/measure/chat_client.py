@@ -118,6 +118,13 @@ class _Client:
     def _hidden(self, text: str) -> str:
         return hide_key(text, self._key)
 
+    def _whole(self, streamed: str) -> str:
+        """The halves of a surrogate pair may come in two chunks."""
+        try:
+            return self._hidden(streamed.encode("utf-16", "surrogatepass").decode("utf-16"))
+        except UnicodeDecodeError:
+            raise _Passing("the stream was cut in the middle of a character") from None
+
     def _attempt(self, question: Question) -> ServedReply:
         started = time.perf_counter()
         try:
@@ -168,10 +175,10 @@ class _Client:
                 first, last = first or now, now
         if finish in (None, "abort", "error"):
             raise _Passing("the stream was cut before the answer had finished")
-        calls = [(self._hidden(name), self._hidden(arguments)) for name, arguments in said.calls.values()]
+        calls = [(self._whole(name), self._whole(arguments)) for name, arguments in said.calls.values()]
         return ServedReply(
-            text=self._hidden(said.text),
-            reasoning=self._hidden(said.reasoning),
+            text=self._whole(said.text),
+            reasoning=self._whole(said.reasoning),
             tool_calls=[ToolCall(name=name, arguments=_arguments(arguments)) for name, arguments in calls],
             truncated=finish == "length",
             tokens=tokens or said.chunks,

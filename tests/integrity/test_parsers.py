@@ -1,5 +1,7 @@
 """What fuzzing has found, and that the inputs from which it starts are sound."""
 
+import json
+
 import pytest
 
 from pytest_qlora.core.errors import BadInput
@@ -29,6 +31,10 @@ FINDINGS = {
     "capacity": ("recipe", f'[base]\nmodel = "m"\n[target]\ncapacity = "{HUGE} GiB"', "is not a size"),
     "dotted key": ("recipe", "a." * 500_000 + "a = 1", "nested"),
     "long name": ("other_trainers_config", f"{TRL}dataset_name: acme/{HUGE * 20}", None),
+    "long first part": ("other_trainers_config", f"{TRL}dataset_name: {HUGE}x/a", None),
+    "rank": ("other_trainers_config", f"{TRL}lora_r: {HUGE}", "lora_r should be a whole number"),
+    "loss": ("trainer_state", json.dumps({"log_history": [{"loss": 1}] * 7 + [{"loss": 1e308}]}), None),
+    "half a character": ("stream", '{"choices": [{"text": "\\ud800", "finish_reason": "stop"}]}', None),
     "usage": ("stream", '{"usage": {"completion_tokens": Infinity}}', None),
     "deep chunk": ("stream", "[" * 5000, None),
     "deep call": ("tool_calls", "<|start|>" + "[s>" * 5000 + "<|end|>", None),

@@ -1,6 +1,7 @@
 """Records from Parquet files and from data sets on the Hub."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -34,7 +35,7 @@ _FILE_ENDINGS = (
 def hub_reference(location: str, root: Path) -> dict[str, str | None] | None:
     """The parts of `owner/name[/subset][@revision][:split]`, unless it looks like a mistyped path."""
     found = _HUB.fullmatch(location)
-    looks_local = location.lower().endswith(_FILE_ENDINGS) or (root / location.partition("/")[0]).is_dir()
+    looks_local = location.lower().endswith(_FILE_ENDINGS) or os.path.isdir(root / location.partition("/")[0])
     return found.groupdict() if found and (location.startswith("hf://") or not looks_local) else None
 
 

@@ -1,8 +1,8 @@
 """A config whose every key is either carried over or accounted for."""
 
-import math
 import os
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -58,7 +58,11 @@ class Config:
             with suppress(ValueError):
                 value = float(value)  # To YAML 1.1, 2e-4 is text.
         if kind in (int, float):
-            if type(value) in (int, float) and math.isfinite(value) and (kind is float or value == int(value)):
+            if (
+                type(value) in (int, float)
+                and abs(value) <= sys.float_info.max
+                and (kind is float or value == int(value))
+            ):
                 return int(value) if kind is int else value
         elif isinstance(value, kind) and _is_plain(value):
             return value
