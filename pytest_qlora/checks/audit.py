@@ -3,10 +3,9 @@
 import stat
 
 from pytest_qlora.checks.findings import (
-    MOST_TEXT_LOST,
-    ONLY_WARNINGS,
     TEMPLATE_DATE,
     TEMPLATE_FINDINGS,
+    TEMPLATE_LIMITS,
     refuse_shares,
     shown,
     weigh,
@@ -107,11 +106,11 @@ def _judge_overlaps(verdict: Verdict, data: DataAudit, limit: float, near_limit:
 
 
 def _judge_template(verdict: Verdict, data: DataAudit) -> None:
+    # These two depend on what is shipped with the adapter, which only the label masks know.
+    limits = TEMPLATE_LIMITS | {"stop_token": None, "prompt_not_prefix": None}
     for kind, (what, fix) in TEMPLATE_FINDINGS.items():
         if finding := data.findings.get(kind):
-            # The last two depend on what is shipped with the adapter, which only the label masks know.
-            limit: float | None = None if kind in (*ONLY_WARNINGS, "stop_token", "prompt_not_prefix") else 0
-            limit = MOST_TEXT_LOST if kind == "text_lost" else limit
+            limit = limits.get(kind, 0)
             weigh(verdict, worded(f"masks.{kind}", finding, data.rows, what, fix), finding.rows, data.rows, limit)
     if "template_date" in data.findings:
         verdict.warnings.append(TEMPLATE_DATE)

@@ -45,9 +45,11 @@ TEMPLATE_FINDINGS = {
         "train and serve with one chat template, whose generation prompt opens an answer just as training does",
     ),
 }
-ONLY_WARNINGS = ("special_token", "turn_flags", "earlier_turn", "text_changed")
-MOST_TEXT_LOST = 0.05
-"""A tokenizer may drop a rare character. One that loses text in a larger share of the rows is broken."""
+TEMPLATE_LIMITS: dict[str, float | None] = {
+    **dict.fromkeys(("special_token", "turn_flags", "earlier_turn", "text_changed")),
+    "text_lost": 0.05,  # A tokenizer may drop a rare character. One that loses text in more rows is broken.
+}
+"""The share of rows that may have a finding, where that is not 0. None: it only warns."""
 TEMPLATE_DATE = Violation(
     code="masks.template_date",
     message="the chat template reads the clock, so a request is worded differently each day; "

@@ -1,10 +1,9 @@
 """The check on the batches that the trainer really builds."""
 
 from pytest_qlora.checks.findings import (
-    MOST_TEXT_LOST,
-    ONLY_WARNINGS,
     TEMPLATE_DATE,
     TEMPLATE_FINDINGS,
+    TEMPLATE_LIMITS,
     refuse_shares,
     shown,
     weigh,
@@ -63,13 +62,12 @@ def supervises_answers(masks: LabelMasks, *, rows_lost: float) -> Verdict:
         figures={"rows": total, "rows_trained": masks.rows_trained, "supervised_tokens": masks.supervised_tokens},
         details=shown(masks.samples),
     )
+    # Now and then an answer's first character joins the prompt's last token.
+    limits = TEMPLATE_LIMITS | {"prompt_not_prefix": rows_lost}
     for kind, (what, fix) in _FINDINGS.items():
         if finding := findings.get(kind):
-            # Now and then an answer's first character joins the prompt's last token.
-            limits = {"prompt_not_prefix": rows_lost, "text_lost": MOST_TEXT_LOST}
-            limit = None if kind in ONLY_WARNINGS else limits.get(kind, 0)
             found = worded(f"masks.{_CODES.get(kind, kind)}", finding, total, what, fix)
-            weigh(verdict, found, finding.rows, total, limit)
+            weigh(verdict, found, finding.rows, total, limits.get(kind, 0))
     lost = sum(findings[kind].rows for kind in _LOST if kind in findings)
     for kind, (what, fix) in _LOST.items():
         if finding := findings.get(kind):

@@ -16,7 +16,14 @@ from pytest_qlora.core.text import excerpt
 from pytest_qlora.data.encoding import Tokenized
 from pytest_qlora.data.reading.turns import TRAIN_FLAGS
 from pytest_qlora.data.supervision import quoted, stop_position
-from pytest_qlora.data.templating import REASONING_KEYS, Rendered, probe_text, reads_the_clock, template_source
+from pytest_qlora.data.templating import (
+    REASONING_KEYS,
+    Rendered,
+    clock_macro,
+    probe_text,
+    reads_the_clock,
+    template_source,
+)
 
 _THINK_TAGS = re.compile(r"</?think>")
 _SWITCHES = re.compile(r"/(no_?)?think\b|/system_override\b")
@@ -33,7 +40,7 @@ Findings = Iterator[tuple[str, str]]
 def note_the_clock(tokenizer: Any, tally: Tally) -> None:
     """A template may mention the clock and not show it, so it is rendered on two days."""
     if reads_the_clock(source := template_source(tokenizer)):
-        clocks = (f"{{% macro strftime_now(format) %}}day {day}{{% endmacro %}}" for day in (1, 2))
+        clocks = (clock_macro(f"day {day}") for day in (1, 2))
         first, second = (probe_text(tokenizer, chat_template=clock + source) for clock in clocks)
         if first != second or not first:
             tally.add("template_date", None)

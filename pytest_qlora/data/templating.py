@@ -56,8 +56,13 @@ def stop_the_clock(tokenizer: Any, day: str | None = None) -> None:
     if reads_the_clock(template_source(tokenizer)):
         now = datetime.fromisoformat(day or _USUAL_DAY)
         filled = "".join(f" | replace({code!r}, {now.strftime(code)!r})" for code in _CLOCK_CODES)
-        clock = f"{{% macro strftime_now(format) %}}{{{{ format{filled} }}}}{{% endmacro %}}"
+        clock = clock_macro(f"{{{{ format{filled} }}}}")
         tokenizer.get_chat_template = functools.partial(_with_clock, clock, tokenizer.get_chat_template)
+
+
+def clock_macro(body: str) -> str:
+    """Put before a template, this takes the place of its clock."""
+    return f"{{% macro strftime_now(format) %}}{body}{{% endmacro %}}"
 
 
 def _with_clock(clock: str, get_template: Callable[..., str], *args: Any, **kwargs: Any) -> str:

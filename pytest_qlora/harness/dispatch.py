@@ -24,7 +24,7 @@ from pytest_qlora.gate.withholding import WITHHELD, strings_in, withhold
 from pytest_qlora.harness.beginning import tracker_of
 from pytest_qlora.harness.portable import Portable
 from pytest_qlora.harness.state import STATE, State
-from pytest_qlora.measure.environment import library_versions, measured_settings
+from pytest_qlora.measure.environment import CARD_VARIABLES, library_versions, measured_settings
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.memory import target_name
 
@@ -121,7 +121,7 @@ def _reworded(verdict: Verdict, scrubbed: Evidence) -> Verdict:
 
 def _environment(lab: Lab) -> Environment:
     machine, variables = lab.machine, measured_settings(lab.workers.environment)
-    for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):  # Which of several like cards measured is of no account.
+    for name in CARD_VARIABLES:  # Which of several like cards measured is of no account.
         variables.pop(name, None)
     if machine.kind == "cpu" and (threads := lab.workers.environment.get("OMP_NUM_THREADS")):
         variables["OMP_NUM_THREADS"] = threads

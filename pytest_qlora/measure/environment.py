@@ -14,13 +14,9 @@ from pytest_qlora.measure.gpus import installed_gpus
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "trl", "accelerate", "datasets", "tokenizers")
 _OPTIONAL = ("safetensors", "numpy", "jinja2", "triton", "kernels", "flash-attn", "liger-kernel", "pytest-qlora")
 _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
-_MEASURED_VARIABLES = (
-    *_ALLOCATOR_VARIABLES,
-    "CUBLAS_WORKSPACE_CONFIG",
-    "CUDA_VISIBLE_DEVICES",
-    "CUDA_DEVICE_ORDER",
-    "USE_HUB_KERNELS",
-)
+CARD_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+"""Those that choose the card."""
+_MEASURED_VARIABLES = (*_ALLOCATOR_VARIABLES, "CUBLAS_WORKSPACE_CONFIG", *CARD_VARIABLES, "USE_HUB_KERNELS")
 
 
 @functools.cache

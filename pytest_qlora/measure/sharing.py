@@ -13,6 +13,7 @@ from pytest_qlora.core.jobs.describe import MachineJob
 from pytest_qlora.core.jobs.job import FolderJob, Job
 from pytest_qlora.core.units import GiB, MiB
 from pytest_qlora.measure.environment import (
+    CARD_VARIABLES,
     environment_digest,
     library_versions,
     measured_settings,
@@ -91,7 +92,7 @@ class SharingWorkers(Workers):
         """The same on every host that would measure the same. There is one candidate, whatever trains it."""
         if (folder := self._folder_of(job)) and folder.parent == self._output / "candidates":
             return f"candidates/{folder.name}"
-        settings = measured_settings(self.environment) | {"CUDA_VISIBLE_DEVICES": "", "CUDA_DEVICE_ORDER": ""}
+        settings = measured_settings(self.environment) | dict.fromkeys(CARD_VARIABLES, "")
         device = [self.machine.name, self.machine.total_bytes]
         return json_digest([job.digest(), library_versions(), worker_source_digest(), device, settings])
 
