@@ -6,17 +6,20 @@ A row has `config`, `trainer`, `recipe`, `lengths`, `expandable_segments` and `a
 with `measured` filled in. Run one process a row, since the allocator's state outlives a model. The weights are random
 and come from host memory, through `from_pretrained`; no file of them is needed. `weight_deviation` sets
 their spread, which matters only to int8: it decides how many features are outliers. `sdpa` restricts the
-attention kernels to those that an older card would have.
+attention kernels to those that an older card would have. With `processes`, that many train together under DDP over
+NCCL, all on the first card, and the first one's figures are printed.
 """
 
 import contextlib
 import json
 import math
 import os
+import socket
 import sys
 import tempfile
 from pathlib import Path
 
+import pynvml
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -71,6 +74,13 @@ def specs(row, folder, device):
     return model, trainer
 
 
+def outside_the_allocator():
+    """This process's context, kernels and NCCL buffers; None where the driver does not list the process."""
+    pynvml.nvmlInit()
+    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
+    return next((p.usedGpuMemory - torch.cuda.memory_reserved() for p in processes if p.pid == os.getpid()), None)
+
+
 def measure(row):
     if row["allocator_cap_bytes"]:
         torch.cuda.set_per_process_memory_fraction(row["allocator_cap_bytes"] / torch.cuda.mem_get_info()[1])
@@ -84,15 +94,35 @@ def measure(row):
             with sdpa_kernel(kernels) if kernels else contextlib.nullcontext():
                 run_lengths(trainer, model, stand_in_tokenizer(), peaks, row["lengths"])
             peaks.enter("save")
+            measured["outside"] = outside_the_allocator()
             measured |= {"outcome": "fits", "trainable": sum(p.numel() for p in model.parameters() if p.requires_grad)}
         except torch.OutOfMemoryError as error:
             measured |= {"outcome": "out of memory", "message": str(error)}
     return measured | {"peaks": peaks.peaks}
 
 
+def as_process(rank, row, port):
+    """NCCL refuses two processes on one card unless it takes them to be on different hosts."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(row["processes"]), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    report(row, silent=rank > 0)
+    torch.distributed.destroy_process_group()
+
+
+def report(row, silent=False):
+    with contextlib.redirect_stdout(sys.stderr):
+        result = measure(row)
+    if not silent:
+        print(json.dumps(row | {"measured": result}), flush=True)
+
+
 if __name__ == "__main__":
     wanted = json.loads(Path(sys.argv[1]).read_text().splitlines()[int(sys.argv[2])])
     os.environ["PYTORCH_CUDA_ALLOC_CONF"] = f"expandable_segments:{wanted['expandable_segments']}"
-    with contextlib.redirect_stdout(sys.stderr):
-        result = measure(wanted)
-    print(json.dumps(wanted | {"measured": result}))
+    if "processes" in wanted:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        torch.multiprocessing.spawn(as_process, (wanted, port), nprocs=wanted["processes"])
+    else:
+        report(wanted)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -40,10 +40,18 @@ def plan(
     gpu: Gpu = None,
     lengths: Lengths = None,
     assignments: Assignments = None,
-    alternatives: Annotated[
-        bool | None, typer.Option(help="Try other settings and cards.  [default: on, but not with --json or --lengths]")
+    trainer: Annotated[
+        Literal["sft", "dpo", "classic"] | None,
+        typer.Option(help="One of the package's trainers, instead of [trainer]."),
     ] = None,
-    gpus: Annotated[int, typer.Option(min=1, help="GPUs for the ZeRO and FSDP estimates.")] = 4,
+    alternatives: Annotated[
+        bool | None, typer.Option(help="List every change that was tried, or try none.  [default: the best next step]")
+    ] = None,
+    cards: Annotated[bool, typer.Option("--cards", help="List the known cards, with the verdict on each.")] = False,
+    estimates: Annotated[
+        bool, typer.Option("--estimates", help="Add full fine-tuning with ZeRO, and serving.")
+    ] = False,
+    gpus: Annotated[int | None, typer.Option(min=1, help="GPUs for those estimates.  [default: 4]")] = None,
     html: Annotated[bool, typer.Option("--html", help="Also write a page to explore.")] = False,
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The page's file.  [default: qlora-plan.html]")
@@ -52,14 +60,17 @@ def plan(
 ) -> None:
     """Predict peak GPU memory from the base's config alone. Exit 1 if it would run out."""
     from pytest_qlora.measure.plan_request import DEFAULTS_NOTE, open_planner
-    from pytest_qlora.report.plan import Plan, alternative_lines, answer_lines, estimate_lines, plan_json
+    from pytest_qlora.report import plan as report
 
+    if cards and not (model or recipe or as_json or RECIPE_FILE.is_file()):
+        _show(report.card_lines())
+        return
     page = output or (Path("qlora-plan.html") if html else None)
     if lengths is not None and (page or alternatives):
         raise BadInput("--html and --alternatives vary the worst shape, so they cannot go with --lengths")
     if page and (page.is_dir() or not os.access(next(p for p in page.absolute().parents if p.exists()), os.W_OK)):
         raise BadInput(f"cannot write the page to {page}")
-    planner = open_planner(model, recipe, gpu, lengths, assignments or [])
+    planner = open_planner(model, recipe, gpu, lengths, assignments or [], trainer)
     prediction, *over_data = planner.predictions
     notes = [*planner.notes, *(note for found in planner.predictions for note in found.notes)]
     if model and not recipe:
@@ -67,21 +78,30 @@ def plan(
     if planner.lab.recipe.target.usable_bytes is None:
         notes.append(f"No card was named with --gpu or [target], so the verdict is for the {planner.target.name}.")
     name = model or planner.lab.recipe.base.model
-    result = Plan(name, planner.target, prediction, over_data[0] if over_data else None, list(dict.fromkeys(notes)))
-    if alternatives is None:
-        alternatives = not as_json and lengths is None
+    data = over_data[0] if over_data else None
+    result = report.Plan(name, planner.target, prediction, data, list(dict.fromkeys(notes)))
     if not as_json:
-        _show(answer_lines(result))
-    advice = planner.advice() if alternatives else None
+        _show([*report.answer_lines(result), *report.split_lines(result)])
+    next_step = alternatives is None and not as_json and lengths is None
+    other_cards = lengths is None and (cards or bool(alternatives and as_json))
+    advice = None
+    if alternatives or next_step or other_cards:
+        advice = planner.advice(every_change=bool(alternatives), other_cards=other_cards)
+    estimates, gpus = estimates or gpus is not None, gpus or (planner.target.count if planner.target.count > 1 else 4)
     if not as_json:
-        _show([*(alternative_lines(result, advice) if advice else []), *estimate_lines(result, gpus)])
+        if advice and (alternatives or next_step):
+            _show((report.alternative_lines if alternatives else report.next_step_lines)(result, advice))
+        if cards:
+            _show(report.card_lines(result, advice))
+        if estimates:
+            _show(report.estimate_lines(result, gpus))
     if page:
         from pytest_qlora.report.plan_page import plan_page
 
         save(page, plan_page(result, planner.grid(), planner.run.trainer.lora["r"]))
         print(printable(f"wrote {page}"), file=sys.stderr)
     if as_json:
-        print(json.dumps(plan_json(result, advice, gpus)))
+        print(json.dumps(report.plan_json(result, advice, gpus)))
     raise typer.Exit(int(result.verdict == "oom"))
 
 

@@ -21,5 +21,28 @@ def per_gpu(footprint: Footprint, *, gpus: int, stage: int) -> int:
     return -(-sum(shardable[:stage]) // gpus) + sum(shardable[stage:]) + footprint.activations
 
 
+class Traced(NamedTuple):
+    """The peak of a LoRA run on one card, in the parts that several cards share differently."""
+
+    layers: int
+    in_layers: int
+    """The layers' weights, adapters, gradients and optimizer state."""
+    outer: int
+    """The embeddings, the head and any vision or audio tower, which are not quantized or split."""
+    passing: int
+    """Activations, workspace, fragmentation and context."""
+
+
+def layer_split(run: Traced, *, gpus: int) -> int:
+    """The fullest card under `device_map="auto"`: its share of the weights, a layer more, and all that passes."""
+    share = max(-(-(run.in_layers + run.outer) // gpus), run.outer // 2)
+    return share + run.in_layers // run.layers + run.passing
+
+
+def fsdp(run: Traced, *, gpus: int) -> int:
+    """Each card holds a shard of everything, and gathers the outer weights, the current layer and the next."""
+    return -(-(run.in_layers + run.outer) // gpus) + run.outer + 2 * run.in_layers // run.layers + run.passing
+
+
 def concurrent_requests(cache_bytes: int, *, bytes_per_token: int, tokens: int) -> int:
     return max(0, cache_bytes) // (bytes_per_token * tokens)

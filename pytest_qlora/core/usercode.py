@@ -51,22 +51,47 @@ def load_function(reference: str, root: Path) -> Callable[..., Any]:
 def code_digest(reference: str, root: Path) -> str:
     """A digest of the function's file and of every project file that it imports, however indirectly."""
     path, name = locate(reference, root)
-    digests: dict[Path, str] = {}
-    pending = [path]
-    while pending:
-        file = pending.pop()
-        if file not in digests:
-            digests[file] = file_digest(file)
-            pending.extend(_imported_files(file, (path.parent, root)))
+    digests = {file: file_digest(file) for file in _source_files(path, root)}
     return json_digest([name, digests[path], sorted(digests.values())])
 
 
-def _imported_files(file: Path, folders: tuple[Path, ...]) -> Iterator[Path]:
+def names_used(reference: str, root: Path) -> set[str]:
+    """The packages and names that those same files import, and the attributes that they use, as ".name"."""
+    names: set[str] = set()
+    for node in (node for file in _source_files(locate(reference, root)[0], root) for node in _nodes(file)):
+        if isinstance(node, ast.alias):
+            names.add(node.name.partition(".")[0])
+        elif isinstance(node, ast.ImportFrom):
+            names.add((node.module or "").partition(".")[0])
+        elif isinstance(node, ast.Attribute):
+            names.add(f".{node.attr}")
+    return names
+
+
+def builds_dpo(reference: str, root: Path) -> bool:
+    """Whether a trainer's code uses TRL's DPO classes, whose arguments are not those of SFTConfig."""
+    return any(name.lstrip(".") in ("DPOTrainer", "DPOConfig") for name in names_used(reference, root))
+
+
+def _source_files(path: Path, root: Path) -> set[Path]:
+    files: set[Path] = set()
+    pending = [path]
+    while pending:
+        if (file := pending.pop()) not in files:
+            files.add(file)
+            pending.extend(_imported_files(file, (path.parent, root)))
+    return files
+
+
+def _nodes(file: Path) -> list[ast.AST]:
     try:
-        nodes = list(ast.walk(ast.parse(file.read_bytes())))
+        return list(ast.walk(ast.parse(file.read_bytes())))
     except SyntaxError:
-        return
-    for node in nodes:
+        return []
+
+
+def _imported_files(file: Path, folders: tuple[Path, ...]) -> Iterator[Path]:
+    for node in _nodes(file):
         if isinstance(node, ast.Import):
             names, starts = [alias.name for alias in node.names], folders
         elif isinstance(node, ast.ImportFrom):

@@ -23,6 +23,8 @@ def target_capacity(lab: Lab) -> int:
     target, machine = lab.recipe.target, lab.machine
     if target.gpu and machine.kind != "cuda":
         raise CannotMeasure(f"the target is {target.gpu}, and a measurement on a CPU cannot stand in for a GPU")
+    if target.card and target.card.count > 1:
+        lab.unverified.append(f"memory under DDP: {target.gpu} was measured as one card; only the preflight adds DDP")
     usable = target.usable_bytes or machine.total_bytes
     if machine.total_bytes < usable * _SAME_CARD:
         raise CannotMeasure(

@@ -1,17 +1,24 @@
 """Predicting a recipe's memory on CUDA, whatever this machine is. No weight is read."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from pytest_qlora.core import defaults
-from pytest_qlora.core.cards import CARDS, CONTEXT_BYTES, Architecture, Card, find_card
+from pytest_qlora.core.cards import CARDS, CONTEXT_BYTES, Architecture, Card, find_card, sizes_sold
 from pytest_qlora.core.errors import BadInput, BadRecipe, NotApplicable, QloraError
 from pytest_qlora.core.evidence.memory import PhasePeak
-from pytest_qlora.core.evidence.plan import Advice, Grid, PredictedPeak, Prediction, Preflight, ShapeBudget, highest
-from pytest_qlora.core.jobs.describe import LibraryTablesJob
+from pytest_qlora.core.evidence.plan import (
+    PERSISTENT,
+    Advice,
+    Grid,
+    PredictedPeak,
+    Prediction,
+    Preflight,
+    ShapeBudget,
+    highest,
+)
 from pytest_qlora.core.jobs.job import Job, PinnedRows
 from pytest_qlora.core.jobs.plan import AdviceJob, GridJob, PlannedRun, PredictJob
 from pytest_qlora.core.recipe import LIBRARY_TABLES, Recipe
@@ -20,9 +27,8 @@ from pytest_qlora.data.base_files import has_tokenizer
 from pytest_qlora.faults import Fault, NominalCapacity, OversizedRank
 from pytest_qlora.measure.gpus import installed_gpus
 from pytest_qlora.measure.lab import Lab, default_trainer
+from pytest_qlora.measure.validation import library_tables_job
 from pytest_qlora.measure.workers import Workers
-
-_PERSISTENT = ("weights", "adapters", "gradients", "optimizer")
 
 
 def named_target(recipe: Recipe) -> Card | None:
@@ -32,9 +38,10 @@ def named_target(recipe: Recipe) -> Card | None:
         return None
     if target.card and not target.capacity:
         return target.card
-    name = f"{target.gpu} limited to {target.capacity}" if target.gpu else f"a card of {target.capacity}"
-    architecture = target.card.architecture if target.card else "hopper"
-    return Card(name, target.usable_bytes, target.usable_bytes, architecture)
+    if card := target.card:
+        name = f"{card.model} limited to {target.capacity}"
+        return Card(name, target.usable_bytes, target.usable_bytes, card.architecture, count=card.count)
+    return Card(f"a card of {target.capacity}", target.usable_bytes, target.usable_bytes, "hopper")
 
 
 @dataclass
@@ -42,6 +49,7 @@ class Planner:
     lab: Lab
     target: Card
     lengths: Sequence[int] | None = None
+    card_as_written: str | None = None
 
     @cached_property
     def as_written(self) -> PlannedRun:
@@ -54,6 +62,7 @@ class Planner:
             trainer=self.lab.trainer_on("cuda", dtype),
             architecture=self.target.architecture,
             expandable_segments="expandable_segments:True" in self._allocator_options,
+            processes=self.target.count,
         )
 
     @property
@@ -74,6 +83,16 @@ class Planner:
     @property
     def notes(self) -> list[str]:
         notes = []
+        if len(sold := sizes_sold(self.card_as_written or "")) > 1:
+            notes.append(
+                f'This card comes in two sizes. The plan is for {sold[0].name}; the other is "{sold[1].name}".'
+            )
+        if self.target.estimated:
+            notes.append(f"The usable size of {self.target.model} is an estimate; [target] capacity sets the real one.")
+        if self.target.count > 1:
+            notes.append(
+                f"This is the peak on each of {self.target.count} cards under DDP; each holds the whole model."
+            )
         if substitutes := self.as_written.substitutes(self.target.architecture):
             instead = "float16" + " and SDPA" * ("base.attn_implementation" in substitutes)
             notes.append(f"{self.target.name} has no bfloat16 or FlashAttention, so this plan uses {instead}.")
@@ -101,7 +120,7 @@ class Planner:
     def predictions(self) -> list[Prediction]:
         """Of the worst shape, or of `lengths`; then, if there is data, of its rows in their order."""
         recipe = self.lab.recipe
-        alike = [card.usable_bytes for card in CARDS if card.architecture == self.target.architecture]
+        alike = sorted({card.usable_bytes for card in CARDS if card.architecture == self.target.architecture})
         job = PredictJob(
             label="tracing the recipe",
             run=self.run,
@@ -111,9 +130,9 @@ class Planner:
         )
         over_data = [job.model_copy(update={"in_their_order": True, "label": "tracing the data"})] * bool(self.rows)
         tables = {name: table for name in LIBRARY_TABLES if (table := getattr(recipe, name)) is not None}
-        if json.loads(text := json.dumps(tables, default=str)) != tables:
+        checking = library_tables_job(self.lab, "starting the training stack")
+        if checking.tables != tables:
             raise BadInput(f"{recipe.file.name} has a date or a NaN in a library table; quote it if it is text")
-        checking = LibraryTablesJob(label="starting the training stack", tables=json.loads(text))
         together: list[Job[Any]] = [checking, job, *over_data]  # Starting the stack is much of the cost of each.
         try:
             self.workers.measure_all(together)
@@ -134,7 +153,7 @@ class Planner:
         )
         return self.workers.measure(job)
 
-    def advice(self) -> Advice:
+    def advice(self, *, every_change: bool, other_cards: bool) -> Advice:
         job = AdviceJob(
             label="trying alternatives",
             run=self.run,
@@ -142,6 +161,8 @@ class Planner:
             capacity_bytes=self.target.usable_bytes,
             fused_trainer=default_trainer(),
             rows=self.rows,
+            every_change=every_change,
+            other_cards=other_cards,
         )
         return self.workers.measure(job)
 
@@ -195,6 +216,6 @@ def predicted_ledger(lab: Lab) -> list[PhasePeak]:
 
 def _budget(name: str, peaks: Sequence[PredictedPeak]) -> ShapeBudget:
     peak = highest(peaks)
-    persistent = sum(size for tenant, size in peak.tenant_bytes.items() if tenant in _PERSISTENT)
+    persistent = sum(size for tenant, size in peak.tenant_bytes.items() if tenant in PERSISTENT)
     passing = peak.used_bytes - peak.tenant_bytes["context"] - persistent
     return ShapeBudget(name=name, shape=peak.shape, persistent_bytes=persistent, peak_bytes=passing)

@@ -10,6 +10,7 @@ from typing import Any
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.places import RECIPE_FILE
 from pytest_qlora.core.recipe import parse_recipe, read_tables
+from pytest_qlora.core.template import template_folder
 from pytest_qlora.core.text import excerpt
 from pytest_qlora.measure.lab import Lab, workers_for
 from pytest_qlora.measure.plan import Planner, default_target, named_target
@@ -21,13 +22,18 @@ DEFAULTS: dict[str, Any] = {
     "training": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "max_length": 2048},
 }
 """The recipe of `qlora plan MODEL`."""
-DEFAULTS_NOTE = "Defaults, which --set changes: NF4, rank 16 on all linear layers, checkpointing, TRL's trainer."
+DEFAULTS_NOTE = "Defaults, which --set changes: NF4, rank 16 on all linear layers, checkpointing."
 
 _MOST_TOKENS = 1 << 24
 
 
 def open_planner(
-    model: str | None, file: Path | None, gpu: str | None, lengths: str | None, assignments: Sequence[str]
+    model: str | None,
+    file: Path | None,
+    gpu: str | None,
+    lengths: str | None,
+    assignments: Sequence[str],
+    trainer: str | None = None,
 ) -> Planner:
     """`model` alone is planned on DEFAULTS; beside `file`, it takes the place of that recipe's base."""
     rows = parse_lengths(lengths) if lengths is not None else None
@@ -45,6 +51,8 @@ def open_planner(
     if gpu is not None:
         _table(tables, "target").pop("capacity", None)
         tables["target"]["gpu"] = gpu
+    if trainer is not None:
+        _table(tables, "trainer")["build"] = f"{template_folder() / 'training' / trainer}.py:build_trainer"
     for assignment in assignments:
         assign(tables, assignment)
     if not file and not any(tables.get("quantization", {}).get(key) for key in ("load_in_4bit", "load_in_8bit")):
@@ -53,7 +61,9 @@ def open_planner(
     workers = workers_for(recipe)
     if not file:
         workers.cache = cache_folder(None)
-    return Planner(Lab(recipe, workers), named_target(recipe) or default_target(), rows)
+    return Planner(
+        Lab(recipe, workers), named_target(recipe) or default_target(), rows, tables.get("target", {}).get("gpu")
+    )
 
 
 def parse_lengths(text: str) -> list[int]:

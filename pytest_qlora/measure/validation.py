@@ -1,5 +1,6 @@
 """Finding every problem of a recipe before anything is measured."""
 
+import contextlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from pytest_qlora.core.jobs.job import Job
 from pytest_qlora.core.recipe import LIBRARY_TABLES, CohortTable, Recipe, read_tables, salvage_recipe
 from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.core.text import nearest
-from pytest_qlora.core.usercode import locate
+from pytest_qlora.core.usercode import builds_dpo, locate
 from pytest_qlora.data.adapter_files import read_adapter
 from pytest_qlora.data.base_files import is_commit, is_hub_id
 from pytest_qlora.data.lock_file import read_lock
@@ -61,14 +62,20 @@ def lab_problems(lab: Lab, known: Sequence[str] = ()) -> list[str]:
 
 def library_problems(lab: Lab) -> list[str]:
     """What transformers, PEFT and TRL would refuse or silently ignore."""
-    tables = {name: table for name in LIBRARY_TABLES if (table := getattr(lab.recipe, name)) is not None}
     label = "checking the recipe"
-    # Asked together, since starting the stack is most of the cost of either. TOML's dates have no JSON form.
-    jobs: list[Job[Any]] = [
-        MachineJob(label=label),
-        LibraryTablesJob(label=label, tables=json.loads(json.dumps(tables, default=str))),
-    ]
-    return list(lab.workers.measure_all(jobs)[1].problems)
+    jobs: list[Job[Any]] = [MachineJob(label=label), library_tables_job(lab, label)]
+    return list(lab.workers.measure_all(jobs)[1].problems)  # Together, since starting the stack is most of the cost.
+
+
+def library_tables_job(lab: Lab, label: str) -> LibraryTablesJob:
+    recipe = lab.recipe
+    tables = {name: table for name in LIBRARY_TABLES if (table := getattr(recipe, name)) is not None}
+    dpo = False
+    if recipe.trainer:
+        with contextlib.suppress(BadInput):  # A trainer that cannot be read is reported under its own key.
+            dpo = builds_dpo(recipe.trainer.build, recipe.root)
+    # TOML's dates have no JSON form.
+    return LibraryTablesJob(label=label, tables=json.loads(json.dumps(tables, default=str)), dpo=dpo)
 
 
 def _attempt(key: str, action: Callable[..., object], *arguments: object) -> list[str]:

@@ -5,15 +5,30 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
+from tabulate import tabulate
+
 from pytest_qlora.core import estimates
 from pytest_qlora.core.cards import CARDS, CONTEXT_BYTES, Card
 from pytest_qlora.core.evidence.memory import Phase
-from pytest_qlora.core.evidence.plan import Advice, Alternative, PredictedPeak, Prediction, Tenant, fit_of, highest
+from pytest_qlora.core.evidence.plan import (
+    PERSISTENT,
+    Advice,
+    Alternative,
+    PredictedPeak,
+    Prediction,
+    Tenant,
+    fit_of,
+    highest,
+)
 from pytest_qlora.core.text import count
 from pytest_qlora.core.units import GiB, format_size
 
-VALIDATED_ON = ("H200",)
+VALIDATED_ON = ("H100", "H200")
 _SERVED_TOKENS = 8192
+_SPLITS = {
+    "layer_split": 'the layers split over the cards, in one process: device_map="auto"',
+    "fsdp": 'FSDP with QLoRA, which needs bnb_4bit_quant_storage="bfloat16"',
+}
 _SHARDING = ("no sharding", "ZeRO-1", "ZeRO-2", "ZeRO-3 or FSDP")
 
 
@@ -46,13 +61,30 @@ class Plan:
         for card in CARDS:
             if card.architecture == self.target.architecture:
                 yield card, self.needed_on(card)
-            elif advice:
+            elif advice and advice.needed_bytes:
                 yield card, advice.needed_bytes[card.architecture]
 
     def sharded(self, gpus: int) -> dict[str, int]:
         activations = max(peak.tenant_bytes["activations"] for peak in self.prediction.peaks)
         footprint = estimates.full_fine_tuning(self.prediction.parameters, activations)
         return {name: estimates.per_gpu(footprint, gpus=gpus, stage=stage) for stage, name in enumerate(_SHARDING)}
+
+    def split_over_cards(self) -> dict[str, int]:
+        """The fullest card's bytes where the target's cards share the model; nothing for a single card."""
+        if (gpus := self.target.count) == 1:
+            return {}
+        tenants, outer = self.peak.tenant_bytes, 2 * self.prediction.outer_parameters
+        persistent = sum(tenants[tenant] for tenant in PERSISTENT)
+        run = estimates.Traced(self.prediction.layers, persistent - outer, outer, self.peak.used_bytes - persistent)
+        return {"layer_split": estimates.layer_split(run, gpus=gpus), "fsdp": estimates.fsdp(run, gpus=gpus)}
+
+    def changes(self, advice: Advice) -> list[Alternative]:
+        """Those that save memory, least harmful first."""
+        expanded = self.prediction.with_expandable_segments_bytes
+        if not expanded or expanded >= 0.99 * self.peak.used_bytes:
+            return advice.changes
+        settings = {"target.expandable_segments": True}
+        return [Alternative(what="expandable segments", settings=settings, needed_bytes=expanded), *advice.changes]
 
     @property
     def cache_bytes(self) -> int:
@@ -69,7 +101,8 @@ class Plan:
 def answer_lines(plan: Plan) -> Iterator[str]:
     peak, needed, capacity = plan.peak, plan.needed_on(plan.target), plan.target.usable_bytes
     margin = f"{format_size(needed - capacity)} over" if needed > capacity else f"{1 - needed / capacity:.0%} spare"
-    yield f"{plan.verdict}: needs {format_size(needed)} of {format_size(capacity)} on {plan.target.name}, {margin}"
+    where = "each of " * (plan.target.count > 1) + plan.target.name
+    yield f"{plan.verdict}: needs {format_size(needed)} of {format_size(capacity)} on {where}, {margin}"
     yield f"  {plan.model}: {plan.prediction.parameters:,} parameters, {plan.prediction.trainable_parameters:,} trained"
     yield f"  The predicted peak is in {peak}."
     if plan.over_data:
@@ -85,37 +118,71 @@ def answer_lines(plan: Plan) -> Iterator[str]:
         yield f"{name:<14}" + "".join(f"{size / GiB:>11.2f}" for size in sizes)
 
 
+def split_lines(plan: Plan) -> Iterator[str]:
+    if plan.verdict != "fits" and (splits := plan.split_over_cards()):
+        yield ""
+        yield "With the model shared between the cards (estimates by arithmetic, not traced), on the fullest card:"
+        for way, needed in splits.items():
+            yield _sized(plan, needed, _SPLITS[way])
+
+
+def next_step_lines(plan: Plan, advice: Advice) -> Iterator[str]:
+    """The largest batch where the run fits. Else the least harmful change that fits, or the one that saves most."""
+    capacity, changes = plan.target.usable_bytes, plan.changes(advice)
+    enough = (change for change in changes if fit_of(change.needed_bytes, capacity) == "fits")
+    yield ""
+    if advice.largest_batch:
+        yield "The largest micro-batch that still fits:"
+        yield from _change_lines(plan, advice.largest_batch)
+    elif best := next(enough, None) or min(changes, key=lambda change: change.needed_bytes, default=None):
+        yield "The best next step:"
+        yield from _change_lines(plan, best)
+    yield from _nothing_is_enough(plan, advice)
+    yield "More on request: --alternatives, --cards, --estimates (ZeRO and serving)."
+
+
 def alternative_lines(plan: Plan, advice: Advice) -> Iterator[str]:
-    capacity = plan.target.usable_bytes
-
-    def lines(title: str, change: Alternative) -> Iterator[str]:
-        yield f"  {fit_of(change.needed_bytes, capacity):<6}{'~' + format_size(change.needed_bytes):>11}  {title}"
-        yield from (f"{'':<23}{key} = {json.dumps(value)}" for key, value in change.settings.items())
-
     yield ""
     if advice.largest_batch and advice.longest_rows:
         yield "The most that still fits, one change at a time:"
-        yield from lines(f"a micro-batch of {advice.largest_batch.what}", advice.largest_batch)
-        yield from lines(f"rows of {advice.longest_rows.what}", advice.longest_rows)
+        yield from _change_lines(plan, advice.largest_batch, "a micro-batch of ")
+        yield from _change_lines(plan, advice.longest_rows, "rows of ")
     else:
         yield "Changes, least harmful first:"
-    expanded = plan.prediction.with_expandable_segments_bytes
-    changes = advice.changes
-    if expanded and expanded < 0.99 * plan.peak.used_bytes:
-        settings = {"target.expandable_segments": True}
-        changes = [Alternative(what="expandable segments", settings=settings, needed_bytes=expanded), *changes]
-    for change in changes:
-        yield from lines(change.what, change)
-    if not advice.largest_batch and all(change.needed_bytes > capacity for change in changes):
-        yield f"  None is enough for {plan.target.name}; it takes a larger card or a smaller base."
+    for change in plan.changes(advice):
+        yield from _change_lines(plan, change)
+    yield from _nothing_is_enough(plan, advice)
+    yield "~ is extrapolated from a few layers. To trace one in full, pass its keys with --set."
+
+
+def _sized(plan: Plan, needed: int, title: str) -> str:
+    return f"  {fit_of(needed, plan.target.usable_bytes):<6}{'~' + format_size(needed):>11}  {title}"
+
+
+def _change_lines(plan: Plan, change: Alternative, prefix: str = "") -> Iterator[str]:
+    yield _sized(plan, change.needed_bytes, prefix + change.what)
+    yield from (f"{'':<23}{key} = {json.dumps(value)}" for key, value in change.settings.items())
+
+
+def _nothing_is_enough(plan: Plan, advice: Advice) -> Iterator[str]:
+    if not advice.largest_batch and all(c.needed_bytes > plan.target.usable_bytes for c in plan.changes(advice)):
+        yield f"  No change of the recipe is enough for one {plan.target.model}."
+
+
+def card_lines(plan: Plan | None = None, advice: Advice | None = None) -> Iterator[str]:
+    """Every known card and, given a plan, the verdict on it."""
+    needs = dict(plan.cards(advice)) if plan else {}
+    rows = []
+    for card in CARDS:
+        row = [card.name, format_size(card.usable_bytes), "estimated" if card.estimated else "reported"]
+        row.append("yes" if card.bf16 else "no")
+        if plan and card in needs:
+            sketched = "~" * (card.architecture != plan.target.architecture)
+            row += [sketched + format_size(needs[card]), fit_of(needs[card], card.usable_bytes)]
+        rows.append(row)
+    headers = ["card", "usable", "size is", "bf16", *(["needed", "verdict"] if plan else [])]
     yield ""
-    yield f"{'card':<11}{'usable':>11}{'needed':>12}  {'verdict':<9}bf16"
-    for card, needed in plan.cards(advice):
-        size = "~" * (card.architecture != plan.target.architecture) + format_size(needed)
-        fit = fit_of(needed, card.usable_bytes)
-        bf16 = "yes" if card.bf16 else "no: planned in float16"
-        yield f"{card.name:<11}{format_size(card.usable_bytes):>11}{size:>12}  {fit:<9}{bf16}"
-    yield "~ is extrapolated from a few layers. To trace one in full, pass its --set or --gpu."
+    yield tabulate(rows, headers, tablefmt="plain", disable_numparse=True)
 
 
 def estimate_lines(plan: Plan, gpus: int) -> Iterator[str]:
@@ -127,8 +194,6 @@ def estimate_lines(plan: Plan, gpus: int) -> Iterator[str]:
         per_token, left = plan.prediction.cache_bytes_per_token, format_size(plan.cache_bytes)
         yield f"  Serving merged 16-bit weights on {plan.target.name}, at {per_token:,} bytes of KV cache a token:"
         yield f"    the {left} left hold {count(requests, 'request')} of {_SERVED_TOKENS:,} tokens"
-    yield ""
-    yield f"Predictions were validated on the {', '.join(VALIDATED_ON)}; for other cards, their kernels are modelled."
 
 
 def plan_json(plan: Plan, advice: Advice | None, gpus: int) -> dict[str, Any]:
@@ -140,7 +205,12 @@ def plan_json(plan: Plan, advice: Advice | None, gpus: int) -> dict[str, Any]:
         "peak_reserved_bytes": peak.reserved_bytes,
         "needed_bytes": plan.needed_on(target),
         "source": "predicted",
-        "target": {"name": target.name, "usable_bytes": target.usable_bytes},
+        "target": {
+            "name": target.name,
+            "usable_bytes": target.usable_bytes,
+            "estimated": target.estimated,
+            "count": target.count,
+        },
         "validated_on": list(VALIDATED_ON),
         "parameters": plan.prediction.parameters,
         "trainable_parameters": plan.prediction.trainable_parameters,
@@ -151,6 +221,7 @@ def plan_json(plan: Plan, advice: Advice | None, gpus: int) -> dict[str, Any]:
             {
                 "name": card.name,
                 "usable_bytes": card.usable_bytes,
+                "estimated": card.estimated,
                 "bf16": card.bf16,
                 "needed_bytes": needed,
                 "verdict": fit_of(needed, card.usable_bytes),
@@ -161,6 +232,7 @@ def plan_json(plan: Plan, advice: Advice | None, gpus: int) -> dict[str, Any]:
         "estimates": {
             "gpus": gpus,
             "full_fine_tuning_bytes_per_gpu": list(plan.sharded(gpus).values()),
+            **{f"{way}_bytes_per_gpu": needed for way, needed in plan.split_over_cards().items()},
             "cache_bytes_per_token": plan.prediction.cache_bytes_per_token,
             "requests_of_8192_tokens": plan.served_requests,
         },

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import trl
 from peft import LoraConfig
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 from transformers import BitsAndBytesConfig
-from trl import SFTConfig
 
 from pytest_qlora.core.evidence.machine import Machine
 from pytest_qlora.core.host import host_memory
@@ -79,17 +79,18 @@ def targets(job: TargetsJob) -> Targets:
 
 
 def library_problems(job: LibraryTablesJob) -> Problems:
+    arguments = trl.DPOConfig if job.dpo else trl.SFTConfig
     with tempfile.TemporaryDirectory() as scratch:
 
-        def sft_config(**values: Any) -> Any:
+        def training_config(**values: Any) -> Any:
             # As on a CPU, because a recipe for a GPU has to be checkable anywhere.
             anywhere = {"output_dir": scratch, "use_cpu": True, "bf16": False, "fp16": False, "tf32": None}
-            return SFTConfig(**values | anywhere)
+            return arguments(**values | anywhere)
 
         libraries: dict[str, tuple[type, Callable[..., Any]]] = {
             "quantization": (BitsAndBytesConfig, BitsAndBytesConfig),
             "lora": (LoraConfig, LoraConfig),
-            "training": (SFTConfig, sft_config),
+            "training": (arguments, training_config),
         }
         found = [p for name, table in job.tables.items() for p in _table_problems(name, table, *libraries[name])]
     return Problems(problems=[*found, *_contradictions(job.tables)])

@@ -11,7 +11,15 @@ from pathlib import Path
 from pytest_qlora.core.exchange import LOG
 from pytest_qlora.worker.serve import serve
 
-_STACK = ("torch", "networkx", "datasets", "transformers.trainer", "peft", "trl.trainer.sft_trainer")
+_STACK = (
+    "torch",
+    "networkx",
+    "datasets",
+    "transformers.trainer",
+    "peft",
+    "trl.trainer.sft_trainer",
+    "trl.trainer.dpo_trainer",
+)
 
 
 def _preload(*, gpu: bool) -> None:

@@ -19,6 +19,7 @@ from pytest_qlora.data.audit import batches
 from pytest_qlora.data.base_files import has_tokenizer
 from pytest_qlora.data.encoding import BatchEncoder, Encoded
 from pytest_qlora.data.templating import stop_the_clock
+from pytest_qlora.worker.dpo import pairs_for_dpo, refusing_rows_for_dpo
 from pytest_qlora.worker.load import load_tokenizer, stand_in_tokenizer
 
 BRIEF = {"save_strategy": "no", "eval_strategy": "no", "load_best_model_at_end": False, "report_to": "none"}
@@ -71,7 +72,10 @@ def build_trainer(
     train: Sequence[Encoded],
     evaluation: Sequence[Encoded] | None,
     output: Path,
+    *,
+    only_shapes: bool = False,
 ) -> Any:
+    """`only_shapes` says that the rows stand for their lengths alone, as in measuring memory."""
     settings = {key: value for key, value in spec.training.items() if key not in _APPLIED_TO_THE_ROWS}
     settings |= {"output_dir": str(output), "disable_tqdm": True}
     build = load_function(spec.build.reference, spec.build.root)
@@ -85,7 +89,8 @@ def build_trainer(
         eval_dataset=Dataset.from_list(list(evaluation)) if evaluation else None,
     )
     stock = model.config.get_text_config().to_dict()
-    trainer = build(setup)
+    with pairs_for_dpo(train, evaluation or train) if only_shapes else refusing_rows_for_dpo():
+        trainer = build(setup)
     if not isinstance(trainer, Trainer):
         raise BadInput(f"{spec.build.reference} returned {type(trainer).__name__}, not a transformers.Trainer")
     _refuse_another_base(spec, stock, trainer.model)

@@ -54,6 +54,12 @@ def synthetic_rows(lengths: Sequence[int], config: Any) -> list[Encoded]:
     return [Encoded(input_ids=ids, labels=ids) for ids in rows]
 
 
+def in_order(spec: TrainerSpec) -> TrainerSpec:
+    """The trainer, taking its rows as they are given. Only SFTConfig has `shuffle_dataset`, which is off unless set."""
+    unshuffled = {"shuffle_dataset": False} if "shuffle_dataset" in spec.training else {}
+    return spec.with_training(train_sampling_strategy="sequential", **unshuffled)
+
+
 def run_window(
     spec: TrainerSpec,
     model: Any,
@@ -65,12 +71,10 @@ def run_window(
 ) -> None:
     # From the second micro-batch on, gradients are already held; a third adds nothing.
     micro_batches = min(spec.training.get("gradient_accumulation_steps", 1), 2)
-    spec = spec.with_training(
+    spec = in_order(spec).with_training(
         **BRIEF,
         gradient_accumulation_steps=micro_batches,
         max_steps=len(schedule),
-        train_sampling_strategy="sequential",
-        shuffle_dataset=False,
         eval_on_start=False,
         auto_find_batch_size=False,
     )
@@ -79,7 +83,7 @@ def run_window(
     evaluation = synthetic_rows([longest] * 2 * spec.training["per_device_eval_batch_size"], model.config)
     with tempfile.TemporaryDirectory() as output:
         observer.enter("attach")
-        trainer = build_trainer(spec, model, tokenizer, train, evaluation, Path(output))
+        trainer = build_trainer(spec, model, tokenizer, train, evaluation, Path(output), only_shapes=True)
         if on_built:
             on_built(trainer)
         announce_phases(trainer, [step for step, _ in schedule], observer)

@@ -43,7 +43,9 @@ def write_base(folder, config):
 
 
 def write_recipe(folder, row):
-    target = {"gpu": "H200"} | ({"expandable_segments": True} if row["expandable_segments"] else {})
+    target = {"gpu": f"{row.get('processes', 1)}x{card_of(row)}"} | (
+        {"expandable_segments": True} if row["expandable_segments"] else {}
+    )
     if row["allocator_cap_bytes"]:  # That cap was on the allocator alone, and a capacity also holds the context.
         target["capacity"] = f"{row['allocator_cap_bytes'] + CONTEXT_BYTES} B"
     tables = row["recipe"] | {
@@ -53,6 +55,10 @@ def write_recipe(folder, row):
     }
     (folder / "qlora.toml").write_text(tomlkit.dumps(tables))
     return folder / "qlora.toml"
+
+
+def card_of(row):
+    return "H100" if "H100" in row.get("measured", {}).get("device", "") else "H200"
 
 
 def lengths_of(row):

@@ -10,6 +10,7 @@ from pytest_qlora.core.frozen import Frozen
 Tenant = Literal[
     "weights", "adapters", "gradients", "optimizer", "activations", "workspace", "fragmentation", "context"
 ]
+PERSISTENT: tuple[Tenant, ...] = ("weights", "adapters", "gradients", "optimizer")
 Fit = Literal["fits", "tight", "oom"]
 
 TIGHT_BELOW = 0.15
@@ -57,6 +58,9 @@ class Prediction(Frozen):
     worst_shape: Shape
     parameters: int
     trainable_parameters: int
+    layers: int
+    outer_parameters: int
+    """Those outside the language model's layers: its embeddings and head, and any vision or audio tower."""
     cache_bytes_per_token: int | None
     """Of keys and values in 16 bits; None where the config does not say."""
     tensors: list[LargeTensor]

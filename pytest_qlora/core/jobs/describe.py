@@ -23,6 +23,8 @@ class LibraryTablesJob(Job[Problems]):
     uses_device = False
 
     tables: dict[str, dict[str, Any]]
+    dpo: bool = False
+    """Whether `[training]` passes to DPOConfig in place of SFTConfig."""
 
 
 class Targets(Frozen):

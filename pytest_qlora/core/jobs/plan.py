@@ -16,6 +16,8 @@ class PlannedRun(Frozen):
     trainer: TrainerSpec
     architecture: Architecture
     expandable_segments: bool
+    processes: int = 1
+    """More than one train together under DDP, each on a card of its own."""
 
     def on(self, architecture: Architecture) -> "PlannedRun":
         """The same run on other cards, with float16 and SDPA where they have no bfloat16 or FlashAttention."""
@@ -72,6 +74,9 @@ class AdviceJob(Job[Advice]):
     capacity_bytes: int
     fused_trainer: UserFunction
     rows: PinnedRows | None
+    every_change: bool
+    """Otherwise the search ends at the best next step."""
+    other_cards: bool
 
 
 class GridJob(Job[Grid]):

@@ -11,6 +11,7 @@ from pytest_qlora.core.cards import Architecture
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.plan import TIGHT_BELOW, Advice, Alternative, Grid, GridPoint, fit_of
 from pytest_qlora.core.jobs.plan import AdviceJob, GridJob, PlannedRun
+from pytest_qlora.core.usercode import builds_dpo
 from pytest_qlora.worker import progress
 from pytest_qlora.worker.predict.prediction import sampled_rows
 from pytest_qlora.worker.predict.sketch import Sketcher
@@ -27,10 +28,11 @@ _MARGIN = 0.03
 def advise(job: AdviceJob) -> Advice:
     gc.freeze()
     adviser, run = _Adviser(job), job.run
-    needed = {kind: adviser.sketcher.needed(run.on(kind)) for kind in get_args(Architecture)}
+    needed = {kind: adviser.sketcher.needed(run.on(kind)) for kind in get_args(Architecture) if job.other_cards}
     if fit_of(job.predicted.used_bytes, job.capacity_bytes) != "fits":
         return Advice(needed_bytes=needed, changes=adviser.changes())
-    return Advice(needed_bytes=needed, largest_batch=adviser.largest_batch(), longest_rows=adviser.longest_rows())
+    longest = adviser.longest_rows() if job.every_change else None
+    return Advice(needed_bytes=needed, largest_batch=adviser.largest_batch(), longest_rows=longest)
 
 
 def grid(job: GridJob) -> Grid:
@@ -118,7 +120,12 @@ class _Adviser:
     def changes(self) -> list[Alternative]:
         """Each by itself; then, if none is enough, as many of them together as it takes."""
         now = self.job.predicted.used_bytes
-        alone = [change for change in self._candidates({}) if change.needed_bytes < 0.995 * now]
+        alone = []
+        for change in self._candidates({}):
+            if change.needed_bytes < 0.995 * now:
+                alone.append(change)
+            if change.needed_bytes <= self.budget and not self.job.every_change:
+                break
         if len(alone) < 2 or any(change.needed_bytes <= self.budget for change in alone):
             return alone
         settings: Settings = {}
@@ -150,7 +157,8 @@ class _Adviser:
             yield "SDPA attention", {"base.attn_implementation": "sdpa"}
         if self.shape.rows > 1:
             yield "a smaller micro-batch", self._smaller_batch(given)
-        if run.trainer.build.digest != self.job.fused_trainer.digest:
+        own = run.trainer.build
+        if own.digest != self.job.fused_trainer.digest and not builds_dpo(own.reference, own.root):
             yield "a fused loss", {"trainer.build": self.job.fused_trainer.reference}
         if not (run.model.quantization or {}).get("load_in_4bit"):
             bits = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}

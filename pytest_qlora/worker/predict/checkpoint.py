@@ -1,5 +1,6 @@
 """Loading a base through `from_pretrained` when only its config is at hand."""
 
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -53,6 +54,12 @@ def checkpoint_layout(spec: ModelSpec) -> Layout:
     model = hollow_model(load_config(spec), spec.model_class, spec.trust_remote_code, **options)
     untied = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
     return {name: (tuple(saved.shape), saved.dtype) for name, saved in revert_weight_conversion(model, untied).items()}
+
+
+def layer_and_part(name: str) -> tuple[int, str] | None:
+    """The number of the language model's layer that holds a tensor, and the rest of the tensor's name."""
+    numbered = re.search(r"\.(\d+)\.(.*)", name)
+    return (int(numbered[1]), numbered[2]) if numbered and not re.search("vis|audio", name) else None
 
 
 def load_without_files(spec: ModelSpec, layout: Layout, read: Reader) -> Any:

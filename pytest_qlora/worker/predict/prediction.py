@@ -13,7 +13,7 @@ from pytest_qlora.core.jobs.plan import PlannedRun, PredictJob
 from pytest_qlora.core.text import count
 from pytest_qlora.data.encoding import IGNORED, Encoded
 from pytest_qlora.worker.load import hollow_adapted_model, load_config
-from pytest_qlora.worker.predict.checkpoint import checkpoint_layout, staged
+from pytest_qlora.worker.predict.checkpoint import checkpoint_layout, layer_and_part, staged
 from pytest_qlora.worker.predict.record import Window, record
 from pytest_qlora.worker.predict.refusals import refusing_failures
 from pytest_qlora.worker.predict.replay import by_phase, replay
@@ -50,6 +50,8 @@ def predict(job: PredictJob) -> Prediction:
         with_expandable_segments_bytes=expanded,
         worst_shape=worst_shape(run.trainer, config),
         parameters=sum(math.prod(shape) for shape, _ in layout.values()),
+        layers=config.get_text_config().num_hidden_layers,
+        outer_parameters=sum(math.prod(shape) for name, (shape, _) in layout.items() if not layer_and_part(name)),
         trainable_parameters=trace.trainable_parameters,
         cache_bytes_per_token=cache_bytes_per_token(config.get_text_config()),
         tensors=large_tensors(trace, config.get_text_config()),
@@ -68,14 +70,20 @@ def sampled_rows(run: PlannedRun, pinned: PinnedRows | None, most: int = _LENGTH
 
 
 def cache_bytes_per_token(config: Any) -> int | None:
-    if not (heads := getattr(config, "num_attention_heads", None)):
-        return None
     kinds = getattr(config, "layer_types", None) or ["full_attention"] * config.num_hidden_layers
-    layers = sum("attention" in kind and "linear" not in kind for kind in kinds)
-    if latent := getattr(config, "kv_lora_rank", None):
-        return int(layers * (latent + config.qk_rope_head_dim) * 2)
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return int(layers * 2 * (getattr(config, "num_key_value_heads", None) or heads) * width * 2) or None
+    own = kinds[: len(kinds) - (getattr(config, "num_kv_shared_layers", None) or 0)]
+    attending = [at for at, kind in enumerate(own) if "attention" in kind and "linear" not in kind]
+    return sum(2 * _cached_values(config.per_layer_config[at]) for at in attending) or None
+
+
+def _cached_values(layer: Any) -> int:
+    """The keys and values that one layer keeps of a token. Gemma 4's layers differ in the width of their heads."""
+    if not (heads := getattr(layer, "num_attention_heads", None)):
+        return 0
+    if latent := getattr(layer, "kv_lora_rank", None):
+        return int(latent + layer.qk_rope_head_dim)
+    width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return int(2 * (getattr(layer, "num_key_value_heads", None) or heads) * width)
 
 
 def _with_adapter_of(size_bytes: int, run: PlannedRun, base: ModelSpec) -> PlannedRun:

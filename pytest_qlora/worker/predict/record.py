@@ -34,7 +34,7 @@ def record(run: PlannedRun, window: Window, layers: int | None = None) -> Trace:
     training = {key: value for key, value in run.trainer.training.items() if key not in _NOT_ON_A_CPU}
     training |= {"use_cpu": True, "dataloader_pin_memory": False, "dataloader_num_workers": 0}
     trainer = run.trainer.model_copy(update={"training": training})
-    tracer = Tracer(run.architecture)
+    tracer = Tracer(run.architecture, run.processes)
     with _quietly(), refusing_failures(run), staged(run.model, layers) as base:
         layout = checkpoint_layout(base)
         with pretending_cuda(tracer), tracer:

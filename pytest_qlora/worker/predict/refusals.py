@@ -1,35 +1,31 @@
 """What cannot be traced is refused by name, never guessed."""
 
-import ast
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pytest_qlora.core.errors import BadInput, CannotMeasure, QloraError
 from pytest_qlora.core.jobs.plan import PlannedRun
-from pytest_qlora.core.usercode import locate
+from pytest_qlora.core.usercode import names_used
 from pytest_qlora.core.versions import other_versions
 from pytest_qlora.worker import private_names
 
 _OWN_KERNELS = {
     "unsloth": "Unsloth",
     "unsloth_zoo": "Unsloth",
-    "liger_kernel": "Liger",
     "cut_cross_entropy": "Cut Cross-Entropy",
     "xformers": "xFormers",
     "deepspeed": "DeepSpeed",
     "triton": "Triton",
 }
-SETTINGS = ("use_liger_kernel", "torch_compile", "torch_compile_backend", "activation_offloading", "deepspeed", "fsdp")
+SETTINGS = ("torch_compile", "torch_compile_backend", "activation_offloading", "deepspeed", "fsdp")
 INSTEAD = "the memory-ledger contract measures it on a GPU"
 
 
 def refuse_untraceable(run: PlannedRun) -> None:
     build = run.trainer.build
-    nodes = list(ast.walk(ast.parse(locate(build.reference, build.root)[0].read_bytes())))
-    imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    imported += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
-    for package in imported:
-        if name := _OWN_KERNELS.get(package.partition(".")[0]):
+    used = names_used(build.reference, build.root)
+    for package, name in _OWN_KERNELS.items():
+        if package in used:
             raise BadInput(f"{build.reference} uses {name}, whose GPU kernels cannot be traced; {INSTEAD}")
     asked = [f"training.{key}" for key in SETTINGS if run.trainer.training.get(key)]
     asked += ["base.use_kernels"] * run.model.use_kernels

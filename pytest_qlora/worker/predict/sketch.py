@@ -1,6 +1,5 @@
 """Estimates from a few layers: two shallow copies of the model are traced, and extrapolated to its depth."""
 
-import re
 from typing import Any
 
 from pytest_qlora.core.errors import BadInput
@@ -8,7 +7,7 @@ from pytest_qlora.core.evidence.plan import PredictedPeak, Tenant, highest
 from pytest_qlora.core.jobs.job import TrainerSpec
 from pytest_qlora.core.jobs.plan import PlannedRun
 from pytest_qlora.worker.load import load_config
-from pytest_qlora.worker.predict.checkpoint import Layout, checkpoint_layout, staged
+from pytest_qlora.worker.predict.checkpoint import Layout, checkpoint_layout, layer_and_part, staged
 from pytest_qlora.worker.predict.record import record
 from pytest_qlora.worker.predict.replay import by_phase, replay
 from pytest_qlora.worker.window import Observer, run_window, standard_schedule, worst_shape
@@ -68,9 +67,8 @@ def shallow_depths(layout: Layout, layers: int) -> tuple[int, int] | None:
     """Two depths that differ by one turn of the layers' pattern; None if that is no cheaper than the whole model."""
     kinds: list[set[Any]] = [set() for _ in range(layers)]
     for name, tensor in layout.items():
-        numbered = re.search(r"\.(\d+)\.(.*)", name)
-        if numbered and int(numbered[1]) < layers and not re.search("vis|audio", name):
-            kinds[int(numbered[1])].add((numbered[2], tensor))
+        if (found := layer_and_part(name)) and found[0] < layers:
+            kinds[found[0]].add((found[1], tensor))
     # The first layer is never typical: its input needs no gradient.
     patterns = (
         (start + period, start + 2 * period)

@@ -25,11 +25,12 @@ _IN_PLACE_IN_BACKWARD = (aten.add.Tensor, aten.index_put.default, aten.scatter.s
 
 
 class Tracer(TorchDispatchMode):
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, processes: int = 1) -> None:
         super().__init__()
         self.trace = Trace()
         self.tenant: Tenant = "weights"
         self.architecture = architecture
+        self.processes = processes
         self._handlers: dict[Any, Handler] = {}
         self._living: dict[int, tuple[int, Any]] = {}
         self._workspaces: set[tuple[str, bool]] = set()
@@ -94,7 +95,7 @@ class Tracer(TorchDispatchMode):
             op.is_view
             or op is aten._unsafe_view.default
             or torch.Tag.inplace_view in op.tags
-            or op.namespace == "profiler"
+            or op.namespace in ("profiler", "c10d")
         ):
             return lambda op, args, kwargs: op(*args, **kwargs)
         if torch.Tag.data_dependent_output in op.tags:

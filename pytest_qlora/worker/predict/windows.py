@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from pytest_qlora.core.jobs.job import TrainerSpec
 from pytest_qlora.data.encoding import Encoded
 from pytest_qlora.worker.trainer import BRIEF, build_trainer
-from pytest_qlora.worker.window import Observer, announce_phases, synthetic_rows
+from pytest_qlora.worker.window import Observer, announce_phases, in_order, synthetic_rows
 
 _LAYER_PASSES = 400
 """Batches times layers that a window over a data set may take: about ten seconds."""
@@ -28,11 +28,9 @@ def run_lengths(spec: TrainerSpec, model: Any, tokenizer: Any, observer: Observe
     if len(lengths) <= rows:
         accumulation = min(accumulation, 2)
         lengths = [lengths[row % len(lengths)] for row in range(rows)] * accumulation * 3
-    spec = spec.with_training(
+    spec = in_order(spec).with_training(
         gradient_accumulation_steps=accumulation,
         max_steps=max(2, math.ceil(len(lengths) / (rows * accumulation))),
-        train_sampling_strategy="sequential",
-        shuffle_dataset=False,
     )
     _run(spec, model, tokenizer, observer, synthetic_rows(lengths, model.config))
 
@@ -78,7 +76,7 @@ def _run(
     evaluation = [rows[row % len(rows)] for row in range(2 * spec.training["per_device_eval_batch_size"])]
     with tempfile.TemporaryDirectory() as output:
         observer.enter("attach")
-        trainer = build_trainer(spec, model, tokenizer, rows, evaluation, Path(output))
+        trainer = build_trainer(spec, model, tokenizer, rows, evaluation, Path(output), only_shapes=True)
         if on_built:
             on_built(trainer)
         announce_phases(trainer, ["typical"], observer)

@@ -6,14 +6,14 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from pytest_qlora.worker.predict.cuda import attention, autocast, quantized, training
+from pytest_qlora.worker.predict.cuda import attention, autocast, distributed, liger, quantized, training
 from pytest_qlora.worker.predict.tracer import Tracer
 
 
 @contextmanager
 def pretending_cuda(tracer: Tracer) -> Iterator[None]:
     with ExitStack() as stack:
-        for module in (attention, autocast, quantized, training):
+        for module in (attention, autocast, distributed, liger, quantized, training):
             for stand_in in module.stand_ins(tracer):
                 stack.enter_context(stand_in)
         yield

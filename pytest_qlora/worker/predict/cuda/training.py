@@ -14,7 +14,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from transformers import TrainingArguments, modeling_utils
-from trl import SFTConfig
+from trl import DPOConfig, SFTConfig
 from trl.kernels import chunked_logprob
 
 from pytest_qlora.core.errors import BadInput
@@ -32,8 +32,9 @@ def stand_ins(tracer: Tracer) -> Iterator[AbstractContextManager[Any]]:
     yield _no_unseen_kernels()
     yield patch.object(torch.cuda, "is_bf16_supported", lambda *_, **__: tracer.architecture != "turing")
     yield patch("peft.peft_model.safe_save_file", lambda *_, **__: None)  # Copies to the host; allocates nothing.
+    yield patch("trl.trainer.dpo_trainer.hash_module", lambda _: "")  # Likewise, and it would read every weight.
     if tracer.architecture == "hopper":
-        yield _padding_for_cudnn()
+        yield from map(_padding_for_cudnn, (SFTConfig, DPOConfig))
 
 
 def _loading() -> Iterator[AbstractContextManager[Any]]:
@@ -109,15 +110,15 @@ def _addmm_fp32(total: Any, left: Any, right: Any) -> None:
     """Half-precision factors are accumulated without being widened first."""
 
 
-def _padding_for_cudnn() -> AbstractContextManager[Any]:
+def _padding_for_cudnn(arguments: Any) -> AbstractContextManager[Any]:
     def keeping_auto(config: Any) -> None:
         asked = config.pad_to_multiple_of
         finish(config)
         if asked == "auto":
             config.pad_to_multiple_of = asked
 
-    finish = SFTConfig.__post_init__
-    return patch.object(SFTConfig, "__post_init__", keeping_auto)
+    finish = arguments.__post_init__
+    return patch.object(arguments, "__post_init__", keeping_auto)
 
 
 def _no_unseen_kernels() -> AbstractContextManager[Any]:
