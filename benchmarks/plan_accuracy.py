@@ -5,10 +5,13 @@
 The rows are the project's own and, if it is there, ../shared/reference. Exits 1 if a limit is missed.
 """
 
+import copy
 import statistics
 import sys
 import tempfile
 from pathlib import Path
+
+from transformers import AutoConfig
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -17,20 +20,20 @@ from pytest_qlora.core.units import GiB
 from pytest_qlora.measure.plan_request import open_planner
 from tests.plan import reference
 
-LIMITS = {"allocated": (0.005, 0.02), "reserved": (0.015, 0.05)}
+LIMITS = {"allocated": (0.005, 0.02), "reserved": (0.015, 0.03)}
 """On the median and on the worst error."""
 
 
 def rule_of_thumb(row, parameters):
     """Half a byte a parameter, plus batch x length x hidden x layers x 20 bytes."""
-    config = {"n_embd": 768, "n_layer": 12} | row["config"]  # GPT-2's config leaves them at their defaults.
-    hidden, layers = config.get("hidden_size", config["n_embd"]), config.get("num_hidden_layers", config["n_layer"])
+    config = AutoConfig.for_model(**copy.deepcopy(row["config"])).get_text_config()
+    hidden, layers = config.hidden_size, config.num_hidden_layers
     tokens = row["recipe"]["training"]["per_device_train_batch_size"] * max(row["lengths"])
     return parameters / 2 + tokens * hidden * layers * 20
 
 
 def report(title, rows):
-    print(f"\n{title}\n{'':<44}{'measured':>9}{'allocated':>11}{'reserved':>10}{'rule of thumb':>15}")
+    print(f"\n{title}\n{'':<58}{'measured':>9}{'allocated':>11}{'reserved':>10}{'rule of thumb':>15}")
     errors, sound = {"allocated": [], "reserved": [], "rule of thumb": []}, True
     for row in rows:
         with tempfile.TemporaryDirectory() as folder:
@@ -39,7 +42,9 @@ def report(title, rows):
         peak, survived = prediction.peak_on(capacity), row["measured"]["outcome"] == "fits"
         batch = row["recipe"]["training"]["per_device_train_batch_size"]
         shape = f"{batch} x {max(row['lengths'])}"
-        line = f"{row['model']:<24}{row['trainer']:<8}{shape:<12}"
+        liger, ddp = row["recipe"]["training"].get("use_liger_kernel", False), "processes" in row
+        trainer = row["trainer"] + ", Liger" * liger + ", DDP" * ddp
+        line = f"{row['model']:<24}{reference.card_of(row):<6}{trainer:<16}{shape:<12}"
         if survived:
             allocated = reference.measured_peak(row, "allocated")
             errors["allocated"].append(peak.allocated_bytes / allocated - 1)
@@ -68,7 +73,8 @@ def outliers_are_rare(row):
 
 
 if __name__ == "__main__":
-    own = [row for row in reference.own_rows() if "sdpa" not in row]  # The tests cover older cards' kernels.
+    # The tests cover older cards' kernels.
+    own = [row for card in ("h200", "h100") for row in reference.own_rows(card) if "sdpa" not in row]
     groups = {
         "Shared reference rows": reference.shared_rows(),
         "Own rows, measured after the predictor was written": [row for row in own if row["held_out"]],

@@ -42,7 +42,7 @@ def test_a_broken_recipe_lists_every_problem_with_the_nearest_key(project):
         "data.train: no such file: gone.jsonl",
         'cohorts.task.scorer: unknown scorer "exat"; did you mean "exact"?',
         'cohorts.task.max_new_token: unknown key; did you mean "max_new_tokens"?',
-        'target.gpu: unknown card "L44"; did you mean "L4"?',
+        'target.gpu: unknown card "L44"; give its size alone',
         'target.capacity: "16" is not a size',
         'traning: unknown table; did you mean "training"?',
     ):

@@ -12,6 +12,8 @@ Architecture = Literal["turing", "ampere", "hopper"]
 
 CONTEXT_BYTES = 767 * MiB
 """The CUDA context and kernels of a training process, measured on an H200. Smaller cards need less."""
+NCCL_BYTES = 384 * MiB
+"""What NCCL adds to that under DDP, measured with two processes on an H100."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from pytest_qlora.core import defaults
-from pytest_qlora.core.cards import CARDS, CONTEXT_BYTES, Architecture, Card, find_card, sizes_sold
+from pytest_qlora.core.cards import CARDS, Architecture, Card, find_card, sizes_sold
 from pytest_qlora.core.errors import BadInput, BadRecipe, NotApplicable, QloraError
 from pytest_qlora.core.evidence.memory import PhasePeak
 from pytest_qlora.core.evidence.plan import (
@@ -200,7 +200,8 @@ def preflight(lab: Lab, fault: Fault | None = None) -> Preflight:
         _budget("worst", peaks),
         *(_budget("data", prediction.peaks_on(target.usable_bytes)) for prediction in over_data),
     ]
-    usable = target.nominal_bytes if isinstance(fault, NominalCapacity) else target.usable_bytes - CONTEXT_BYTES
+    context = highest(peaks).tenant_bytes["context"]
+    usable = target.nominal_bytes if isinstance(fault, NominalCapacity) else target.usable_bytes - context
     return Preflight(target=target.name, nominal_bytes=target.nominal_bytes, usable_bytes=usable, budgets=budgets)
 
 

@@ -33,6 +33,8 @@ NAMES = {
     "bitsandbytes.autograd._functions": "MatMul8bitFp MatMul8bitLt",
     "bitsandbytes.cextension": "lib",
     "bitsandbytes.functional": "CUBLAS_Context _cuda_device_of name2qmap",
+    "trl": "DPOTrainer._prepare_dataset",
+    "trl.trainer.dpo_trainer": "hash_module",
     "trl.kernels": "chunked_logprob",
     "trl.trainer.utils": "_use_triton",
     "accelerate.state": "AcceleratorState._reset_state GradientState._reset_state",

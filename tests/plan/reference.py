@@ -22,9 +22,9 @@ QWEN_7B = {
 }
 
 
-def own_rows():
+def own_rows(card="h200"):
     """Measured by benchmarks/plan_measure.py."""
-    return [json.loads(line) for line in Path(__file__).with_name("h200-rows.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in Path(__file__).with_name(f"{card}-rows.jsonl").read_text().splitlines()]
 
 
 def shared_rows():
@@ -58,7 +58,7 @@ def write_recipe(folder, row):
 
 
 def card_of(row):
-    return "H100" if "H100" in row.get("measured", {}).get("device", "") else "H200"
+    return "H100" if "H100" in row["measured"].get("device", "") else "H200"
 
 
 def lengths_of(row):

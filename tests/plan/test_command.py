@@ -45,7 +45,9 @@ def test_verdicts_and_exit_status(qlora):
         (["base", "--output", "base"], "cannot write the page"),
         (["base", "--set", "rank"], "TABLE.KEY=VALUE"),
         (["base", "--set", "lora.lora_aplha=2"], 'did you mean "lora_alpha"'),
-        (["base", "--set", "training.use_liger_kernel=true"], "training.use_liger_kernel cannot be traced"),
+        (["base", "--set", "training.torch_compile=true"], "training.torch_compile cannot be traced"),
+        (["base", "--set", "training.beta=0.2"], "training.beta: unknown key"),
+        (["base", "--trainer", "dpo", "--set", "training.packing=true"], "training.packing: unknown key"),
         (["base", "--set", "trainer.build=fast.py:build"], "uses Unsloth"),
     ],
 )
@@ -127,3 +129,64 @@ def test_data_is_traced_beside_the_worst_shape(qlora, project):
     plan = qlora.json("plan", "--gpu", "L4")
     assert plan["data"]["shape"]["length"] < 32
     assert plan["data"]["allocated_bytes"] < plan["peak_allocated_bytes"]
+
+
+def test_the_default_output_is_the_answer_the_table_and_one_step(qlora):
+    given = ["plan", qlora.base, "--gpu", "RTX 4060 Ti", "--set", f"{BATCH}=64", "--set", "training.max_length=4096"]
+    assert qlora(*given) == 1
+    assert "on 4060 Ti-8GB" in qlora.out
+    assert 'the other is "4060 Ti-16GB"' in qlora.out
+    assert "is an estimate" in qlora.out
+    step = qlora.out.partition("The best next step:\n")[2].splitlines()
+    assert step[0].split()[0] == "fits"
+    assert step[0].endswith("a smaller micro-batch")
+    assert len(step) == 5
+    assert not any(word in qlora.out for word in ("ZeRO-1", "KV cache", "A6000", "shorter rows"))
+    qlora(*given, "--no-alternatives", "--estimates", "--lengths", "64")
+    assert all(word in qlora.out for word in ("ZeRO-1", "KV cache"))
+
+
+def test_cards_are_listed_without_a_model(qlora):
+    assert qlora("plan", "--cards") == 0
+    assert len(qlora.out.strip().splitlines()) == len(CARDS) + 1
+
+
+def test_a_model_that_one_card_cannot_hold_gets_estimates_for_sharing_it(qlora):
+    reference.write_base(qlora.folder, SMALL | {"num_hidden_layers": 8, "intermediate_size": 65536})
+    given = ["plan", qlora.base, "--gpu", "2x3GB", "--lengths", "64"]
+    plan = qlora.json(*given)
+    assert (plan["verdict"], plan["target"]["count"]) == ("oom", 2)
+    weights = plan["tenant_bytes"]["weights"]
+    for way in ("layer_split", "fsdp"):
+        assert weights / 2 < plan["estimates"][f"{way}_bytes_per_gpu"] < plan["needed_bytes"]
+    qlora(*given)
+    assert "on each of 2x3GB" in qlora.out
+    assert "estimates by arithmetic" in qlora.out
+
+
+OWN_DPO = """
+import trl
+from datasets import Dataset
+
+def build(setup):
+    pairs = Dataset.from_list([{"prompt": "Hello?", "chosen": "Yes.", "rejected": "No."}])
+    arguments = trl.DPOConfig(**setup.training)
+    return trl.DPOTrainer(
+        setup.model, args=arguments, train_dataset=pairs, eval_dataset=pairs, processing_class=setup.tokenizer,
+        peft_config=setup.lora,
+    )
+"""
+
+
+def test_a_dpo_trainer_with_its_own_pairs_is_planned_at_the_worst_shape(qlora):
+    (qlora.folder / "mine.py").write_text(OWN_DPO)
+    own = qlora.plan("trainer.build=mine.py:build", "training.beta=0.3")
+    assert own["phases"][2]["shape"] == {"rows": 2, "length": 2048}
+    assert own["peak_allocated_bytes"] == qlora.plan(options=["--trainer", "dpo"])["peak_allocated_bytes"]
+
+
+@pytest.mark.slow
+def test_liger_spares_the_classic_trainer_its_logits(qlora):
+    given = [f"{BATCH}=8", "training.use_liger_kernel=true"]
+    liger = qlora.plan(*given, options=["--trainer", "classic"])["peak_allocated_bytes"]
+    assert liger < 0.7 * qlora.plan(given[0], options=["--trainer", "classic"])["peak_allocated_bytes"]

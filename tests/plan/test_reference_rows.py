@@ -1,15 +1,25 @@
-"""Predictions against rows measured on an H200. A library upgrade that breaks the prediction fails here."""
+"""Predictions against rows measured on an H200 and an H100. A library upgrade that breaks the prediction fails here."""
 
 import pytest
 
 from pytest_qlora.core.units import MiB
 from tests.plan import reference
 
-ROWS = reference.own_rows()
+ROWS, H100_ROWS = reference.own_rows(), reference.own_rows("h100")
 
 
 def row(index, name, *, slow=True):
     return pytest.param(ROWS[index], id=f"{ROWS[index]['model']}-{name}", marks=[pytest.mark.slow] * slow)
+
+
+def on_the_h100(model, trainer, name, *, slow=True):
+    def has(row):
+        liger = row["recipe"]["training"].get("use_liger_kernel", False)
+        return (row["model"], row["trainer"], liger, "processes" in row) == (
+            model, trainer, "liger" in name, "ddp" in name,
+        )  # fmt: skip
+
+    return pytest.param(next(filter(has, H100_ROWS)), id=f"{model}-{name}", marks=[pytest.mark.slow] * slow)
 
 
 def predicted(qlora, row, *options):
@@ -29,6 +39,15 @@ def predicted(qlora, row, *options):
         row(38, "packing"),
         row(34, "no-checkpointing"),
         row(27, "int8"),
+        on_the_h100("tinyllama-1.1b", "classic", "liger-fused-loss", slow=False),
+        on_the_h100("qwen2.5-0.5b", "dpo", "dpo", slow=False),
+        on_the_h100("qwen2.5-0.5b", "sft", "ddp", slow=False),
+        on_the_h100("gemma-3-1b", "sft", "liger"),
+        on_the_h100("tinyllama-1.1b", "dpo", "precomputed-reference"),
+        on_the_h100("tinyllama-1.1b", "classic", "ddp-rebuilt-buckets"),
+        on_the_h100("qwen3.5-2b", "sft", "hybrid"),
+        on_the_h100("gpt-oss-20b", "sft", "experts"),
+        on_the_h100("gemma-4", "sft", "multimodal"),
     ],
 )
 def test_peak(qlora, row):
@@ -36,6 +55,8 @@ def test_peak(qlora, row):
     assert plan["peak_allocated_bytes"] == pytest.approx(reference.measured_peak(row, "allocated"), rel=0.005)
     assert plan["peak_reserved_bytes"] == pytest.approx(reference.measured_peak(row, "reserved"), rel=0.015)
     assert plan["trainable_parameters"] == row["measured"]["trainable"]
+    if outside := row["measured"].get("outside"):
+        assert plan["tenant_bytes"]["context"] == pytest.approx(outside, rel=0.04)
 
 
 @pytest.mark.slow

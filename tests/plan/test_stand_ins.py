@@ -30,6 +30,10 @@ IMITATED = [
     ("cuda/quantized.py", "bitsandbytes/backends/cuda/ops.py:_gpu_dispatch_props", "0fcb705e"),
     ("cuda/attention.py", "transformers/integrations/sdpa_attention.py:use_gqa_in_sdpa", "dd362228"),
     ("cuda/attention.py", "transformers/modeling_flash_attention_utils.py:_lazy_imports", "eee44a83"),
+    ("cuda/training.py", "trl/trainer/dpo_config.py:DPOConfig.__post_init__", "05a32385"),
+    ("cuda/liger.py", "liger_kernel/ops/fused_linear_cross_entropy.py:_can_use_mm_out", "4c9e1579"),
+    ("cuda/distributed.py", "accelerate/accelerator.py:Accelerator.prepare_model", "808d1ddf"),
+    ("../dpo.py", "trl/trainer/dpo_trainer.py:DataCollatorForPreference.torch_call", "0557d1fc"),
     ("checkpoint.py", "transformers/core_model_loading.py:_materialize_copy", "e319fee7"),
 ]
 

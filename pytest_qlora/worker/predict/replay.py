@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import get_args
 
-from pytest_qlora.core.cards import CONTEXT_BYTES
+from pytest_qlora.core.cards import CONTEXT_BYTES, NCCL_BYTES
 from pytest_qlora.core.evidence.plan import PredictedPeak, Tenant, highest
 from pytest_qlora.core.units import MiB
 from pytest_qlora.worker.predict.allocator import Allocator, Block, Exhausted, round_up
@@ -28,6 +28,7 @@ def replay(trace: Trace, *, expandable: bool, cap: int | None = None, chunked: b
     """
     allocator = Allocator(cap=cap, expandable=expandable)
     sizes, tenants = trace.sizes, trace.tenants
+    context = CONTEXT_BYTES + NCCL_BYTES * (trace.processes > 1)
     blocks: dict[int, Block] = {}
     held: dict[Tenant, int] = dict.fromkeys(get_args(Tenant), 0)
     peaks: list[PredictedPeak] = []
@@ -36,14 +37,14 @@ def replay(trace: Trace, *, expandable: bool, cap: int | None = None, chunked: b
     def close_phase() -> None:
         managed = round_up(paged, MANAGED_CHUNK) if chunked else paged
         tenant_bytes = dict(at_most)
-        tenant_bytes["fragmentation"], tenant_bytes["context"] = reserved - most, CONTEXT_BYTES
+        tenant_bytes["fragmentation"], tenant_bytes["context"] = reserved - most, context
         tenant_bytes["optimizer"] += managed
         peaks.append(
             PredictedPeak(
                 **mark._asdict(),
                 allocated_bytes=most,
                 reserved_bytes=reserved,
-                outside_bytes=CONTEXT_BYTES + managed,
+                outside_bytes=context + managed,
                 tenant_bytes=tenant_bytes,
             )
         )

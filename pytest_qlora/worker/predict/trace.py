@@ -38,3 +38,4 @@ class Trace:
     tenants: list[Tenant] = field(default_factory=list)
     origins: list[Origin] = field(default_factory=list)
     trainable_parameters: int = 0
+    processes: int = 1

@@ -27,10 +27,9 @@ _IN_PLACE_IN_BACKWARD = (aten.add.Tensor, aten.index_put.default, aten.scatter.s
 class Tracer(TorchDispatchMode):
     def __init__(self, architecture: Architecture, processes: int = 1) -> None:
         super().__init__()
-        self.trace = Trace()
+        self.trace = Trace(processes=processes)
         self.tenant: Tenant = "weights"
         self.architecture = architecture
-        self.processes = processes
         self._handlers: dict[Any, Handler] = {}
         self._living: dict[int, tuple[int, Any]] = {}
         self._workspaces: set[tuple[str, bool]] = set()

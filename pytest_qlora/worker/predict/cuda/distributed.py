@@ -12,7 +12,7 @@ from pytest_qlora.worker.predict.tracer import Tracer
 
 
 def stand_ins(tracer: Tracer) -> Iterator[AbstractContextManager[Any]]:
-    if tracer.processes > 1:
+    if tracer.trace.processes > 1:
         yield _wrapping_in_ddp(tracer)
 
 
