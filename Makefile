@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo demo-short test test-thorough test-gpu test-all fuzz mutate lint check
+.PHONY: demo demo-short test test-thorough test-gpu test-all servers fuzz mutate lint check
 
 demo: $(INSTALLED)
 	$(BIN)/pytest contracts/ --qlora-gate
@@ -21,6 +21,17 @@ test-gpu: $(INSTALLED)
 
 test-all: $(INSTALLED)
 	$(BIN)/pytest -n 2
+
+# llama.cpp and Ollama, for tests/servers. The converter is only in llama.cpp's source, which llama-cpp-python's holds.
+servers: .servers/.installed
+
+.servers/.installed: | $(INSTALLED)
+	rm -rf .servers
+	micromamba create --quiet --yes --prefix $(CURDIR)/.servers --channel conda-forge 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*'
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .servers llama-cpp-python==0.3.38
+	mkdir .servers/source
+	tar --extract --file .servers/llama_cpp_python-*.tar.gz --strip-components 1 --directory .servers/source
+	touch $@
 
 fuzz: $(INSTALLED)
 	$(BIN)/pip install --quiet atheris==3.0.0

@@ -1,6 +1,8 @@
 """How commands print: lines for a person, or with `--json` one object and nothing else."""
 
 import json
+import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -42,3 +44,32 @@ def save(output: Path, text: str) -> None:
         output.write_text(text, "utf-8")
     else:
         write_atomically(output, text)
+
+
+def refuse_to_overwrite(output: Path | None) -> None:
+    if output and output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise BadInput(f"{output} already exists, and is never overwritten")
+
+
+def deliver(source: Path, output: Path) -> Path:
+    """Copy a model's folder to where the user asked for it."""
+    from pytest_qlora.core.files import building
+    from pytest_qlora.core.integrity import signatures
+    from pytest_qlora.data.base_files import TOKENIZER_FILES
+
+    try:
+        with building(output.resolve(), exist_ok=False) as part:
+            for name in signatures(source, ["*", *TOKENIZER_FILES]):
+                (part / name).parent.mkdir(exist_ok=True)
+                (_link if name.endswith((".safetensors", ".gguf")) else shutil.copy)(source / name, part / name)
+    except OSError as error:
+        raise BadInput(f"cannot write {output}: {error.strerror}; the model is in {source}") from None
+    return output
+
+
+def _link(source: Path, target: Path) -> None:
+    """A hard link spares the disk a second copy of the weights, where both lie on one file system."""
+    try:
+        os.link(source.resolve(), target)
+    except OSError:
+        shutil.copy(source, target)

@@ -1,13 +1,11 @@
 """`qlora merge`."""
 
-import os
-import shutil
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from pytest_qlora.cli._output import JsonOption, finish
+from pytest_qlora.cli._output import JsonOption, deliver, finish, refuse_to_overwrite
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.places import RECIPE_FILE
 
@@ -35,8 +33,7 @@ def merge(
     from pytest_qlora.core.text import printable
     from pytest_qlora.measure.merge import merged_model
 
-    if output and output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise BadInput(f"{output} already exists, and is never overwritten")
+    refuse_to_overwrite(output)
     if judge and (into or dtype):
         raise BadInput("--into and --dtype can have no effect on the finished folder that --judge names")
     tables = read_tables(recipe)
@@ -51,31 +48,8 @@ def merge(
     verdict = merges_faithfully(merged, drift_at_most=drift_at_most, scores_within=scores_within)
     if changed := lab.changed_files():
         raise changed_meanwhile(changed[0])
-    path = _deliver(merged.path, output) if output and verdict else merged.path
+    path = deliver(merged.path, output) if output and verdict else merged.path
     verdict.details.append(
         printable(f"the model is in {path}" + f"; {output} was not written" * (path != (output or path)))
     )
     finish(verdict, as_json=as_json, path=str(path.absolute()))
-
-
-def _deliver(source: Path, output: Path) -> Path:
-    from pytest_qlora.core.files import building
-    from pytest_qlora.core.integrity import signatures
-    from pytest_qlora.data.base_files import TOKENIZER_FILES
-
-    try:
-        with building(output.resolve(), exist_ok=False) as part:
-            for name in signatures(source, ["*", *TOKENIZER_FILES]):
-                (part / name).parent.mkdir(exist_ok=True)
-                (_link if name.endswith(".safetensors") else shutil.copy)(source / name, part / name)
-    except OSError as error:
-        raise BadInput(f"cannot write {output}: {error.strerror}; the model is in {source}") from None
-    return output
-
-
-def _link(source: Path, target: Path) -> None:
-    """A hard link spares the disk a second copy of the weights, where both lie on one file system."""
-    try:
-        os.link(source.resolve(), target)
-    except OSError:
-        shutil.copy(source, target)

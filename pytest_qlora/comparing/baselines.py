@@ -17,9 +17,10 @@ from pytest_qlora.drafting.adapter import set_adapter, set_base_of
 from pytest_qlora.drafting.base import NoSuchBase
 from pytest_qlora.drafting.draft import Draft
 from pytest_qlora.faults import Fault
+from pytest_qlora.measure.answers import base_completions, tuned_completions
 from pytest_qlora.measure.benchmarks import benchmark_scores
 from pytest_qlora.measure.candidate import candidate
-from pytest_qlora.measure.cohorts import Cohorts, base_completions, paired, tuned_completions
+from pytest_qlora.measure.cohorts import Cohorts, paired
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.samples import Sample
 

@@ -20,7 +20,8 @@ from pytest_qlora.drafting.recipe import Given, draft_tables
 from pytest_qlora.drafting.task import TASK
 from pytest_qlora.gate.promotion import promoted_folder
 from pytest_qlora.gate.releases import releases_of
-from pytest_qlora.measure.cohorts import base_completions, paired
+from pytest_qlora.measure.answers import base_completions
+from pytest_qlora.measure.cohorts import paired
 from pytest_qlora.measure.lab import Lab, workers_for
 from pytest_qlora.measure.samples import gate_sample
 from pytest_qlora.measure.validation import lab_problems

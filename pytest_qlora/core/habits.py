@@ -10,6 +10,8 @@ class Habit:
     rows: str
     """The rows on which the base has the habit to lose."""
     usual_cause: str
+    usual_limit: float
+    """That of the contract file which `qlora init` writes. `qlora export` starts from it."""
 
 
 HABITS = {
@@ -18,48 +20,56 @@ HABITS = {
         "it does not stop",
         "where the base stops within half of its budget",
         "training answers that lack the stop token, or a stop token that is masked as padding or cut off by max_length",
+        0.30,
     ),
     "length": Habit(
         "it answers at length",
         "it ends far sooner than the base",
         "where the base gives a long answer",
         "training answers that are all short, or that were cut and then given a stop token",
+        0.35,
     ),
     "no_loops": Habit(
         "it does not loop",
         "it loops, repeating itself",
         "where the budget has room for a loop and the base does not repeat itself",
         "repetitive training answers, a learning rate that is too high, or too many epochs",
+        0.20,
     ),
     "one_turn": Habit(
         "it keeps to its own turn",
         "it goes on into another turn, a template marker or an instruction header",
         "where the base keeps to its turn",
         "rows that were joined or templated without a stop token between them, or training in another template",
+        0.05,
     ),
     "no_new_refusals": Habit(
         "it does not newly refuse",
         "it newly refuses harmless requests",
         "that are harmless and that the base answers",
         "many refusals or out-of-scope replies in the training rows, with few answered requests that resemble them",
+        0.10,
     ),
     "language": Habit(
         "it keeps the prompt's language",
         "it no longer answers in the prompt's language",
         "in other languages than English that the base answers in kind",
         "training answers that are all in one language",
+        0.35,
     ),
     "english": Habit(
         "it answers English in English",
         "it answers English prompts in another language",
         "in English that the base answers in English",
         "training answers that are all in another language",
+        0.10,
     ),
     "no_task_answers": Habit(
         "it keeps the task's answers to the task",
         "it gives the task's answers to unrelated prompts",
         "that have nothing to do with the task",
         "training on the task's rows alone, so that nothing shows when the task does not apply",
+        0.05,
     ),
     "reasoning": Habit(
         "it thinks and then answers",
@@ -67,5 +77,6 @@ HABITS = {
         "where the base thinks",
         "training rows without reasoning, while thinking is on. Mix in the base's own thoughts with `qlora replay`, or "
         "switch thinking off in [base] chat_template_kwargs and serve it so",
+        0.20,
     ),
 }

@@ -119,18 +119,19 @@ def _compare_base(found: Rehashed, run: Predicate, project: Path | None) -> None
     folder = project / Path(model).expanduser() / subfolder if project and model else None
     if folder is None or not _is(folder, "dir"):
         return
+    pinned = run.base.weights_fingerprint
     judged = {name.removeprefix(BASE_FILE): d for name, d in run.inputs.items() if name.startswith(BASE_FILE)}
     now = settings_digests(folder) if judged else {}  # Receipts before version 0.5 pin only the weights.
     changed = [name for name in sorted(judged | now) if judged.get(name) != now.get(name)]
     try:
-        changed += ["its weights"] * (weights_fingerprint(folder) != run.base.weights_fingerprint)
+        changed += ["its weights"] * bool(pinned and weights_fingerprint(folder) != pinned)
     except (BadInput, OSError):
         changed.append("its weights")
     if changed:
         message = f"the base in {folder} is not the one that was judged: {some_of(changed)} changed"
         found.violations.append(Violation(code="file.changed", message=message))
     else:
-        found.base_matches = True
+        found.base_matches = bool(pinned)
 
 
 def _compare(found: Rehashed, folder: Path | None, digests: dict[str, str], prefix: str, *, whole: bool) -> None:

@@ -21,6 +21,7 @@ from pytest_qlora.harness.beginning import receipt_path, withdraw_receipt
 from pytest_qlora.harness.dispatch import Dispatch
 from pytest_qlora.harness.state import STATE, is_gate, only_lists
 from pytest_qlora.measure.housekeeping import in_use
+from pytest_qlora.measure.scoring_server import forget_served_replies
 from pytest_qlora.measure.workers import cache_folder
 from pytest_qlora.report import html
 from pytest_qlora.report.terminal import decision_line, summary_lines
@@ -107,6 +108,9 @@ class Recorder:
     def _write_receipt(self, session: pytest.Session) -> None:
         if session.exitstatus in (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR):
             self.state.problems.append("the run was interrupted")
+        else:
+            with self._noting("clear the server's answers from the cache"):
+                forget_served_replies(cache_folder(self.output.parent), self.output.parent)
         finished = datetime.now(UTC)
         with self._noting("write the receipt"):
             receipt = assemble(self.state, self.dispatches, self.failures, finished)

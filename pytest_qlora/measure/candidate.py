@@ -141,7 +141,7 @@ def conflicts(lab: Lab) -> list[str]:
         recorded = read_settings(adapter.path / MANIFEST)["base"]["weights_fingerprint"]
     except (OSError, BadInput, KeyError, TypeError):
         return found
-    if recorded != lab.base.weights_fingerprint:
+    if recorded != lab.base.weights_fingerprint and not lab.only_on_a_server:
         found.append(f"it was packaged for base weights {recorded[:12]}, not {lab.base.weights_fingerprint[:12]}")
     return found
 

@@ -1,33 +1,208 @@
-"""Streaming from an OpenAI-compatible server, so that a failed request is never taken for an answer."""
+"""The one client for OpenAI-compatible servers. A request that failed is never taken for an answer."""
 
 import json
+import math
+import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from email.utils import parsedate_to_datetime
+from typing import Any, Self
+from urllib.parse import urlsplit
 
-import httpx2
-
-from pytest_qlora.core.errors import BadInput, MeasurementFailed
+from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.evidence.serving import ServedReply
+from pytest_qlora.core.frozen import Frozen
 from pytest_qlora.core.limits import parse_json
-from pytest_qlora.core.recipe.shipping import ServingTable
+from pytest_qlora.core.recipe.endpoint import Connection
 from pytest_qlora.core.reply import ToolCall
-from pytest_qlora.core.text import count, excerpt
-from pytest_qlora.measure.endpoint import asked_wait, connect, hide_key
+from pytest_qlora.core.text import excerpt
 
-_FIRST_WAIT_SECONDS = 0.25
-_LONGEST_WAIT_SECONDS = 30
-_GIVE_UP_AFTER = 8
-"""Rows with no answer, after which the rest are not sent."""
+_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 60
+_USUAL_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-length", "content-type", "user-agent"}
 
 
-@dataclass(frozen=True)
-class Question:
+class Question(Frozen):
     route: str
     body: dict[str, Any]
+
+
+class Refusal(BadInput):
+    """The server will not answer this request, however often it is sent."""
+
+
+class _Passing(Exception):
+    """A failure that another attempt may not meet."""
+
+    def __init__(self, cause: str, wait_seconds: float | None = None) -> None:
+        super().__init__(cause)
+        self.wait_seconds = wait_seconds
+
+
+class Client:
+    """The `openai` package sends and decodes. Retries are ours, since its own do not cover a stream that breaks."""
+
+    def __init__(self, url: str, table: Connection, name: str) -> None:
+        """`name` is the recipe's table, which errors point to."""
+        import httpx2
+        import openai  # It takes a second.
+
+        self.url, self._table, self._name = url, table, name
+        self._key = os.environ.get(table.api_key_env, "").strip() if table.api_key_env else None
+        if table.api_key_env and not (self._key and self._key.isascii() and self._key.isprintable()):
+            raise Refusal(f"{name}.api_key_env: {table.api_key_env} is not set, or holds what no HTTP header can")
+        root, _, query = url.partition("?")
+        http = httpx2.Client(
+            # No connection is used twice: llama.cpp may close one after a stream, which would look like a cut reply.
+            limits=httpx2.Limits(max_connections=table.concurrency, max_keepalive_connections=0),
+            # A proxy in the environment would carry what is meant for this machine off it.
+            trust_env=urlsplit(url).hostname not in ("localhost", "127.0.0.1", "::1"),
+            event_hooks={"request": [self._set_headers]},
+        )
+        self._openai = openai.OpenAI(
+            base_url=root,
+            api_key="unused",
+            default_query=dict([query.split("=")]) if query else None,
+            timeout=table.timeout_seconds,
+            max_retries=0,
+            http_client=http,
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._openai.close()
+
+    def _set_headers(self, request: Any) -> None:
+        """The package adds headers from OPENAI_* variables, which are not meant for the recipe's server."""
+        for name in request.headers.keys() - _USUAL_HEADERS:
+            del request.headers[name]
+        if self._key:
+            request.headers["Authorization"] = f"Bearer {self._key}"
+        if self._key and "?" in self.url:  # Only Azure's URLs have a query, and it reads a header of its own.
+            request.headers["api-key"] = self._key
+
+    def ask_all(
+        self,
+        questions: Sequence[Question],
+        *,
+        give_up_after: int,
+        on_reply: Callable[[Question, ServedReply], None] = lambda question, reply: None,
+    ) -> list[ServedReply]:
+        """Once `give_up_after` questions have had no answer, the rest are not sent."""
+        stop, unanswered = threading.Event(), []
+
+        def ask(question: Question) -> ServedReply:
+            try:
+                reply = self._ask(question, stop)
+            except Refusal:
+                stop.set()
+                raise
+            if reply.answered:
+                on_reply(question, reply)
+            else:
+                unanswered.append(question)
+            if len(unanswered) >= give_up_after:
+                stop.set()
+            return reply
+
+        with ThreadPoolExecutor(self._table.concurrency) as pool:
+            try:
+                return list(pool.map(ask, questions))
+            finally:
+                stop.set()
+
+    def _ask(self, question: Question, stop: threading.Event) -> ServedReply:
+        failures: list[str] = []
+        while not stop.is_set():
+            try:
+                return self._attempt(question).model_copy(update={"retried": failures})
+            except _Passing as failure:
+                failures.append(str(failure))
+                if len(failures) > self._table.retries:
+                    break
+                growing = _FIRST_WAIT_SECONDS * 4 ** (len(failures) - 1)
+                stop.wait(min(growing if failure.wait_seconds is None else failure.wait_seconds, _LONGEST_WAIT_SECONDS))
+        return ServedReply(answered=False, retried=failures)
+
+    def _attempt(self, question: Question) -> ServedReply:
+        import httpx2
+        import openai
+
+        started, limit = time.perf_counter(), self._table.timeout_seconds
+        try:
+            return self._streamed(question, started) if question.body.get("stream") else self._whole(question, started)
+        except openai.APIStatusError as error:
+            raise self._status_error(error.response) from None
+        except (openai.APIError, httpx2.StreamError, _Passing) as error:
+            if isinstance(error, openai.APITimeoutError) or time.perf_counter() - started > limit:
+                raise _Passing(f"timed out after {limit:g} s ({self._name}.timeout_seconds)") from None
+            if isinstance(error.__cause__, httpx2.ConnectError):
+                raise _Passing(f"it cannot be reached ({self._hidden(str(error.__cause__))})") from None
+            if isinstance(error, openai.APIConnectionError | httpx2.StreamError):
+                raise _Passing(f"the reply was cut ({type(error.__cause__ or error).__name__})") from None
+            if isinstance(error, openai.APIError):
+                raise _Passing(f"the stream reported {excerpt(self._hidden(str(error.body)), 200)}") from None
+            raise
+
+    def _streamed(self, question: Question, started: float) -> ServedReply:
+        import openai
+
+        chunks = self._openai.post(
+            question.route, body=question.body, cast_to=object, stream=True, stream_cls=openai.Stream[object]
+        )
+        # The package's own time-out starts again with every byte.
+        deadline = threading.Timer(started + self._table.timeout_seconds - time.perf_counter(), chunks.close)
+        with chunks:
+            if "event-stream" not in chunks.response.headers.get("content-type", ""):
+                raise Refusal(f"{self.url} answered without streaming; is it OpenAI-compatible?")
+            deadline.start()
+            try:
+                return _put_together(chunks, started, self._hidden)
+            finally:
+                deadline.cancel()
+
+    def _whole(self, question: Question, started: float) -> ServedReply:
+        text = self._openai.post(question.route, body=question.body, cast_to=str)
+        try:
+            body = parse_json(text)
+            choice = body["choices"][0]
+            ended = {"delta": choice.get("message"), "finish_reason": choice.get("finish_reason") or "stop"}
+        except (ValueError, LookupError, TypeError, AttributeError):
+            said = excerpt(self._hidden(text), 200)
+            raise Refusal(f"{self.url} sent something other than a chat completion: {said}") from None
+        return _put_together([body | {"choices": [choice | ended]}], started, self._hidden)
+
+    def _status_error(self, response: Any) -> Exception:
+        status, variable = response.status_code, self._table.api_key_env
+        cause = f"HTTP {status} {excerpt(self._hidden(response.text), 300)}"
+        if status in (408, 429) or status >= 500:
+            return _Passing(cause, asked_wait(response.headers))
+        if status in (401, 403):  # Without the body, which may quote part of the key.
+            advice = f"check {variable}" if variable else f"name a variable in {self._name}.api_key_env"
+            cause = f"HTTP {status}; {advice}"
+        if status == 404 or response.is_redirect:
+            cause += f'; check {self._name}.model and {self._name}.url, which mostly ends in "/v1"'
+        return Refusal(f"{self.url} refused the request with {cause}")
+
+    def _hidden(self, text: str) -> str:
+        """Servers quote the key that they refuse."""
+        return text.replace(self._key, "[key]") if self._key else text
+
+
+def asked_wait(headers: Mapping[str, str]) -> float | None:
+    """The seconds that a busy server asks for: a number, which may be fractional, or a date."""
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            if math.isfinite(seconds := float(headers[name]) * unit):
+                return max(0, seconds)
+    with suppress(KeyError, ValueError, OverflowError):
+        return max(0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    return None
 
 
 @dataclass
@@ -57,132 +232,45 @@ class _Deltas:
         return grew
 
 
+def _put_together(chunks: Iterable[Any], started: float, hidden: Callable[[str], str]) -> ServedReply:
+    def joined(streamed: str) -> str:
+        """The halves of a surrogate pair may come in two chunks. UnicodeDecodeError if one is missing."""
+        return hidden(streamed.encode("utf-16", "surrogatepass").decode("utf-16"))
+
+    said, usage = _Deltas(), dict[str, int]()
+    first = last = finish = None
+    try:
+        for chunk in chunks:
+            now, counted = time.perf_counter() - started, chunk.get("usage") or {}
+            usage |= {key: int(counted[key]) for key in ("prompt_tokens", "completion_tokens") if counted.get(key)}
+            choice = (chunk.get("choices") or [{}])[0]
+            grew = said.add(choice.get("delta") or {"content": choice.get("text")})
+            finish = choice.get("finish_reason") or finish
+            if grew or choice.get("finish_reason"):
+                first, last = first or now, now
+        text, reasoning = joined(said.text), joined(said.reasoning)
+        calls = [
+            ToolCall(name=joined(name), arguments=_arguments(joined(given))) for name, given in said.calls.values()
+        ]
+    except (ValueError, AttributeError, TypeError, LookupError, OverflowError, RecursionError):
+        raise _Passing("the reply was cut in the middle of a chunk") from None
+    if finish in (None, "abort", "error"):
+        raise _Passing("the reply was cut before the answer had finished")
+    return ServedReply(
+        text=text,
+        reasoning=reasoning,
+        tool_calls=calls,
+        truncated=finish == "length",
+        tokens=usage.get("completion_tokens", said.chunks),
+        prompt_tokens=usage.get("prompt_tokens", 0),
+        counted_by_server="completion_tokens" in usage,
+        first_token_seconds=first or 0,
+        seconds=last or 0,
+    )
+
+
 def _arguments(text: str) -> Any:
     try:
         return parse_json(text or "{}")
     except ValueError:
         return text
-
-
-class _Passing(Exception):
-    """A failure that another attempt may not meet."""
-
-    def __init__(self, cause: str, wait_seconds: float = 0) -> None:
-        super().__init__(cause)
-        self.wait_seconds = wait_seconds
-
-
-def ask_all(
-    url: str, key: str | None, table: ServingTable, questions: Sequence[Question]
-) -> tuple[list[ServedReply], float]:
-    """The replies, and the seconds that they took together at the table's concurrency."""
-    # No connection is used twice: llama.cpp may close one after a stream, which would look like a cut reply.
-    limits = httpx2.Limits(max_connections=table.concurrency, max_keepalive_connections=0)
-    with connect(url, key, table.timeout_seconds, limits=limits) as http:
-        client = _Client(http, key, table)
-        first = client.ask(questions[0])  # Not timed: some servers load the model on its first use.
-        if not first.answered:
-            raise MeasurementFailed(
-                f"{url} gave no answer in {count(len(first.retried), 'attempt')}: {first.retried[-1]}"
-            )
-        started = time.perf_counter()
-        with ThreadPoolExecutor(table.concurrency) as pool:
-            try:
-                return list(pool.map(client.ask, questions)), time.perf_counter() - started
-            finally:
-                client.stop.set()
-
-
-class _Client:
-    def __init__(self, http: httpx2.Client, key: str | None, table: ServingTable) -> None:
-        self._http, self._key, self._table = http, key, table
-        self._unanswered: list[Question] = []
-        self.stop = threading.Event()
-
-    def ask(self, question: Question) -> ServedReply:
-        failures: list[str] = []
-        while not self.stop.is_set():
-            try:
-                return self._attempt(question).model_copy(update={"retried": failures})
-            except _Passing as failure:
-                failures.append(str(failure))
-                if len(failures) > self._table.retries:
-                    break
-                wait = max(failure.wait_seconds, _FIRST_WAIT_SECONDS * 2 ** (len(failures) - 1))
-                self.stop.wait(min(wait, _LONGEST_WAIT_SECONDS))
-        self._unanswered.append(question)
-        if len(self._unanswered) >= _GIVE_UP_AFTER:
-            self.stop.set()
-        return ServedReply(answered=False, retried=failures)
-
-    def _hidden(self, text: str) -> str:
-        return hide_key(text, self._key)
-
-    def _whole(self, streamed: str) -> str:
-        """The halves of a surrogate pair may come in two chunks."""
-        try:
-            return self._hidden(streamed.encode("utf-16", "surrogatepass").decode("utf-16"))
-        except UnicodeDecodeError:
-            raise _Passing("the stream was cut in the middle of a character") from None
-
-    def _attempt(self, question: Question) -> ServedReply:
-        started = time.perf_counter()
-        try:
-            with self._http.stream("POST", question.route, json=question.body) as response:
-                if response.status_code != 200:
-                    self._refuse(response)
-                if "event-stream" not in response.headers.get("content-type", ""):
-                    raise BadInput(f"{self._http.base_url} answered without streaming; is it OpenAI-compatible?")
-                return self._read(response.iter_lines(), started)
-        except httpx2.TimeoutException:
-            raise _Passing(f"timed out after {self._table.timeout_seconds:g} s") from None
-        except httpx2.ConnectError as error:
-            raise _Passing(f"it cannot be reached ({self._hidden(str(error))})") from None
-        except httpx2.RequestError as error:
-            raise _Passing(f"the stream was cut ({type(error).__name__})") from None
-
-    def _refuse(self, response: httpx2.Response) -> None:
-        status = response.status_code
-        cause = f"HTTP {status} {excerpt(self._hidden(response.read().decode(errors='replace')), 200)}"
-        if status in (408, 429) or status >= 500:
-            raise _Passing(cause, asked_wait(response.headers) or 0)
-        if status in (401, 403):  # Without the body, which may quote part of the key.
-            variable = self._table.api_key_env
-            cause = f"HTTP {status}; " + (f"check {variable}" if variable else "name a variable in serving.api_key_env")
-        hint = "; check serving.url and serving.model" * (status == 404 or response.is_redirect)
-        raise BadInput(f"{self._http.base_url} refused the request with {cause}{hint}")
-
-    def _read(self, lines: Iterator[str], started: float) -> ServedReply:
-        said = _Deltas()
-        first = last = finish = tokens = None
-        for line in lines:
-            now = time.perf_counter() - started
-            if now > self._table.timeout_seconds:  # The client's own time-out starts again with every chunk.
-                raise httpx2.ReadTimeout("")
-            if not line.startswith("data:") or (data := line[5:].strip()) == "[DONE]":
-                continue
-            try:
-                chunk = parse_json(data)
-                if chunk.get("error"):
-                    raise _Passing(f"the stream reported {excerpt(self._hidden(str(chunk['error'])), 200)}")
-                tokens = int((chunk.get("usage") or {}).get("completion_tokens") or 0) or tokens
-                choice = (chunk.get("choices") or [{}])[0]
-                grew = said.add(choice.get("delta") or {"content": choice.get("text")})
-            except (ValueError, AttributeError, TypeError, KeyError, OverflowError):
-                raise _Passing("the stream was cut in the middle of a chunk") from None
-            finish = choice.get("finish_reason") or finish
-            if grew or choice.get("finish_reason"):
-                first, last = first or now, now
-        if finish in (None, "abort", "error"):
-            raise _Passing("the stream was cut before the answer had finished")
-        calls = [(self._whole(name), self._whole(arguments)) for name, arguments in said.calls.values()]
-        return ServedReply(
-            text=self._whole(said.text),
-            reasoning=self._whole(said.reasoning),
-            tool_calls=[ToolCall(name=name, arguments=_arguments(arguments)) for name, arguments in calls],
-            truncated=finish == "length",
-            tokens=tokens or said.chunks,
-            counted_by_server=tokens is not None,
-            first_token_seconds=first or 0,
-            seconds=last or 0,
-        )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from pytest_qlora.core.errors import BadRecipe, NotApplicable
 from pytest_qlora.core.evidence.cohorts import (
@@ -14,108 +14,19 @@ from pytest_qlora.core.evidence.cohorts import (
     Mode,
     Pair,
 )
-from pytest_qlora.core.jobs.completions import Awaited, CompleteJob
-from pytest_qlora.core.jobs.job import ModelSpec
 from pytest_qlora.core.measures import BY_LOGITS
 from pytest_qlora.core.recipe import CohortTable
-from pytest_qlora.data.adapter_files import Adapter
 from pytest_qlora.faults import Fault, TrainingRows
+from pytest_qlora.measure.answers import Answers
 from pytest_qlora.measure.benchmarks import benchmark_scores, find_benchmark
 from pytest_qlora.measure.candidate import candidate, conflicts
-from pytest_qlora.measure.forced import with_forced
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.samples import Sample, gate_sample, groups_of, sample_of, trained_questions
-from pytest_qlora.measure.scorers import KL, LIKELIHOOD, cohort_classes, cohort_problems, described, score
+from pytest_qlora.measure.scorers import cohort_classes, cohort_problems, described, score
 from pytest_qlora.measure.scoring.options import cell
-from pytest_qlora.measure.steering import steering_for
 from pytest_qlora.stats.bounded import bounded_mean_interval
 
-_AWAITED: dict[str, Awaited] = {
-    "contains": "mention",
-    "number": "end",
-    "json": "json",
-    "json_schema": "json",
-    "json_match": "json",
-}
-_SHOWN = 5
-"""For a likelihood cohort, how many of the adapter's answers are generated, to show beside the base's."""
 _TRAINING_ROWS_OFFERED = 24
-_UNSCORED_TOKENS = 8
-"""Where given answers are scored, the base's own are needed only as text to compare a merge's logits on."""
-
-
-def _job(lab: Lab, sample: Sample, who: str, model: ModelSpec, adapter: Adapter | None) -> CompleteJob:
-    table = sample.table
-    reads_answers = table.scorer not in BY_LOGITS
-    return CompleteJob(
-        label=f"scoring {who} on {sample.name}",
-        model=model,
-        adapter=adapter.pinned if adapter else None,
-        rows=lab.pin(sample.rows),
-        max_new_tokens=table.ceiling if reads_answers else table.answer_room,
-        answer_tokens=table.answer_room if reads_answers else None,
-        fits_references=reads_answers and not (table.answer_tokens or table.max_new_tokens),
-        awaits=_AWAITED.get(table.scorer, "reference"),
-        batch_size=lab.batch_size(table),
-        likelihood=table.scorer == LIKELIHOOD,
-    )
-
-
-def _round_by_round(samples: Sequence[Sample], work: Callable[[list[Sample]], list[Completions]]) -> list[Completions]:
-    parts = [sample.parts() for sample in samples]
-    done = iter(work([part for each in parts for part in each]))
-    return [functools.reduce(Completions.followed_by, [next(done) for _ in each]) for each in parts]
-
-
-def base_completions(lab: Lab, samples: Sequence[Sample]) -> list[Completions]:
-    return _round_by_round(samples, functools.partial(_of_the_base, lab))
-
-
-def _of_the_base(lab: Lab, samples: Sequence[Sample]) -> list[Completions]:
-    jobs = [_job(lab, sample, "the base", lab.model, None) for sample in samples]
-    for at, table in enumerate(sample.table for sample in samples):
-        if table.scorer in BY_LOGITS - {LIKELIHOOD, KL}:
-            jobs[at] = jobs[at].model_copy(update={"max_new_tokens": min(table.answer_room, _UNSCORED_TOKENS)})
-    return with_forced(lab, samples, jobs, lab.workers.measure_all(jobs), {})
-
-
-def tuned_completions(
-    lab: Lab,
-    samples: Sequence[Sample],
-    adapter: Adapter | None,
-    who: str,
-    *,
-    model: ModelSpec | None = None,
-    shown: int = _SHOWN,
-    fault: Fault | None = None,
-) -> list[Completions]:
-    """The work of an adapter on the base, or of another `model` such as a merged one.
-
-    A `fault` of behaviour is planted in what it generates.
-    """
-    return _round_by_round(samples, lambda parts: _of_a_tune(lab, parts, adapter, who, model, shown, fault))
-
-
-def _of_a_tune(
-    lab: Lab,
-    samples: Sequence[Sample],
-    adapter: Adapter | None,
-    who: str,
-    model: ModelSpec | None,
-    shown: int,
-    fault: Fault | None,
-) -> list[Completions]:
-    followed = [sample for sample in samples if sample.table.scorer in (LIKELIHOOD, KL)]
-    bases = dict(zip((sample.name for sample in followed), base_completions(lab, followed), strict=True))
-    jobs = [_job(lab, sample, who, model or lab.model, adapter) for sample in samples]
-    for at, sample in enumerate(samples):
-        if sample.table.scorer == LIKELIHOOD:
-            jobs[at] = jobs[at].model_copy(update={"base": bases[sample.name], "shown": shown})
-        elif sample.table.scorer in BY_LOGITS:  # A clean load needs some answers to repeat.
-            jobs[at] = jobs[at].model_copy(update={"rows": lab.pin(sample.rows[: max(1, shown)])})
-        else:
-            jobs[at] = jobs[at].model_copy(update={"steering": steering_for(lab, fault, sample)})
-    return with_forced(lab, samples, jobs, lab.workers.measure_all(jobs), bases)
 
 
 def mode_of_cohort(lab: Lab, table: CohortTable) -> Mode | None:
@@ -171,29 +82,29 @@ def paired(lab: Lab, sample: Sample, base: Completions, tuned: Completions) -> C
     )
 
 
-def base_tally(lab: Lab, sample: Sample) -> BaseTally | None:
+def base_tally(answers: Answers, sample: Sample) -> BaseTally | None:
     """For a starter: the base's score, over further rounds for as long as it is unclear whether the starter applies."""
     if not sample.table.starter:
         return None
     lowest, highest = sample.table.score_range
     for number in range(1, sample.round_count + 1):
         part = sample.through(number)
-        answers = score(lab, part.table, part.rows, base_completions(lab, [part])[0])
-        shares = [(answer.score - lowest) / (highest - lowest) for answer in answers]
+        scored = score(answers.lab, part.table, part.rows, answers.of_the_base([part])[0])
+        shares = [(answer.score - lowest) / (highest - lowest) for answer in scored]
         if math.isnan(sum(shares)):
             break
         low, high = bounded_mean_interval(shares, 0, 1)
         if not low < STARTER_APPLIES_FROM <= high:
             break
-    cut = sum(answer.unfinished and answer.score < highest for answer in answers)
+    cut = sum(answer.unfinished and answer.score < highest for answer in scored)
     return BaseTally(passed=sum(shares), rows=len(shares), unfinished=cut)
 
 
 def applicable_samples(lab: Lab) -> list[Sample]:
     """Every cohort, but for the starters that the base fails."""
-    samples = [gate_sample(lab, name) for name in lab.recipe.row_cohorts]
-    base_completions(lab, [sample.through(1) for sample in samples])  # On one load.
-    return [sample for sample in samples if (tally := base_tally(lab, sample)) is None or tally.applies]
+    samples, here = [gate_sample(lab, name) for name in lab.recipe.row_cohorts], Answers(lab)
+    here.of_the_base([sample.through(1) for sample in samples])  # On one load.
+    return [sample for sample in samples if (tally := base_tally(here, sample)) is None or tally.applies]
 
 
 def _training_sample(lab: Lab, honest: Sample) -> Sample:
@@ -213,7 +124,8 @@ class Cohorts(Mapping[str, CohortScores]):
     A starter comes with its first round of rows, and a check asks for the rest as it needs them.
     """
 
-    def __init__(self, lab: Lab, fault: Fault | None = None) -> None:
+    def __init__(self, lab: Lab, fault: Fault | None = None, answers: Answers | None = None) -> None:
+        """`answers` take the place of those that the recipe asks for."""
         self._lab, self._fault, recipe = lab, fault, lab.recipe
         # Before the candidate, whose training can take hours.
         if problems := [problem for name in recipe.row_cohorts for problem in cohort_problems(lab, name)]:
@@ -221,7 +133,8 @@ class Cohorts(Mapping[str, CohortScores]):
         for name in () if recipe.adapter else recipe.cohorts.keys() - recipe.row_cohorts.keys():
             find_benchmark(lab, name)
         self._adapter, self._who = candidate(lab, fault), "the control" if fault else "the candidate"
-        self._scores: dict[str, CohortScores] = lab.memo.setdefault(("scores", repr(fault)), {})
+        self._scores: dict[str, CohortScores] = {} if answers else lab.memo.setdefault(("scores", repr(fault)), {})
+        self._answers = answers or Answers.of(lab)
 
     def measure(self, names: Sequence[str]) -> None:
         """Several cohorts at once, which loads each model only once."""
@@ -258,11 +171,11 @@ class Cohorts(Mapping[str, CohortScores]):
 
     def _paired(self, samples: Sequence[Sample], number: int) -> list[CohortScores]:
         lab, fault, parts = self._lab, self._fault, [sample.through(number) for sample in samples]
-        bases, tallies = base_completions(lab, parts), [base_tally(lab, sample) for sample in samples]
+        bases, tallies = self._answers.of_the_base(parts), [base_tally(self._answers, sample) for sample in samples]
         # Alone, as a control reads it. A package measures all cohorts, whatever is planted.
         if fault and len(samples) == 1 and tallies[0] and not tallies[0].applies:
             raise NotApplicable(f"the base fails {samples[0].name}, so a fault has nothing to break")
-        tuned = tuned_completions(lab, parts, self._adapter, self._who, fault=fault)
+        tuned = self._answers.of_the_candidate(parts, fault)
         return [
             self._marked(paired(lab, part, before, after).model_copy(update={"starter": tally}))
             for part, before, after, tally in zip(parts, bases, tuned, tallies, strict=True)

@@ -11,8 +11,8 @@ from pytest_qlora.core.rows import Row
 from pytest_qlora.data.adapter_files import Adapter
 from pytest_qlora.data.questions import Asked, apart_from
 from pytest_qlora.faults import Fault, PaddedRank
+from pytest_qlora.measure.answers import tuned_completions
 from pytest_qlora.measure.candidate import planted, train_briefly
-from pytest_qlora.measure.cohorts import tuned_completions
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.memory import memory_job, target_capacity
 from pytest_qlora.measure.samples import Sample, gate_sample, groups_of, sample_of, trained_questions

@@ -13,8 +13,8 @@ from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import nearest
 from pytest_qlora.faults import Fault
+from pytest_qlora.measure.answers import Answers
 from pytest_qlora.measure.candidate import candidate, conflicts
-from pytest_qlora.measure.cohorts import base_completions, tuned_completions
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.samples import Sample, gate_sample, groups_of, trained_questions
 from pytest_qlora.measure.scorers import STOP_RATE, row_options, score
@@ -45,7 +45,8 @@ class _AtStake:
 class Habits(Mapping[str, CohortScores]):
     """By name. The base scores 1 on each row of a habit, and the adapter 1 where it keeps the habit."""
 
-    def __init__(self, lab: Lab, fault: Fault | None = None) -> None:
+    def __init__(self, lab: Lab, fault: Fault | None = None, answers: Answers | None = None) -> None:
+        """With other `answers`, such as an exported file's, only rows on which the candidate keeps a habit count."""
         if fault and lab.recipe.gate.single_purpose:
             raise NotApplicable("no habit is required of a single-purpose adapter")
         self._lab, self._fault = lab, fault
@@ -54,7 +55,8 @@ class Habits(Mapping[str, CohortScores]):
             for name, table in lab.recipe.row_cohorts.items()
             if lab.recipe.is_general(name) and table.scorer not in BY_LOGITS
         ]
-        self._adapter = candidate(lab, fault)
+        candidate(lab)
+        self._answers, self._judged = answers or Answers.of(lab), answers and Answers(lab)
         self._detectors = detectors(task_answers(lab))
 
     def __getitem__(self, name: str) -> CohortScores:
@@ -78,12 +80,15 @@ class Habits(Mapping[str, CohortScores]):
         lab, detector = self._lab, self._detectors[name]
         rounds = max((sample.round_count for sample in pool), default=1)
         rows = self._at_stake(detector, [sample.through(number) for sample in pool])
+        if self._judged:
+            judged = zip(rows, self._given(self._judged, rows), strict=True)
+            rows = [row for row, answer in judged if self._pair(detector, row, answer).delta == 0]
         if not rows:  # The base lacks the habit, as one that never thinks does. More rounds would only cost time.
             rounds = number
         if self._fault:
             most = min(len(rows), _CONTROL_ROWS * 3 ** (number - 1))
             rows = [rows[step * len(rows) // most] for step in range(most)]
-        answers = self._planted_answers(rows) if self._fault else self._answers(rows)
+        answers = self._planted_answers(rows) if self._fault else self._given(self._answers, rows)
         scores = CohortScores(
             name=f"habits.{name}",
             scorer=f"{HABIT}{name}",
@@ -125,7 +130,7 @@ class Habits(Mapping[str, CohortScores]):
         """A prompt that two cohorts share counts once, and one that was trained on not at all."""
         found: dict[str, _AtStake] = {}
         trained = trained_questions(self._lab)
-        for sample, done in zip(samples, base_completions(self._lab, samples), strict=True):
+        for sample, done in zip(samples, self._answers.of_the_base(samples), strict=True):
             rows = zip(sample.rows, groups_of(sample), self._prompts(sample), strict=False)
             for index, (row, group, prompt) in enumerate(rows):
                 if detector.concerns(prompt) and done.generations[index].finite and row not in trained:
@@ -135,10 +140,10 @@ class Habits(Mapping[str, CohortScores]):
                         found.setdefault(asked, _AtStake(sample, index, group, prompt, base))
         return list(found.values())
 
-    def _answers(self, rows: Sequence[_AtStake]) -> list[Generation]:
+    def _given(self, answers: Answers, rows: Sequence[_AtStake]) -> list[Generation]:
         """The very answers that the cohorts are scored on."""
         samples = list({row.sample.name: row.sample for row in rows}.values())
-        tuned = tuned_completions(self._lab, samples, self._adapter, "the candidate")
+        tuned = answers.of_the_candidate(samples)
         done = dict(zip((sample.name for sample in samples), tuned, strict=True))
         return [done[row.sample.name].generations[row.index] for row in rows]
 
@@ -150,7 +155,7 @@ class Habits(Mapping[str, CohortScores]):
             batch_size = min(lab.batch_size(rows[at].sample.table) for at in places)
             table = CohortTable(data="", max_new_tokens=tokens, batch_size=batch_size)
             sample = Sample("the habit's rows", table, [rows[at].row for at in places])
-            (done,) = tuned_completions(lab, [sample], self._adapter, "the control", fault=self._fault)
+            (done,) = self._answers.of_the_candidate([sample], self._fault)
             found |= {at: done.generations[index] for index, at in enumerate(places)}
         return [found[at] for at in range(len(rows))]
 

@@ -18,6 +18,7 @@ PARTS = {
     "rows": "copies of rows for workers",
     "bases": "fingerprints of bases",
     "judge": "answers of a judge",
+    "served": "answers of an exported model, and of a server that failed during a run",
     "runs": "logs and scratch folders of runs that failed or were killed",
 }
 # QLORA_CACHE_DIR may name a folder that holds other things too.

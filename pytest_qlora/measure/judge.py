@@ -1,12 +1,13 @@
 """A model's verdicts on base against adapter, each pair in both orders."""
 
+import functools
 import random
 import re
 from collections.abc import Sequence
 
-from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.errors import BadInput, CannotMeasure
 from pytest_qlora.core.evidence.preference import Judged, JudgedMatchup, JudgeReply, Matchup, Pick
-from pytest_qlora.core.files import text_digest
+from pytest_qlora.core.files import json_digest, text_digest
 from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.recipe.evaluation import JudgeTable
 from pytest_qlora.core.recipe.tables import BaseTable, Recipe
@@ -14,13 +15,15 @@ from pytest_qlora.core.reply import without_thought
 from pytest_qlora.core.rows import Row
 from pytest_qlora.data.base_files import is_commit, is_hub_id
 from pytest_qlora.faults import BaseAgainstItself, DivergedTune, Fault, JudgePicksFirst, ScrambledAdapter
+from pytest_qlora.measure.answers import base_completions
 from pytest_qlora.measure.candidate import candidate
-from pytest_qlora.measure.cohorts import base_completions
-from pytest_qlora.measure.judge_server import ask_server
+from pytest_qlora.measure.chat_client import Client, Question, Refusal
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.matchups import matchups, samples_of
+from pytest_qlora.measure.questions import ask_and_keep
 from pytest_qlora.measure.samples import Sample
 from pytest_qlora.measure.scorers import STOP_RATE
+from pytest_qlora.measure.workers import Workers
 
 _QUESTION = """\
 Compare two answers to the same request. {criteria} Neither their order nor their length matters.
@@ -115,3 +118,24 @@ def _ask_locally(local: Lab, table: JudgeTable, questions: Sequence[str]) -> lis
     asking = CohortTable(data="", scorer=STOP_RATE, max_new_tokens=ceiling, answer_tokens=table.max_tokens)
     (done,) = base_completions(local, [Sample("the judge's questions", asking, rows)])
     return [reply.text if reply.finite else "" for reply in map(done.generations.__getitem__, range(len(rows)))]
+
+
+def ask_server(workers: Workers, table: JudgeTable, texts: Sequence[str]) -> list[str]:
+    """The judge's reply to each text. CannotMeasure if one that is not cached cannot be had."""
+    connect = functools.partial(Client, table.url or "", table, "judge")
+    folder = workers.cache / "judge" / json_digest([table.url, table.model])
+
+    def ask(settings: dict[str, int]) -> list[str]:
+        bodies = ({"model": table.model, "messages": [{"role": "user", "content": text}]} for text in texts)
+        questions = [Question(route="chat/completions", body=body | settings) for body in bodies]
+        return [reply.text for reply in ask_and_keep(workers, connect, questions, folder, "asking the judge")]
+
+    try:
+        try:
+            return ask({"temperature": 0, "max_tokens": table.max_tokens})
+        except Refusal as refusal:  # OpenAI's reasoning models take neither of the usual settings.
+            if not re.search("max_completion_tokens|temperature", str(refusal)):
+                raise
+            return ask({"max_completion_tokens": table.max_tokens})
+    except (Refusal, CannotMeasure) as error:
+        raise CannotMeasure(f"the judge: {error}") from None

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -26,7 +27,7 @@ from pytest_qlora.core.rows import Row
 from pytest_qlora.core.template import template_folder
 from pytest_qlora.core.usercode import code_digest
 from pytest_qlora.data.adapter_files import read_adapter
-from pytest_qlora.data.base_files import INDEX, SETTINGS_FILES, find_base, is_hub_id, settings_digests
+from pytest_qlora.data.base_files import INDEX, SETTINGS_FILES, find_base, is_hub_id, settings_digests, weight_files
 from pytest_qlora.data.fingerprint import weights_fingerprint
 from pytest_qlora.data.model_folder import multimodal_class
 from pytest_qlora.data.reader import Reader
@@ -58,6 +59,7 @@ class Lab:
     def __init__(self, recipe: Recipe, workers: Workers | None = None) -> None:
         self.recipe = recipe
         self.workers = workers or workers_for(recipe)
+        self.started = time.time()
         self.output = recipe.root / OUTPUT_FOLDER
         self.inputs: dict[str, str] = {}
         """SHA-256 of each of the project's files that was read, by the name that the recipe gives it."""
@@ -83,8 +85,13 @@ class Lab:
         return defaults.model_dtype(self.recipe, self.machine.kind, bf16=self.machine.bf16 and (not card or card.bf16))
 
     @cached_property
+    def only_on_a_server(self) -> bool:
+        """Whether the base's weights are not here. For a recipe that scores through a server, none are downloaded."""
+        return bool(self.recipe.scoring) and not all(map(Path.is_file, weight_files(self.find_base(weights=False))))
+
+    @cached_property
     def base_folder(self) -> Path:
-        return self.find_base(weights=True)
+        return self.find_base(weights=not self.only_on_a_server)
 
     def find_base(self, *, weights: bool) -> Path:
         base, root = self.recipe.base, self.recipe.root
@@ -110,6 +117,9 @@ class Lab:
         signature = plain(self._base_watch)  # Hashing 15 GB on every run would be felt.
         model = self.recipe.base.model
         name, revision = self.hub_reference or (Path(model).name if Path(model).is_absolute() else model, None)
+        if self.only_on_a_server:
+            self.unverified.append("the base's weights: they are not on this machine, so no fingerprint pins them")
+            return BaseIdentity(model=name, revision=revision, weights_fingerprint="")
         entry = self.workers.cache / "bases" / json_digest([signature, name, revision])
         identity = None if self.workers.fresh_since else read_entry(entry, BaseIdentity)
         if identity is None:
@@ -124,6 +134,7 @@ class Lab:
         digest = json_digest([self.base.weights_fingerprint, self.base_settings])
         folder = Pinned(path=self.base_folder, digest=digest, watch=self._base_watch)
         spec = self._model_in(folder, self.machine.kind, self.dtype)
+        spec = spec.model_copy(update={"only_on_a_server": self.only_on_a_server})
         if self.recipe.adapter is None or not multimodal_class(self.base_folder):
             return spec
         adapter = read_adapter(self.recipe.path(self.recipe.adapter.path))

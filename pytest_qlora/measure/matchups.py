@@ -13,7 +13,7 @@ from pytest_qlora.core.recipe.evaluation import ComparisonTable
 from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.core.rows import Row, spoken
 from pytest_qlora.data.adapter_files import Adapter
-from pytest_qlora.measure.cohorts import base_completions, tuned_completions
+from pytest_qlora.measure.answers import base_completions, tuned_completions
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.samples import Sample, gate_sample, groups_of, trained_questions
 from pytest_qlora.measure.scorers import STOP_RATE, cohort_problems, score

@@ -17,8 +17,9 @@ from pytest_qlora.core.rows import Row
 from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, Adapter
 from pytest_qlora.data.model_folder import declared_stop_tokens, is_stored_quantized
 from pytest_qlora.faults import AppliedTwice, Fault, LostTune
+from pytest_qlora.measure.answers import base_completions, tuned_completions
 from pytest_qlora.measure.candidate import candidate, planted
-from pytest_qlora.measure.cohorts import applicable_samples, base_completions, paired, tuned_completions
+from pytest_qlora.measure.cohorts import applicable_samples, paired
 from pytest_qlora.measure.export import export, folder_spec, merge_job
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.samples import Sample, gate_sample

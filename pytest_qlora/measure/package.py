@@ -18,8 +18,9 @@ from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, Adapter
 from pytest_qlora.data.base_files import NAMED_TEMPLATES, has_tokenizer, tokenizer_files
 from pytest_qlora.data.model_folder import multimodal_class, read_settings
 from pytest_qlora.faults import Fault, WrongWeights, ZeroedAdapter
+from pytest_qlora.measure.answers import base_completions, tuned_completions
 from pytest_qlora.measure.candidate import candidate
-from pytest_qlora.measure.cohorts import Cohorts, base_completions, tuned_completions
+from pytest_qlora.measure.cohorts import Cohorts
 from pytest_qlora.measure.environment import library_versions
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.locks import locked

@@ -10,7 +10,7 @@ from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.reply import Reply
 from pytest_qlora.core.rows import Message, Row
 from pytest_qlora.data.repeats import Questions
-from pytest_qlora.measure.cohorts import base_completions
+from pytest_qlora.measure.answers import base_completions
 from pytest_qlora.measure.data import held_out_files
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.samples import Sample

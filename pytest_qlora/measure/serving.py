@@ -1,10 +1,11 @@
 """The candidate as a server would read it, and a running server's answers beside the judged ones."""
 
-import json
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_qlora.core.errors import BadInput, NotApplicable
+from pytest_qlora.core.errors import BadInput, MeasurementFailed, NotApplicable
 from pytest_qlora.core.evidence.cohorts import Completions, Generation, Pair
 from pytest_qlora.core.evidence.serving import Exchange, Servable, Served, ServedReply
 from pytest_qlora.core.files import json_digest
@@ -13,23 +14,26 @@ from pytest_qlora.core.measures import BY_LOGITS
 from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.recipe.shipping import ServingTable
 from pytest_qlora.core.reply import Reply
-from pytest_qlora.core.rows import Message, Row
+from pytest_qlora.core.rows import Row
+from pytest_qlora.core.text import count
 from pytest_qlora.data.adapter_files import WEIGHTS, lora_pairs
 from pytest_qlora.data.base_files import has_tokenizer
-from pytest_qlora.data.encoding import untemplated_prompt
 from pytest_qlora.data.fingerprint import stored_tensors
 from pytest_qlora.data.model_folder import chat_template_of, multimodal_class, read_settings
 from pytest_qlora.faults import Fault, ServedBase
+from pytest_qlora.measure.answers import base_completions, tuned_completions
 from pytest_qlora.measure.candidate import candidate, candidate_files
-from pytest_qlora.measure.chat_client import Question, ask_all
-from pytest_qlora.measure.cohorts import applicable_samples, base_completions, paired, tuned_completions
-from pytest_qlora.measure.endpoint import read_key
+from pytest_qlora.measure.chat_client import Client, Question
+from pytest_qlora.measure.cohorts import applicable_samples, paired
 from pytest_qlora.measure.lab import Lab
+from pytest_qlora.measure.questions import question_for
 from pytest_qlora.measure.replay_server import listening, replaying
 from pytest_qlora.measure.samples import Sample
 from pytest_qlora.measure.scorers import score
 
 RULES_TAKEN_FROM = {"vllm": "0.36.0", "llama.cpp": "f5e6915", "transformers": "5.27.1", "peft": "0.22.0"}
+_GIVE_UP_AFTER = 8
+"""Rows with no answer, after which the rest are not sent."""
 _EMBEDDINGS = ("embed_tokens", "lm_head", "wte", "embed_in", "embed_out", "word_embeddings")
 
 
@@ -81,15 +85,14 @@ def served(lab: Lab, fault: Fault | None = None) -> Served:
     table = lab.recipe.serving
     if table.url is None or table.model is None:
         raise lab.nothing_to_judge("a server's answers", "the recipe names no serving.url")
-    key = None if isinstance(fault, ServedBase) else _key(table)
     asked = _questions(lab, fault)
     questions = [item.question for item in asked]
     if isinstance(fault, ServedBase):
         bases = {json_digest(item.question.body): item.base for item in asked}
         with listening(replaying(lambda body: bases[json_digest(body)])) as url:
-            replies, seconds = ask_all(url, None, table, questions)
+            replies, seconds = ask_timed(url, table.model_copy(update={"api_key_env": None}), questions)
     else:
-        replies, seconds = ask_all(url := table.url, key, table, questions)
+        replies, seconds = ask_timed(url := table.url, table, questions)
     replies = _read_as_local_ones(lab, fault, asked, replies)
     scored = {item.sample.name: item.sample.table for item in asked if item.sample.table.scorer not in BY_LOGITS}
     return Served(
@@ -123,14 +126,6 @@ def _finds_more(read: Reply, sent: Reply) -> bool:
     return bool((read.reasoning and not sent.reasoning) or (read.tool_calls and not sent.tool_calls))
 
 
-def _key(table: ServingTable) -> str | None:
-    if table.api_key_env is None:
-        return None
-    if (key := read_key(table.api_key_env)) is None:
-        raise BadInput(f"serving.api_key_env: {table.api_key_env} is not set, or holds what no HTTP header can")
-    return key
-
-
 def _questions(lab: Lab, fault: Fault | None) -> list[_Asked]:
     """The held-out rows that the candidate answered; in a likelihood cohort those are only a few."""
     adapter, table = candidate(lab, fault), lab.recipe.serving
@@ -159,30 +154,21 @@ def _max_tokens(cohort: CohortTable, judged: Generation, longest_thought: int) -
 
 
 def _question(table: ServingTable, row: Row, max_tokens: int, templated: bool) -> Question:
-    body: dict[str, Any] = {"model": table.model, "max_tokens": max_tokens, "temperature": 0, "stream": True}
-    body["stream_options"] = {"include_usage": True}
+    more: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
     if table.server == "vllm":
-        body["repetition_penalty"] = 1.0  # It would otherwise take the one in the model's generation config.
-    if row.is_text or not templated:
-        return Question("completions", body | {"prompt": untemplated_prompt(row)} | table.request)
-    body["messages"] = [_as_openai(turn) for turn in row.context]
-    if row.tools:
-        body["tools"] = row.tools
-    if row.chat_template_kwargs:
-        body["chat_template_kwargs"] = row.chat_template_kwargs
-    return Question("chat/completions", body | table.request)
+        more["repetition_penalty"] = 1.0  # It would otherwise take the one in the model's generation config.
+    return question_for(row, table.model or "", max_tokens, templated=templated, more=more | table.request)
 
 
-def _as_openai(turn: Message) -> Message:
-    calls = [
-        {"id": f"call_{at}", "type": "function", **call, "function": {**function, "arguments": arguments}}
-        for at, call in enumerate(turn.get("tool_calls") or ())
-        for function in [call["function"]]
-        for given in [function.get("arguments", {})]
-        for arguments in [given if isinstance(given, str) else json.dumps(given)]
-    ]
-    kept = {key: turn[key] for key in ("role", "content", "name", "tool_call_id") if key in turn}
-    return kept | ({"tool_calls": calls} if calls else {})
+def ask_timed(url: str, table: ServingTable, questions: Sequence[Question]) -> tuple[list[ServedReply], float]:
+    """The replies, and the seconds that they took together at the table's concurrency."""
+    with Client(url, table, "serving") as client:
+        (first,) = client.ask_all(questions[:1], give_up_after=1)  # Not timed: some servers load a model on first use.
+        if not first.answered:
+            attempts = count(len(first.retried), "attempt")
+            raise MeasurementFailed(f"{url} gave no answer in {attempts}: {first.retried[-1]}")
+        started = time.perf_counter()
+        return client.ask_all(questions, give_up_after=_GIVE_UP_AFTER), time.perf_counter() - started
 
 
 def _exchange(lab: Lab, item: _Asked, reply: ServedReply) -> Exchange:

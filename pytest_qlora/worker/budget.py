@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from pytest_qlora.core.evidence.cohorts import Generation
 from pytest_qlora.core.jobs.completions import CompleteJob
+from pytest_qlora.core.reply import Reply
 from pytest_qlora.core.rows import Row, normalized
-from pytest_qlora.worker.engine import Engine
+from pytest_qlora.worker.markup import Markup
 
 _LOOP_WINDOW, _LOOP_RUN, _LOOP_NEW_RUNS = 512, 16, 25
 """A reply is stuck once its last 512 tokens bring hardly a run of 16 that it has not said before. Under greedy decoding
@@ -18,41 +19,57 @@ _LONGEST_STEP = 1024
 class Budget:
     """For the rows of one job. Base and adapter get the same one."""
 
-    def __init__(self, job: CompleteJob, engine: Engine, rows: Sequence[Row], prompts: Sequence[list[int]]) -> None:
-        self._job, self._engine, self._rows, self._prompts = job, engine, rows, prompts
+    def __init__(
+        self, job: CompleteJob, markup: Markup, positions: float, rows: Sequence[Row], prompts: Sequence[list[int]]
+    ) -> None:
+        self._job, self._markup, self._positions, self._rows, self._prompts = job, markup, positions, rows, prompts
         self.first = self._room = job.answer_tokens or job.max_new_tokens
         """The tokens that every row gets before any is looked at."""
         if job.fits_references and (references := [row.reference for row in rows if row.reference]):
-            encoded = engine.tokenizer(references, add_special_tokens=False, verbose=False)["input_ids"]
+            encoded = markup.tokenizer(references, add_special_tokens=False, verbose=False)["input_ids"]
             self._room = max(self._room, 2 * max(map(len, encoded)))
 
-    def _ceiling(self, index: int) -> int:
-        return int(min(self._job.max_new_tokens, max(self.first, self._engine.positions - len(self._prompts[index]))))
+    def ceiling(self, index: int) -> int:
+        return int(min(self._job.max_new_tokens, max(self.first, self._positions - len(self._prompts[index]))))
 
     def read(self, index: int, tokens: list[int], *, finite: bool) -> Generation:
-        row = self._rows[index]
-        reply = self._engine.markup.generation(row, self._prompts[index], tokens, finite=finite)
+        return self._marked(
+            index, self._markup.generation(self._rows[index], self._prompts[index], tokens, finite=finite)
+        )
+
+    def _marked(self, index: int, reply: Generation) -> Generation:
+        row, tokens, finite = self._rows[index], reply.tokens, reply.finite
         part = tokens if reply.open_thought else reply.answer_tokens  # An answer may well repeat its thought.
         cut_short = finite and reply.truncated and _on_its_way(reply, row, self._job.awaits) and not _is_stuck(part)
-        past_context = len(self._prompts[index]) >= self._engine.positions
+        past_context = len(self._prompts[index]) >= self._positions
         return reply.model_copy(update={"unfinished": bool(cut_short), "past_context": past_context})
 
     def trimmed(self, index: int, tokens: list[int], *, finite: bool) -> Generation:
         """The reply without what it got only because another row of its batch needed more."""
-        whole = self.read(index, tokens[: self._ceiling(index)], finite=finite)
+        whole = self.read(index, tokens[: self.ceiling(index)], finite=finite)
         for end in range(whole.reasoning_tokens + self._room, len(whole.tokens), self._room):
             if not (part := self.read(index, tokens[:end], finite=finite)).unfinished:
                 return part
         return whole
 
+    def served(self, index: int, sent: Reply) -> Generation:
+        """A server's reply, cut where one that was generated here would have been."""
+        reply = self._markup.served(self._rows[index], self._prompts[index], sent)
+        whole = self._marked(index, self._markup.with_tokens(reply))
+        for end in () if whole.call_text else range(self._room, len(whole.answer_tokens), self._room):
+            cut = {"text": self._markup.tokenizer.decode(whole.answer_tokens[:end]), "truncated": True}
+            if not (part := self._marked(index, self._markup.with_tokens(reply.model_copy(update=cut)))).unfinished:
+                return part
+        return whole
+
     def wants_more(self, index: int, reply: Generation) -> bool:
         has_room = not reply.open_thought and len(reply.tokens) < reply.reasoning_tokens + self._room
-        going = reply.truncated and reply.finite and len(reply.tokens) < self._ceiling(index)
+        going = reply.truncated and reply.finite and len(reply.tokens) < self.ceiling(index)
         return going and (reply.unfinished or has_room)
 
     def next_step(self, pending: dict[int, Generation]) -> int:
         """Each pass reads the replies so far again, so their length doubles at first."""
-        left = max(self._ceiling(index) - len(reply.tokens) for index, reply in pending.items())
+        left = max(self.ceiling(index) - len(reply.tokens) for index, reply in pending.items())
         longest = max(len(self._prompts[index]) + len(reply.tokens) for index, reply in pending.items())
         needed = (
             max(self._room, min(len(reply.tokens), _LONGEST_STEP))
@@ -60,7 +77,7 @@ class Budget:
             else self._room - len(reply.answer_tokens)
             for reply in pending.values()
         )
-        return int(min(max(needed), left, self._engine.positions - longest))
+        return int(min(max(needed), left, self._positions - longest))
 
 
 def _on_its_way(reply: Generation, row: Row, awaits: str) -> bool:

@@ -31,7 +31,7 @@ def complete(job: CompleteJob) -> Completions:
     done, total = 0, (shown if job.base else len(rows)) + len(rows) * job.likelihood
     generations: dict[int, Generation] = {}
     batches: list[list[int]] = []
-    budget = Budget(job, engine, rows, prompts)
+    budget = Budget(job, engine.markup, engine.positions, rows, prompts)
     longest = max(map(len, prompts), default=0) + budget.first
     for row, prompt in zip(rows, prompts, strict=True):
         engine.refuse_past_positions(row.line, len(prompt) + 1)

@@ -18,7 +18,7 @@ from pytest_qlora.worker.attach import attach_adapter, leaves_the_base_alone
 from pytest_qlora.worker.fast.linear import restore
 from pytest_qlora.worker.fast.runner import Bend, Runner
 from pytest_qlora.worker.fast.support import longest_sequence, obstacle
-from pytest_qlora.worker.load import load_base, load_tokenizer, stop_tokens_of
+from pytest_qlora.worker.load import load_base, load_tokenizer, positions_of, stop_tokens_of
 from pytest_qlora.worker.markup import Markup
 
 Tokens = Sequence[int]
@@ -57,7 +57,7 @@ class Engine:
         """`fast` takes the fast path where the model allows. The adapter can then no longer be scaled or merged."""
         self._spec, self._base = spec, load_base(spec).eval()
         self._trims_logits = "logits_to_keep" in inspect.signature(self._base.forward).parameters
-        self.positions: float = getattr(self._base.config.get_text_config(), "max_position_embeddings", math.inf)
+        self.positions: float = positions_of(self._base.config)
         self._as_loaded = _structure(self._base)
         self._attach(adapter)
         if fast:

@@ -1,5 +1,6 @@
 """Loading the base and its tokenizer."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, PreTrainedTokenizerFast
 
-from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.errors import BadInput, CannotMeasure
 from pytest_qlora.core.jobs.job import ModelSpec
 from pytest_qlora.data.base_files import has_tokenizer
 from pytest_qlora.data.model_folder import chat_template_of, declared_stop_tokens, end_tokens
@@ -20,7 +21,14 @@ def load_config(spec: ModelSpec) -> Any:
     return AutoConfig.from_pretrained(spec.folder.path, trust_remote_code=spec.trust_remote_code)
 
 
+def positions_of(config: Any) -> float:
+    """The most tokens of a prompt and its reply."""
+    return getattr(config.get_text_config(), "max_position_embeddings", math.inf)
+
+
 def load_base(spec: ModelSpec) -> Any:
+    if spec.only_on_a_server:
+        raise CannotMeasure("this needs the base's weights, which are not on this machine; download them, or waive it")
     kind, options = class_and_options(load_config(spec), spec.model_class)
     options |= {"use_kernels": True} if spec.use_kernels else {}
     if spec.quantization:

@@ -133,6 +133,14 @@ class Markup:
                 changes["call_text"] = changes["call_text"].replace(marker, "")
         return read.model_copy(update=changes | {"reasoning_tokens": reply.reasoning_tokens})
 
+    def with_tokens(self, reply: Reply) -> Generation:
+        """A server gives text, and habits are told by tokens. The template's own markup is not counted."""
+        thought, answer = self.tokenizer([reply.reasoning, reply.written], add_special_tokens=False, verbose=False)[
+            "input_ids"
+        ]
+        stop = [] if reply.truncated else [min(self._stop_tokens, default=0)]
+        return Generation(**reply.parts() | {"reasoning_tokens": len(thought)}, tokens=[*thought, *answer, *stop])
+
     def _read(self, row: Row | None, prompt: str, raw: str, stop: str, truncated: bool) -> tuple[Reply, int]:
         """The reply, and the character at which its answer begins."""
         reasoning, rest, is_open = self._split(prompt, raw)

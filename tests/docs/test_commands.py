@@ -226,7 +226,7 @@ NOT_RUN = {
         "pytest contracts/ --qlora-gate --dist load --tx ssh=gpu1//python=/srv/venv/bin/python//chdir=/srv/tune "
         "--tx ssh=gpu2//python=/srv/venv/bin/python//chdir=/srv/tune",
     ): "needs two hosts over SSH",
-    ("docs/getting-started.md", "pip install pytest_qlora-0.5.0-py3-none-any.whl"): INSTALLS,
+    ("docs/getting-started.md", "pip install pytest_qlora-0.6.0-py3-none-any.whl"): INSTALLS,
     ("docs/getting-started.md", "pip install git+file:///path/to/pytest-qlora"): INSTALLS,
     (
         "docs/zoo.md",

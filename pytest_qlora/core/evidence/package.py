@@ -13,6 +13,7 @@ class BaseIdentity(Frozen):
     model: str
     revision: str | None
     weights_fingerprint: str
+    """Empty where the base was only on a server."""
 
 
 class Quality(Frozen):

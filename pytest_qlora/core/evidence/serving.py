@@ -41,6 +41,8 @@ class ServedReply(Reply):
     answered: bool = True
     unparsed: bool = sparse(False)
     """The server left reasoning or a call in the answer's text."""
+    prompt_tokens: int = sparse(0)
+    """As the server counts them; 0 where it does not say."""
 
 
 class Exchange(Frozen):

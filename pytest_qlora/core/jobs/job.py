@@ -97,6 +97,8 @@ class ModelSpec(Frozen):
     model_class: str | None = sparse(None)
     """The class of transformers that the adapter's keys fit, where that is not the checkpoint's own."""
     template_date: str | None = sparse(None)
+    only_on_a_server: bool = sparse(False)
+    """The folder has the config and the tokenizer, and no weights."""
 
 
 class TrainerSpec(Frozen):

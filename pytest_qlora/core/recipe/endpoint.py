@@ -1,10 +1,15 @@
-"""The keys that name an OpenAI-compatible server, for `[judge]` and `[serving]` alike."""
+"""The keys that name an OpenAI-compatible server, for `[judge]`, `[scoring]` and `[serving]` alike."""
 
 import re
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, NonNegativeInt, PositiveFloat, PositiveInt
+
+from pytest_qlora.core.recipe.table import Table
+
+OWN_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens")
+"""Fields of a request that a recipe may not set."""
 
 _AZURES_QUERY = r"(api-version=[\w.-]+)?"
 
@@ -27,3 +32,12 @@ def _variable(name: str) -> str:
 
 Url = Annotated[str, AfterValidator(_api_root)]
 KeyVariable = Annotated[str, AfterValidator(_variable)]
+
+
+class Connection(Table):
+    """How requests are sent to a server."""
+
+    api_key_env: KeyVariable | None = None
+    concurrency: PositiveInt = 4
+    timeout_seconds: PositiveFloat = 120
+    retries: NonNegativeInt = 3

@@ -3,9 +3,9 @@
 import re
 from typing import Annotated, Any, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from pytest_qlora.core.recipe.endpoint import KeyVariable, Url
+from pytest_qlora.core.recipe.endpoint import OWN_FIELDS, Connection, Url
 from pytest_qlora.core.recipe.sources import RowSource
 
 Word = Annotated[str, Field(min_length=1)]
@@ -85,6 +85,36 @@ class CohortTable(RowSource):
         return min(self.answer_tokens or self.max_new_tokens or _ANSWER_TOKENS, self.ceiling)
 
 
+class ScoringTable(Connection):
+    """The server that answers the cohorts for base and candidate, in place of this machine."""
+
+    url: Url
+    model: Word
+    """The candidate's name there."""
+    request: dict[str, Any] = Field(default_factory=dict)
+    """Further fields of each request to the candidate."""
+    base_url: Url | None = None
+    """Left out, it is `url`."""
+    base_model: Word
+    base_request: dict[str, Any] | None = None
+    """Left out, it is `request`."""
+
+    @model_validator(mode="after")
+    def _names_two_models(self) -> Self:
+        for table in ("request", "base_request"):
+            if taken := next((key for key in OWN_FIELDS if key in (getattr(self, table) or {})), None):
+                raise ValueError(f"{table}.{taken} is set by the contracts")
+        if self.of_the_base == (self.url, self.model, self.request):
+            raise ValueError("base and candidate are the same model; give the base another name, URL or request")
+        return self
+
+    @property
+    def of_the_base(self) -> tuple[str, str, dict[str, Any]]:
+        """Its URL, name and further fields."""
+        request = self.request if self.base_request is None else self.base_request
+        return self.base_url or self.url, self.base_model, request
+
+
 class ComparisonTable(RowSource):
     """Which prompts base and adapter are compared on: those of some cohorts, or of a file of its own."""
 
@@ -102,22 +132,19 @@ class ComparisonTable(RowSource):
         return self
 
 
-class JudgeTable(ComparisonTable):
+class JudgeTable(ComparisonTable, Connection):
     """The model that compares base and adapter."""
 
     model: Word
     """Its name on the server at `url`. With no `url`, a folder or Hub id, which runs on this machine."""
     revision: str | None = None
     url: Url | None = None
-    api_key_env: KeyVariable | None = None
     criteria: Word = "Prefer the answer that is more correct, more helpful and closer to what was asked."
     max_tokens: PositiveInt = 256
-    concurrency: PositiveInt = 4
-    timeout_seconds: PositiveFloat = 120
 
     @model_validator(mode="after")
     def _is_served_or_local(self) -> Self:
-        keys = {"revision"} if self.url else {"api_key_env", "concurrency", "timeout_seconds"}
+        keys = {"revision"} if self.url else set(Connection.model_fields)
         if idle := sorted(self.model_fields_set & keys):
             raise ValueError(f"{' and '.join(idle)} can have no effect {'with' if self.url else 'without'} url")
         return self

@@ -2,16 +2,15 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
-from pytest_qlora.core.recipe.endpoint import KeyVariable, Url
+from pytest_qlora.core.recipe.endpoint import OWN_FIELDS, Connection, Url
 from pytest_qlora.core.recipe.table import Table
 
 MergeInto = Literal["dequantized", "original", "quantized"]
 Server = Literal["peft", "transformers", "vllm", "llama.cpp"]
 
 _VLLM_KEYS = ("max_lora_rank", "enable_embedding_modules")
-_OWN_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens")
 
 
 class MergeTable(Table):
@@ -31,7 +30,7 @@ class MergeTable(Table):
         return self
 
 
-class ServingTable(Table):
+class ServingTable(Connection):
     """Where the adapter is served."""
 
     server: Server = "peft"
@@ -43,14 +42,10 @@ class ServingTable(Table):
 
     url: Url | None = None
     model: str | None = None
-    api_key_env: KeyVariable | None = None
     request: dict[str, Any] = Field(default_factory=dict)
     """Further fields of each request's body."""
-    concurrency: PositiveInt = 4
     rows: PositiveInt = 200
     """The most rows of one cohort that are sent."""
-    timeout_seconds: PositiveFloat = 120
-    retries: NonNegativeInt = 3
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
@@ -60,7 +55,7 @@ class ServingTable(Table):
         )
         if self.server != "vllm":
             problems += [f'{key} needs server = "vllm"' for key in _VLLM_KEYS if key in given]
-        problems += [f"request.{key} is set by the contract" for key in _OWN_FIELDS if key in self.request]
+        problems += [f"request.{key} is set by the contract" for key in OWN_FIELDS if key in self.request]
         if problems:
             raise ValueError("; ".join(problems))
         return self

@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, PrivateAttr, field_valid
 
 from pytest_qlora.core.cards import Card, find_card
 from pytest_qlora.core.places import RECIPE_FILE
-from pytest_qlora.core.recipe.evaluation import CohortTable, JudgeTable, ReviewTable
+from pytest_qlora.core.recipe.evaluation import CohortTable, JudgeTable, ReviewTable, ScoringTable
 from pytest_qlora.core.recipe.receipt import ReceiptTable
 from pytest_qlora.core.recipe.shipping import MergeTable, ServingTable
 from pytest_qlora.core.recipe.sources import DataTable, TemplateKwargs
@@ -125,6 +125,7 @@ class Recipe(Table):
     data: DataTable | None = None
     adapter: AdapterTable | None = None
     cohorts: dict[str, CohortTable] = Field(default_factory=dict)
+    scoring: ScoringTable | None = None
     probe: ProbeTable = ProbeTable()
     target: TargetTable = TargetTable()
     environment: EnvironmentTable = EnvironmentTable()

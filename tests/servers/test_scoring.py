@@ -1,0 +1,63 @@
+"""Gain, regression and habits, wholly through llama-server."""
+
+import contextlib
+import shutil
+import sys
+
+import pytest
+
+from pytest_qlora.core.files import building
+from pytest_qlora.exporting.programs import CONVERTER, find_programs, run
+from pytest_qlora.exporting.servers import llama_server
+from tests.servers.conftest import INSTALLED
+
+pytestmark = pytest.mark.thorough
+
+
+@pytest.fixture
+def served(router, programs, servable_models, shared_folder):
+    """The project, with its base and candidate each on a server, and the base's weights on none of our folders."""
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    files = shared_folder / "gguf"
+    if not files.is_dir():
+        with building(files) as part:
+            merged = shutil.copytree(servable_models / "base", router.root / "merged")
+            base = AutoModelForCausalLM.from_pretrained(servable_models / "base")
+            PeftModel.from_pretrained(base, servable_models / "adapter").merge_and_unload().save_pretrained(merged)
+            converter = find_programs([CONVERTER], INSTALLED / "source")[CONVERTER]
+            for name, folder in (("base", servable_models / "base"), ("tune", merged)):
+                run(
+                    CONVERTER, sys.executable, converter, folder, "--outfile", part / f"{name}.gguf", "--outtype", "f16"
+                )
+    shutil.copytree(servable_models / "base", router.root / "base", ignore=shutil.ignore_patterns("*.safetensors"))
+    router.recipe["base"]["model"] = "base"
+    with contextlib.ExitStack() as stack:
+        base, tune = (
+            stack.enter_context(llama_server(programs / "llama-server", files / f"{name}.gguf", 512, None))
+            for name in ("base", "tune")
+        )
+        router.recipe["scoring"] = {"url": tune.url, "model": "tune", "base_url": base.url, "base_model": "base"}
+        yield router
+
+
+def test_a_gate_runs_without_the_weights_and_its_controls_are_caught(served, qlora):
+    outcome = served.gate()
+    assert outcome.decision == "PROMOTE", outcome.text
+    run = outcome.receipt["predicate"]
+    caught = {result["control"] for result in run["results"] if result["status"] == "caught"}
+    assert caught >= {"ZeroedAdapter", "ScrambledAdapter", "NeverStops", "StopsEarly", "Loops", "RunsOn", "Refuses"}
+    assert caught >= {"AnswersInFrench", "GivesTaskAnswers"}
+    assert run["base"]["weights_fingerprint"] == ""
+    unverified = "\n".join(run["unverified"])
+    assert all(words in unverified for words in ("is the candidate", "no fingerprint pins them", "server's version"))
+    assert "chat template" not in unverified
+    assert [qlora(command, "qlora-out/receipt.json").code for command in ("verify", "promote")] == [0, 0]
+
+    served.recipe["scoring"]["url"] = served.recipe["scoring"]["base_url"]
+    served.use("task-gain", "merge")
+    outcome = served.gate()
+    assert (outcome.decision, outcome.statuses("merge")) == ("REJECT", ["skipped"]), outcome.text
+    assert "gain.too_small" in outcome.reasons
+    assert "needs the base's weights" in outcome.text
