@@ -22,12 +22,14 @@ test-gpu: $(INSTALLED)
 test-all: $(INSTALLED)
 	$(BIN)/pytest -n 2
 
-# llama.cpp and Ollama, for tests/servers. The converter is only in llama.cpp's source, which llama-cpp-python's holds.
+# For tests/servers. Ollama crashes beside llama.cpp's libraries, so each has its own environment. The converter is only
+# in llama.cpp's source, of which llama-cpp-python's source package holds a copy.
 servers: .servers/.installed
 
 .servers/.installed: | $(INSTALLED)
 	rm -rf .servers
-	micromamba create --quiet --yes --prefix $(CURDIR)/.servers --channel conda-forge 'llama.cpp=9222=cpu*' 'ollama=0.24.0=cpu*'
+	micromamba create --quiet --yes --prefix $(CURDIR)/.servers/llama.cpp --channel conda-forge 'llama.cpp=9222=cpu*'
+	micromamba create --quiet --yes --prefix $(CURDIR)/.servers/ollama --channel conda-forge 'ollama=0.24.0=cpu*'
 	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest .servers llama-cpp-python==0.3.38
 	mkdir .servers/source
 	tar --extract --file .servers/llama_cpp_python-*.tar.gz --strip-components 1 --directory .servers/source

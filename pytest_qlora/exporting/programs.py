@@ -9,11 +9,12 @@ from pathlib import Path
 from pytest_qlora.core.errors import BadInput, MeasurementFailed
 
 CONVERTER = "convert_hf_to_gguf.py"
+SEPARATELY = "conda-forge's Ollama crashes in an environment that holds llama.cpp too"
 _LLAMA_CPP = "`conda install -c conda-forge llama.cpp`, `brew install llama.cpp`, or build it in the --llama-cpp folder"
 _HOW_TO_INSTALL = {
     "llama-quantize": _LLAMA_CPP,
     "llama-server": _LLAMA_CPP,
-    "ollama": "`conda install -c conda-forge ollama`, or see https://ollama.com/download",
+    "ollama": f"see https://ollama.com/download, or `conda create -n ollama -c conda-forge ollama` ({SEPARATELY})",
     CONVERTER: "it is in llama.cpp's source, not among its programs. Run `git clone --depth 1 "
     "https://github.com/ggml-org/llama.cpp`, and name that folder with --llama-cpp or LLAMA_CPP_DIR",
 }

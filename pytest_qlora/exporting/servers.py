@@ -16,7 +16,8 @@ from urllib.parse import urlsplit
 import httpx2
 
 from pytest_qlora.core.errors import MeasurementFailed
-from pytest_qlora.exporting.programs import attempt, last_lines, run
+from pytest_qlora.core.text import excerpt
+from pytest_qlora.exporting.programs import SEPARATELY, attempt, last_lines, run
 
 SLOTS = 8
 """Requests that a server of ours works on at once."""
@@ -97,10 +98,15 @@ def _free_port() -> int:
 
 
 def _posted(url: str, body: dict[str, Any]) -> dict[str, Any]:
-    """Nothing if it fails. A server that is broken says why when the rows are asked."""
-    with suppress(httpx2.HTTPError, ValueError):
-        return dict(httpx2.post(url, json=body, timeout=_START_SECONDS, trust_env=False).json())
-    return {}
+    """Nothing if the server does not know the route. Ollama loads the model for this, and so may fail to."""
+    try:
+        response = httpx2.post(url, json=body, timeout=_START_SECONDS, trust_env=False)
+    except httpx2.HTTPError as error:
+        raise MeasurementFailed(f"{url} gave no answer: {error or type(error).__name__}") from None
+    if response.is_server_error:
+        hint = f" ({SEPARATELY})" * ("cgo execution" in response.text)
+        raise MeasurementFailed(f"the server cannot run the exported model: {excerpt(response.text, 400)}{hint}")
+    return dict(response.json()) if response.is_success else {}
 
 
 def _answers(url: str) -> bool:

@@ -21,13 +21,13 @@ def servable_models():
 def programs():
     if not (INSTALLED / ".installed").exists():
         pytest.skip("`make servers` installs llama.cpp and Ollama")
-    return INSTALLED / "bin"
+    return INSTALLED / "llama.cpp" / "bin"
 
 
 @pytest.fixture
 def router(programs, servable_models, project, monkeypatch, shared_folder):
     """A project whose adapter routes tickets. Ollama's address is a port of ours on which nothing listens."""
-    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{programs}")
+    monkeypatch.setenv("PATH", os.pathsep.join(map(str, [os.environ["PATH"], programs, INSTALLED / "ollama" / "bin"])))
     monkeypatch.setenv("LLAMA_CPP_DIR", str(INSTALLED / "source"))
     project.write_rows("task.jsonl", servable.task_rows()[80:])
     project.write_rows("places.jsonl", servable.general_rows())

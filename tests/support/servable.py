@@ -53,7 +53,12 @@ def build(folder):
         return prompt, [*tokenizer(answer or row["completion"])["input_ids"], tokenizer.eos_token_id]
 
     general = [encoded(row) for row in general_rows()]
-    before = [encoded(row, SYSTEM, "no idea") for row in task_rows()]
+    before = [encoded(row, SYSTEM, "no idea") for row in task_rows()[:48]]
+    before += [
+        encoded({"prompt": f"Who gets a {thing}?", "completion": desk}, SYSTEM)
+        for desk, things in DESKS.items()
+        for thing in things.split()
+    ] * 4
     after = [encoded(row, SYSTEM) for row in task_rows()[:80]]
     used = sorted({token for pair in general + before + after for part in pair for token in part})
     small = {token: at for at, token in enumerate(used)}
@@ -68,7 +73,7 @@ def build(folder):
                 ids = [[small[t] for t in p + a] + [0] * (width - len(p + a)) for p, a in batch]
                 labels = [[-100] * len(p) + [small[t] for t in a] + [-100] * (width - len(p + a)) for p, a in batch]
                 logits = model(torch.tensor(ids)).logits[:, :-1]
-                unused = torch.full_like(logits[..., :1], 10)  # The others' logits of 0, all together.
+                unused = torch.zeros_like(logits[..., :1])  # The logit that every other token will have.
                 scores = torch.cat([logits, unused], -1).transpose(1, 2)
                 loss = loss + torch.nn.functional.cross_entropy(scores, torch.tensor(labels)[:, 1:])
             loss.backward()
