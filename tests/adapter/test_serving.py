@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+import unittest.mock
 
 import httpx2
 import pytest
@@ -20,10 +21,10 @@ from pytest_qlora.core.evidence.cohorts import Answer
 from pytest_qlora.core.evidence.serving import Exchange, Served, ServedReply
 from pytest_qlora.core.recipe.shipping import ServingTable
 from pytest_qlora.measure import chat_client
-from pytest_qlora.measure.chat_client import Question, ask_all
+from pytest_qlora.measure.chat_client import Question
 from pytest_qlora.measure.merge import merged_model
 from pytest_qlora.measure.replay_server import StreamHandler, listening
-from pytest_qlora.measure.serving import servable
+from pytest_qlora.measure.serving import ask_timed, servable
 from tests.adapter import kinds
 from tests.adapter.kinds import save, tuned
 
@@ -151,8 +152,8 @@ def transformers_serve(log):
 
 @pytest.mark.slow
 def test_a_real_server_passes_with_the_tune_and_is_rejected_with_the_base(project, tiny_base, tmp_path):
-    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn", "openai"))):
-        pytest.skip("`transformers serve` needs fastapi, uvicorn and openai")
+    if not all(map(importlib.util.find_spec, ("fastapi", "uvicorn"))):
+        pytest.skip("`transformers serve` needs fastapi and uvicorn")
     project.use("serving")
     merged = merged_model(project.lab()).path
     with transformers_serve(tmp_path / "server.log") as url:
@@ -181,21 +182,31 @@ def ask(behave, questions=1, **table):
                 self.send_piece("w", "stop")
 
     with listening(Flaky) as url:
-        asked = [Question("chat/completions", {"number": number}) for number in range(questions)]
-        return ask_all(url, KEY, ServingTable(**table), asked)[0]
+        asked = [Question(route="chat/completions", body={"number": n, "stream": True}) for n in range(questions)]
+        with unittest.mock.patch.dict(os.environ, PYTEST_SERVING_KEY=KEY):
+            return ask_timed(url, ServingTable(api_key_env="PYTEST_SERVING_KEY", **table), asked)[0]
+
+
+def pings_and_never_answers(handler):
+    handler.start_stream()
+    with contextlib.suppress(OSError):
+        for _ in range(600):
+            handler.wfile.write(b": still here\n\n")
+            time.sleep(0.1)
 
 
 FAILURES = {
     "HTTP 429": lambda handler: handler.send_error(429),
     "HTTP 503": lambda handler: handler.send_error(503),
     "timed out": lambda handler: time.sleep(1),
+    "timed out after": pings_and_never_answers,
     "before the answer had finished": lambda handler: (handler.start_stream(), handler.send_piece("hi")),
-    "middle of a chunk": lambda handler: (handler.start_stream(), handler.wfile.write(b'data: {"cho')),
+    "middle of a chunk": lambda handler: (handler.start_stream(), handler.wfile.write(b'data: {"cho\n\n')),
     "reported": lambda handler: (
         handler.start_stream(),
         handler.wfile.write(b'data: {"error": "%s"}\n\n' % KEY.encode()),
     ),
-    "the stream was cut": lambda handler: None,
+    "the reply was cut": lambda handler: None,
 }
 
 
@@ -210,7 +221,7 @@ def test_a_failed_request_is_retried_and_never_becomes_an_answer(cause):
     def fails(handler, attempt, number):
         return ((number, attempt) == (1, 1) or number == 2) and [FAILURES[cause](handler)]
 
-    _, retried, lost = ask(fails, 3, retries=1, timeout_seconds=0.5 if cause == "timed out" else 30)
+    _, retried, lost = ask(fails, 3, retries=1, timeout_seconds=0.5 if "timed out" in cause else 30)
     assert (retried.text, retried.answered) == ("low", True)
     assert cause in retried.retried[0]
     assert KEY not in retried.retried[0]
@@ -222,8 +233,10 @@ def test_a_server_that_is_down_or_refuses_is_an_error():
     with socket.socket() as reserved:  # Bound, so that it is ours, and not listening.
         reserved.bind(("127.0.0.1", 0))
         with pytest.raises(MeasurementFailed, match="cannot be reached"):
-            ask_all(f"http://127.0.0.1:{reserved.getsockname()[1]}/v1", None, ServingTable(), [Question("x", {})])
-    for status, hint in ((401, "api_key_env"), (404, "serving.model")):
+            ask_timed(
+                f"http://127.0.0.1:{reserved.getsockname()[1]}/v1", ServingTable(), [Question(route="x", body={})]
+            )
+    for status, hint in ((401, "check PYTEST_SERVING_KEY"), (404, "serving.model")):
         with pytest.raises(BadInput, match=hint):
             ask(lambda handler, *_, status=status: [handler.send_error(status)])
 

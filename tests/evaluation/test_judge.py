@@ -14,9 +14,8 @@ from pytest_qlora.core.errors import BadInput, CannotMeasure
 from pytest_qlora.core.evidence.preference import Judged, JudgedMatchup, JudgeReply
 from pytest_qlora.core.recipe import parse_recipe
 from pytest_qlora.core.recipe.evaluation import JudgeTable
-from pytest_qlora.measure.endpoint import asked_wait
-from pytest_qlora.measure.judge import judged, read_pick
-from pytest_qlora.measure.judge_server import ask_server
+from pytest_qlora.measure.chat_client import asked_wait
+from pytest_qlora.measure.judge import ask_server, judged, read_pick
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.matchups import evaluation_problems
 from pytest_qlora.measure.workers import Workers
@@ -128,9 +127,9 @@ def test_a_senseless_table_is_refused(keys):
 def test_replies_that_came_before_a_failure_are_kept(server, tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "s3cret")
     table = JudgeTable(model="m", url=server.url, api_key_env="JUDGE_KEY", concurrency=1)
-    replies = iter([(429, {}), "one", (401, {"error": "bad key s3cret"}), "two", "three"])
+    replies = iter([(429, {}), "one", (400, {"error": "bad key s3cret"}), "two", "three"])
     server.reply = lambda request: next(replies)
-    with pytest.raises(CannotMeasure, match=r"answered 401.*bad key \[key\]"):
+    with pytest.raises(CannotMeasure, match=r"HTTP 400.*bad key \[key\]"):
         ask_server(Workers(tmp_path), table, ["1", "2", "3"])
     assert ask_server(Workers(tmp_path), table, ["1", "2", "3", "1"]) == ["one", "two", "three", "one"]
     assert {request[:2] for request in server.requests} == {("/v1/chat/completions", "Bearer s3cret")}
@@ -164,6 +163,16 @@ def test_a_busy_server_is_waited_for_as_it_asks(headers, seconds):
     assert asked_wait(headers) == seconds
 
 
+def test_openais_own_variables_reach_no_other_server(server, tmp_path, monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: private")
+    server.reply = lambda request: "one"
+    assert ask_server(Workers(tmp_path), JudgeTable(model="m", url=server.url), ["1"]) == ["one"]
+    assert "private" not in str(server.headers)
+    assert "Authorization" not in server.headers
+
+
 def test_a_proxy_does_not_get_what_is_meant_for_loopback(server, tmp_path, monkeypatch):
     for name in ("http_proxy", "HTTP_PROXY"):
         monkeypatch.setenv(name, server.url.removesuffix("/v1"))
@@ -174,7 +183,7 @@ def test_a_proxy_does_not_get_what_is_meant_for_loopback(server, tmp_path, monke
     assert [path for path, _, _ in server.requests] == ["/v1/chat/completions"] * 2  # A proxy is sent the whole URL.
 
 
-@pytest.mark.parametrize(("reply", "words"), [((200, "<html>"), "other than a chat"), ((503, {}), "answered 503")])
+@pytest.mark.parametrize(("reply", "words"), [((200, "<html>"), "other than a chat"), ((503, {}), "HTTP 503")])
 def test_a_broken_server_cannot_measure(server, tmp_path, reply, words):
     server.reply = lambda request: reply
     with pytest.raises(CannotMeasure, match=words):

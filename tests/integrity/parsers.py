@@ -17,7 +17,6 @@ from pytest_qlora.cli._init.configs import carry_over
 from pytest_qlora.core.limits import parse_json
 from pytest_qlora.core.oom import read_message
 from pytest_qlora.core.recipe import parse_recipe, read_tables
-from pytest_qlora.core.recipe.shipping import ServingTable
 from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.core.reply import without_thought
 from pytest_qlora.data import model_folder, personal
@@ -205,9 +204,9 @@ DELTA = {"content": "a", "reasoning": "r", "tool_calls": [CALL | {"index": 0}]}
 
 @parser({"choices": [{"delta": DELTA, "finish_reason": "stop"}], "usage": {"completion_tokens": 1}})
 def stream(data):
-    lines = (f"data: {line}" for line in data.decode(errors="replace").splitlines())
+    """The `openai` package decodes each chunk's JSON, as `json.loads` does here."""
     with suppress(chat_client._Passing):
-        chat_client._Client(None, None, ServingTable())._read(lines, time.perf_counter()).model_dump_json()
+        chat_client._put_together(map(json.loads, data.splitlines()), time.perf_counter(), str).model_dump_json()
 
 
 @parser(

@@ -8,9 +8,9 @@ import pytest
 from pytest_qlora import checks, faults
 from pytest_qlora.core.recipe.shipping import ServingTable
 from pytest_qlora.core.reply import ToolCall
-from pytest_qlora.measure.chat_client import Question, ask_all
+from pytest_qlora.measure.chat_client import Question
 from pytest_qlora.measure.replay_server import StreamHandler, listening
-from pytest_qlora.measure.serving import served
+from pytest_qlora.measure.serving import ask_timed, served
 from tests.support.families import DESKS
 
 
@@ -46,7 +46,7 @@ def test_reasoning_and_calls_are_put_together_and_count_for_the_pace(key):
             yield {"tool_calls": [{"index": index, "function": {"name": name, "arguments": arguments}}]}
 
     with streaming(deltas) as url:
-        (reply,), _ = ask_all(url, None, ServingTable(), [Question("chat/completions", {})])
+        (reply,), _ = ask_timed(url, ServingTable(), [Question(route="chat/completions", body={"stream": True})])
     assert (reply.reasoning, reply.tokens, reply.finish_reason) == ("Hm, so", 5, "tool_calls")
     assert reply.tool_calls == [ToolCall(name="a", arguments={"x": 1}), ToolCall(name="b", arguments={})]
     assert reply.first_token_seconds < reply.seconds - 0.2

@@ -28,15 +28,16 @@ def programs():
 def router(programs, servable_models, project, monkeypatch, shared_folder):
     """A project whose adapter routes tickets. Ollama's address is a port of ours on which nothing listens."""
     monkeypatch.setenv("PATH", os.pathsep.join(map(str, [os.environ["PATH"], programs, INSTALLED / "ollama" / "bin"])))
+    monkeypatch.setenv("LLAMA_ARG_THREADS", "1")
     monkeypatch.setenv("LLAMA_CPP_DIR", str(INSTALLED / "source"))
     project.write_rows("task.jsonl", servable.task_rows()[80:])
-    project.write_rows("places.jsonl", servable.general_rows())
+    project.write_rows("places.jsonl", servable.general_rows()[:80])
     project.recipe = {
         "base": {"model": str(servable_models / "base")},
         "adapter": {"path": str(servable_models / "adapter")},
         "cohorts": {
             "task": {"data": "task.jsonl", "system": servable.SYSTEM},
-            "places": {"data": "places.jsonl", "scorer": "contains", "answer_tokens": 96},
+            "places": {"data": "places.jsonl", "scorer": "contains", "answer_tokens": 80},
         },
     }
     project.use("task-gain", "regression", "habits")

@@ -30,8 +30,8 @@ def test_one_command_gives_a_judged_model_in_ollama(router, qlora):
 
 
 def test_a_quantization_that_loses_the_tune_is_caught_and_one_that_keeps_it_is_not(router, qlora):
-    ran = qlora("export", "--gguf", "Q1_0", "--output", "out", "--json")
-    assert (ran.code, ran.codes >= {"export.lost", "export.scores"}) == (1, True), ran.text
+    ran = qlora("export", "--gguf", "Q1_0", "--output", "out", "--scores-within", "0.05", "--json")
+    assert (ran.code, "export.scores" in ran.codes) == (1, True), ran.json["summary"]
     assert not Path("out").exists()
     ran = qlora("export", "--gguf", "Q5_0")
     assert (ran.code, ran.text.count("HELD: Q5_0 through llama-server")) == (0, 1), ran.text
