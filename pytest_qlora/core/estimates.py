@@ -29,19 +29,22 @@ class Traced(NamedTuple):
     """The layers' weights, adapters, gradients and optimizer state."""
     outer: int
     """The embeddings, the head and any vision or audio tower, which are not quantized or split."""
+    saved: int
+    """The activations that the layers keep for the backward pass."""
     passing: int
-    """Activations, workspace, fragmentation and context."""
+    """The other activations, workspace, fragmentation and context."""
 
 
 def layer_split(run: Traced, *, gpus: int) -> int:
-    """The fullest card under `device_map="auto"`: its share of the weights, a layer more, and all that passes."""
-    share = max(-(-(run.in_layers + run.outer) // gpus), run.outer // 2)
-    return share + run.in_layers // run.layers + run.passing
+    """The fullest card under `device_map="auto"`: an even share, a layer more, and all that passes."""
+    share = max(-(-(run.in_layers + run.outer + run.saved) // gpus), run.outer // 2)
+    return share + (run.in_layers + run.saved) // run.layers + run.passing
 
 
 def fsdp(run: Traced, *, gpus: int) -> int:
     """Each card holds a shard of everything, and gathers the outer weights, the current layer and the next."""
-    return -(-(run.in_layers + run.outer) // gpus) + run.outer + 2 * run.in_layers // run.layers + run.passing
+    gathered = run.outer + 2 * run.in_layers // run.layers
+    return -(-(run.in_layers + run.outer) // gpus) + gathered + run.saved + run.passing
 
 
 def concurrent_requests(cache_bytes: int, *, bytes_per_token: int, tokens: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from tabulate import tabulate
 
 from pytest_qlora.core import estimates
-from pytest_qlora.core.cards import CARDS, CONTEXT_BYTES, Card
+from pytest_qlora.core.cards import CARDS, CONTEXT_BYTES, NCCL_BYTES, Card
 from pytest_qlora.core.evidence.memory import Phase
 from pytest_qlora.core.evidence.plan import (
     PERSISTENT,
@@ -75,8 +75,12 @@ class Plan:
             return {}
         tenants, outer = self.peak.tenant_bytes, 2 * self.prediction.outer_parameters
         persistent = sum(tenants[tenant] for tenant in PERSISTENT)
-        run = estimates.Traced(self.prediction.layers, persistent - outer, outer, self.peak.used_bytes - persistent)
-        return {"layer_split": estimates.layer_split(run, gpus=gpus), "fsdp": estimates.fsdp(run, gpus=gpus)}
+        buckets = min(tenants["gradients"], tenants["adapters"])  # Only DDP has them.
+        saved = min(self.prediction.saved_by_layers_bytes, tenants["activations"])
+        passing = self.peak.used_bytes - persistent - saved
+        run = estimates.Traced(self.prediction.layers, persistent - buckets - outer, outer, saved, passing)
+        one_process = run._replace(passing=passing - NCCL_BYTES)
+        return {"layer_split": estimates.layer_split(one_process, gpus=gpus), "fsdp": estimates.fsdp(run, gpus=gpus)}
 
     def changes(self, advice: Advice) -> list[Alternative]:
         """Those that save memory, least harmful first."""
@@ -129,12 +133,14 @@ def split_lines(plan: Plan) -> Iterator[str]:
 def next_step_lines(plan: Plan, advice: Advice) -> Iterator[str]:
     """The largest batch where the run fits. Else the least harmful change that fits, or the one that saves most."""
     capacity, changes = plan.target.usable_bytes, plan.changes(advice)
-    enough = (change for change in changes if fit_of(change.needed_bytes, capacity) == "fits")
+    enough = next((change for change in changes if fit_of(change.needed_bytes, capacity) == "fits"), None)
     yield ""
     if advice.largest_batch:
         yield "The largest micro-batch that still fits:"
         yield from _change_lines(plan, advice.largest_batch)
-    elif best := next(enough, None) or min(changes, key=lambda change: change.needed_bytes, default=None):
+    elif not enough and any(needed <= capacity for needed in plan.split_over_cards().values()):
+        yield "The best next step is to share the model between the cards, as above."
+    elif best := enough or min(changes, key=lambda change: change.needed_bytes, default=None):
         yield "The best next step:"
         yield from _change_lines(plan, best)
     yield from _nothing_is_enough(plan, advice)

@@ -52,7 +52,7 @@ WALKS = [
     walk(
         "README.md",
         situations.an_adapter_and_its_task,
-        Run("qlora plan Qwen/Qwen2.5-7B-Instruct --gpu L4", "fits:"),
+        Run('qlora plan Qwen/Qwen2.5-7B-Instruct --gpu "RTX 3060"', "fits:"),
         Run("qlora compare out/v3 --task validation.jsonl", "best: v3"),
         Run("qlora init gate --adapter out/v3 --task held-out.jsonl", "Next: cd gate"),
         Run("cd gate"),
@@ -137,6 +137,8 @@ WALKS = [
         Run("qlora plan Qwen/Qwen2.5-7B --gpu L4", "fits:"),
         Run("qlora plan", "fits:"),
         Run("qlora plan --set training.max_length=8192 --set lora.use_dora=true", "8192"),
+        Run('qlora plan --gpu "RTX 3060 12GB" --set training.use_liger_kernel=true', "on 3060-12GB"),
+        Run("qlora plan --gpu 2x3090 --trainer dpo", "on each of 2x3090"),
         slow=True,
     ),
     walk(
@@ -215,11 +217,15 @@ WALKS = [
 ]
 
 INSTALLS = "installs packages"
+SERVERS = "needs llama.cpp or Ollama; tests/servers runs its like"
 NOT_RUN = {
     ("README.md", "make demo"): "builds a virtual environment and downloads a model",
     ("README.md", "make test"): "is this suite",
     ("README.md", "pip install ."): INSTALLS,
     ("README.md", "pytest contracts/ -m gpu"): "needs a GPU",
+    ("README.md", "qlora export --gguf Q4_K_M --ollama my-tune"): SERVERS,
+    ("docs/export.md", "qlora export --gguf Q8_0 --ollama router --llama-cpp ../llama.cpp"): SERVERS,
+    ("docs/export.md", "qlora export --gguf Q4_K_M --output out/gguf"): SERVERS,
     ("docs/ci.md", "pytest contracts/ --qlora-gate -n auto"): "needs several GPUs",
     (
         "docs/ci.md",

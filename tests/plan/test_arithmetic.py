@@ -81,10 +81,10 @@ def test_an_estimated_size_is_under_that_of_each_reported_desktop_card():
 
 
 def test_sharing_a_model_between_cards():
-    run = estimates.Traced(layers=80, in_layers=32_000, outer=4_000, passing=3_000)
-    assert estimates.layer_split(run, gpus=2) == 18_000 + 400 + 3_000
-    assert estimates.fsdp(run, gpus=2) == 18_000 + 4_000 + 800 + 3_000
-    assert estimates.layer_split(run, gpus=64) == 2_000 + 400 + 3_000  # The head is not split.
+    run = estimates.Traced(layers=80, in_layers=32_000, outer=4_000, saved=8_000, passing=3_000)
+    assert estimates.layer_split(run, gpus=2) == 22_000 + 500 + 3_000
+    assert estimates.fsdp(run, gpus=2) == 18_000 + 4_000 + 800 + 8_000 + 3_000
+    assert estimates.layer_split(run, gpus=64) == 2_000 + 500 + 3_000  # The head is not split.
 
 
 def test_every_card_has_less_than_it_is_sold_by():

@@ -3,7 +3,9 @@ import json
 import pytest
 
 from pytest_qlora.core.cards import CARDS
+from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.units import MiB
+from pytest_qlora.measure.memory import memory_ledger
 from tests.plan import reference
 from tests.plan.conftest import SMALL
 
@@ -189,4 +191,16 @@ def test_a_dpo_trainer_with_its_own_pairs_is_planned_at_the_worst_shape(qlora):
 def test_liger_spares_the_classic_trainer_its_logits(qlora):
     given = [f"{BATCH}=8", "training.use_liger_kernel=true"]
     liger = qlora.plan(*given, options=["--trainer", "classic"])["peak_allocated_bytes"]
-    assert liger < 0.7 * qlora.plan(given[0], options=["--trainer", "classic"])["peak_allocated_bytes"]
+    plain = qlora.plan(given[0], options=["--trainer", "classic"])["peak_allocated_bytes"]
+    assert plain - liger > 8 * 2048 * SMALL["vocab_size"] * 2
+
+
+@pytest.mark.thorough
+def test_the_ledger_measures_a_dpo_trainer_which_cannot_train_on_the_recipes_rows(project):
+    project.recipe["trainer"]["build"] = "training/dpo.py:build_trainer"
+    project.recipe["training"] |= {"beta": 0.2, "per_device_train_batch_size": 2}
+    lab = project.lab()
+    backward = [peak for peak in memory_ledger(lab).peaks if (peak.phase, peak.step) == ("backward", "worst")]
+    assert [(peak.shape.rows, peak.shape.length) for peak in backward] == [(4, 16)]
+    with pytest.raises(BadInput, match="needs preference pairs"):
+        project.candidate()

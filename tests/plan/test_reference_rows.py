@@ -39,6 +39,7 @@ def predicted(qlora, row, *options):
         row(38, "packing"),
         row(34, "no-checkpointing"),
         row(27, "int8"),
+        row(47, "liger-experts"),
         on_the_h100("tinyllama-1.1b", "classic", "liger-fused-loss", slow=False),
         on_the_h100("qwen2.5-0.5b", "dpo", "dpo", slow=False),
         on_the_h100("qwen2.5-0.5b", "sft", "ddp", slow=False),

@@ -61,6 +61,8 @@ class Prediction(Frozen):
     layers: int
     outer_parameters: int
     """Those outside the language model's layers: its embeddings and head, and any vision or audio tower."""
+    saved_by_layers_bytes: int
+    """The activations that the layers keep for the backward pass."""
     cache_bytes_per_token: int | None
     """Of keys and values in 16 bits; None where the config does not say."""
     tensors: list[LargeTensor]

@@ -17,7 +17,7 @@ from pytest_qlora.worker.predict.checkpoint import checkpoint_layout, layer_and_
 from pytest_qlora.worker.predict.record import Window, record
 from pytest_qlora.worker.predict.refusals import refusing_failures
 from pytest_qlora.worker.predict.replay import by_phase, replay
-from pytest_qlora.worker.predict.tensors import large_tensors
+from pytest_qlora.worker.predict.tensors import large_tensors, saved_by_layers
 from pytest_qlora.worker.predict.trace import Trace
 from pytest_qlora.worker.predict.windows import run_data, run_lengths
 from pytest_qlora.worker.trainer import encode_rows, training_tokenizer
@@ -52,6 +52,7 @@ def predict(job: PredictJob) -> Prediction:
         parameters=sum(math.prod(shape) for shape, _ in layout.values()),
         layers=config.get_text_config().num_hidden_layers,
         outer_parameters=sum(math.prod(shape) for name, (shape, _) in layout.items() if not layer_and_part(name)),
+        saved_by_layers_bytes=saved_by_layers(trace, config.get_text_config()),
         trainable_parameters=trace.trainable_parameters,
         cache_bytes_per_token=cache_bytes_per_token(config.get_text_config()),
         tensors=large_tensors(trace, config.get_text_config()),

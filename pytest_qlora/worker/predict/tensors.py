@@ -37,6 +37,19 @@ def large_tensors(trace: Trace, config: Any) -> list[LargeTensor]:
     return sorted(found.values(), key=lambda tensor: -tensor.size_bytes)
 
 
+def saved_by_layers(trace: Trace, config: Any) -> int:
+    """The most bytes of activations, logits aside, that are alive when a backward pass begins."""
+    held = most = 0
+    for event in trace.events:
+        if isinstance(event, PhaseStart) and event.phase == "backward":
+            most = max(most, held)
+        elif isinstance(event, int):
+            number = max(event, ~event)
+            if trace.tenants[number] == "activations" and config.vocab_size not in trace.origins[number].shape:
+                held += trace.sizes[number] * (1 if event >= 0 else -1)
+    return most
+
+
 def _describe(origin: Origin, tenant: Tenant, batch: Shape | None, config: Any) -> str:
     shape = origin.shape
     if tenant in _KEPT:

@@ -23,11 +23,12 @@ def _wrapping_in_ddp(tracer: Tracer) -> Iterator[None]:
         if evaluation_mode or not any(parameter.requires_grad for parameter in model.parameters()):
             return model
         options = accelerator.ddp_handler.to_kwargs() if accelerator.ddp_handler else {}
-        before, tracer.tenant = tracer.tenant, "gradients"  # The buckets in which gradients are averaged.
-        try:
-            return torch.nn.parallel.DistributedDataParallel(model, **options)
-        finally:
-            tracer.tenant = before
+        trace, first = tracer.trace, len(tracer.trace.sizes)
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, **options)
+        freed = {~event for event in trace.events if isinstance(event, int) and event < 0}
+        for number in range(first, len(trace.sizes)):  # What stays are the buckets in which gradients are averaged.
+            trace.tenants[number] = "workspace" if number in freed else "gradients"
+        return wrapped
 
     prepare_alone = Accelerator.prepare_model
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
