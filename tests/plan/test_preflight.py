@@ -86,5 +86,5 @@ def test_the_ledger_gets_a_prediction_only_for_what_can_be_traced(project):
     project.recipe["target"] = {"gpu": "T4"}
     phases = {(peak.phase, peak.step) for peak in predicted_ledger(project.lab())}
     assert {("load", None), ("backward", "typical"), ("backward", "worst"), ("save", None)} <= phases
-    project.recipe["training"]["use_liger_kernel"] = True
+    project.recipe["training"]["torch_compile"] = True
     assert predicted_ledger(Lab(parse_recipe(project.recipe, project.save()))) == []

@@ -37,7 +37,7 @@ def router(programs, servable_models, project, monkeypatch, shared_folder):
         "adapter": {"path": str(servable_models / "adapter")},
         "cohorts": {
             "task": {"data": "task.jsonl", "system": servable.SYSTEM},
-            "places": {"data": "places.jsonl", "scorer": "contains", "answer_tokens": 80},
+            "places": {"data": "places.jsonl", "scorer": "rouge_l", "answer_tokens": 80},
         },
     }
     project.use("task-gain", "regression", "habits")
