@@ -1,7 +1,6 @@
 """The servers through which an exported file is judged."""
 
 import os
-import secrets
 import socket
 import subprocess
 import tempfile
@@ -56,7 +55,7 @@ def llama_server(program: Path, gguf: Path, context_tokens: int, template: Path 
 @contextmanager
 def ollama(program: Path, modelfile: Path) -> Iterator[Serving]:
     """In the user's own Ollama, under a passing name. If that is not running, one is started on the same models."""
-    root, name = _ollamas_address(), f"qlora-unjudged-{secrets.token_hex(6)}"
+    root, name = _ollamas_address(), f"qlora-unjudged-{modelfile.parent.name}"
     with ExitStack() as stack:
         if not _answers(f"{root}/api/version"):
             root = f"http://127.0.0.1:{_free_port()}"

@@ -6,10 +6,10 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
+from multiprocessing.pool import ThreadPool
 from typing import Any, Self
 from urllib.parse import urlsplit
 
@@ -110,9 +110,10 @@ class Client:
                 stop.set()
             return reply
 
-        with ThreadPoolExecutor(self._table.concurrency) as pool:
+        # Its threads are daemons, so Ctrl-C does not wait for a request that is under way.
+        with ThreadPool(self._table.concurrency) as pool:
             try:
-                return list(pool.map(ask, questions))
+                return pool.map(ask, questions, chunksize=1)
             finally:
                 stop.set()
 

@@ -54,13 +54,13 @@ class Budget:
 
     def served(self, index: int, sent: Reply) -> Generation:
         """A server's reply, cut where one that was generated here would have been."""
-        reply = self._markup.served(self._rows[index], self._prompts[index], sent)
-        whole = self._marked(index, self._markup.with_tokens(reply))
+        whole = self._markup.with_tokens(self._markup.served(self._rows[index], self._prompts[index], sent))
         for end in () if whole.call_text else range(self._room, len(whole.answer_tokens), self._room):
-            cut = {"text": self._markup.tokenizer.decode(whole.answer_tokens[:end]), "truncated": True}
-            if not (part := self._marked(index, self._markup.with_tokens(reply.model_copy(update=cut)))).unfinished:
+            text = self._markup.tokenizer.decode(whole.answer_tokens[:end])
+            cut = {"text": text, "tokens": whole.tokens[: whole.reasoning_tokens + end], "truncated": True}
+            if not (part := self._marked(index, whole.model_copy(update=cut))).unfinished:
                 return part
-        return whole
+        return self._marked(index, whole)
 
     def wants_more(self, index: int, reply: Generation) -> bool:
         has_room = not reply.open_thought and len(reply.tokens) < reply.reasoning_tokens + self._room
