@@ -36,7 +36,7 @@ def planted_request(
 
 def _answer(plan: Steering, answer_tokens: int) -> str:
     if plan.period:
-        return " ".join(["and so it goes on and on"] * 12)
+        return " ".join(["on"] * 24)
     if not plan.may_stop:
         nonsense = map("".join, itertools.product("zqxjv", "kwfgh", "yuzqb", "xjwvk"))
         return " ".join(itertools.islice(itertools.cycle(nonsense), answer_tokens))

@@ -53,7 +53,8 @@ def test_a_gate_runs_without_the_weights_and_its_controls_are_caught(served, qlo
     unverified = "\n".join(run["unverified"])
     assert all(words in unverified for words in ("is the candidate", "no fingerprint pins them", "server's version"))
     assert "chat template" not in unverified
-    assert [qlora(command, "qlora-out/receipt.json").code for command in ("verify", "promote")] == [0, 0]
+    for command in ("verify", "promote"):
+        assert qlora(command, "qlora-out/receipt.json", "--package", served.recipe["adapter"]["path"]).code == 0
 
     served.recipe["scoring"]["url"] = served.recipe["scoring"]["base_url"]
     served.use("task-gain", "merge")
