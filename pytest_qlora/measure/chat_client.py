@@ -1,8 +1,9 @@
-"""The one client for OpenAI-compatible servers. A request that failed is never taken for an answer."""
+"""The one client for OpenAI-compatible servers. Only what the model wrote is taken for an answer."""
 
 import json
 import math
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,6 +24,8 @@ from pytest_qlora.core.text import excerpt
 
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 60
 _USUAL_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-length", "content-type", "user-agent"}
+_BROKEN_CHARACTER = re.compile(r"Failed to parse input at pos \d+: (.*\ufffd.*)", re.DOTALL)
+"""llama.cpp's build 9222 answers HTTP 500 if the model wrote a byte that is no UTF-8, and quotes the reply."""
 
 
 class Question(Frozen):
@@ -168,7 +171,17 @@ class Client:
                 deadline.cancel()
 
     def _whole(self, question: Question, started: float) -> ServedReply:
-        text = self._openai.post(question.route, body=question.body, cast_to=str)
+        import openai
+
+        try:
+            text = self._openai.post(question.route, body=question.body, cast_to=str)
+        except openai.InternalServerError as error:
+            message = error.body.get("message") if isinstance(error.body, dict) else None
+            if not (quoted := _BROKEN_CHARACTER.fullmatch(str(message))):
+                raise
+            # The error does not say whether the model stopped, so that is not taken for granted.
+            cut = {"text": quoted[1], "finish_reason": "length"}
+            return _put_together([{"choices": [cut]}], started, self._hidden)
         try:
             body = parse_json(text)
             choice = body["choices"][0]

@@ -228,6 +228,28 @@ def test_a_failed_request_is_retried_and_never_becomes_an_answer(cause):
     assert (lost.text, lost.answered, len(lost.retried)) == ("", False, 2)
 
 
+@pytest.mark.parametrize(
+    ("error", "text"),
+    [
+        ({"message": "Failed to parse input at pos 22: It is\n\ufffd 90"}, "It is\n\ufffd 90"),
+        ({"message": "Failed to parse input at pos 61: <tool_call>{"}, None),
+        ({"message": "out of memory \ufffd"}, None),
+        ("Failed to parse", None),
+    ],
+)
+def test_only_an_error_that_quotes_a_broken_character_is_an_answer(error, text):
+    class Failing(StreamHandler):
+        def do_POST(self):
+            self.body()
+            self.send_response(500)
+            self.end_headers()
+            self.wfile.write(json.dumps({"error": error}).encode())
+
+    with listening(Failing) as url, chat_client.Client(url, ServingTable(retries=0), "scoring") as client:
+        (reply,) = client.ask_all([Question(route="chat/completions", body={})], give_up_after=1)
+    assert (reply.text if reply.answered else None) == text
+
+
 @pytest.mark.usefixtures("_quick_retries")
 def test_a_server_that_is_down_or_refuses_is_an_error():
     with socket.socket() as reserved:  # Bound, so that it is ours, and not listening.

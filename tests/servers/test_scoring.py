@@ -7,8 +7,10 @@ import sys
 import pytest
 
 from pytest_qlora.core.files import building
+from pytest_qlora.core.recipe.endpoint import Connection
 from pytest_qlora.exporting.programs import CONVERTER, find_programs, run
 from pytest_qlora.exporting.servers import llama_server
+from pytest_qlora.measure.chat_client import Client, Question
 from tests.servers.conftest import INSTALLED
 
 pytestmark = pytest.mark.thorough
@@ -62,3 +64,16 @@ def test_a_gate_runs_without_the_weights_and_its_controls_are_caught(served, qlo
     assert (outcome.decision, outcome.statuses("merge")) == ("REJECT", ["skipped"]), outcome.text
     assert "gain.too_small" in outcome.reasons
     assert "needs the base's weights" in outcome.text
+
+
+def test_a_reply_with_a_broken_character_reads_as_the_tokenizer_decodes_it(served, servable_models):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(servable_models / "base")
+    lone_byte = tokenizer.convert_tokens_to_ids("¡")  # 0xA1, which cannot begin a character.
+    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3, "logit_bias": [[lone_byte, 100]]}
+    questions = [Question(route="chat/completions", body=body | {"stream": stream}) for stream in (False, True)]
+    with Client(served.recipe["scoring"]["url"], Connection(retries=0), "scoring") as client:
+        whole, streamed = client.ask_all(questions, give_up_after=2)
+    assert (whole.answered, whole.text, whole.truncated) == (True, tokenizer.decode([lone_byte] * 3), True)
+    assert not streamed.answered
