@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo demo-short test test-thorough test-gpu test-all servers fuzz mutate lint check
+.PHONY: demo demo-short test test-gpu test-all servers fuzz mutate lint check
 
 demo: $(INSTALLED)
 	$(BIN)/pytest contracts/ --qlora-gate
@@ -10,11 +10,9 @@ demo: $(INSTALLED)
 demo-short: $(INSTALLED)
 	$(BIN)/pytest contracts/test_label_masks.py contracts/test_adapter_files.py contracts/test_task_gain.py
 
+# CI sets THOROUGH=1, which also fails unless every violation code is provoked end to end.
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 -m "not slow and not thorough"
-
-test-thorough: $(INSTALLED)
-	$(BIN)/pytest -n 2 -m "thorough and not slow"
+	$(BIN)/pytest -n 2 --dist worksteal $(if $(THOROUGH),-m "not slow" --every-code,-m "not slow and not thorough")
 
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest tests/test_on_a_gpu.py tests/test_fast_path.py tests/test_shared_engine.py

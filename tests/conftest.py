@@ -22,6 +22,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-code", action="store_true", help="fail unless each violation code is provoked end to end")
+    parser.addoption("--show-codes", action="store_true", help="list the codes provoked end to end, each with a test")
+
+
+def pytest_configure(config):
+    if config.getoption("every_code") or config.getoption("show_codes"):
+        from tests.support.provoked import Tally
+
+        config.pluginmanager.register(Tally(config))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _libraries_stay_imported(tmp_path_factory):
     """pytester forgets every module that a test imported, and torch and numpy cannot be imported twice."""
@@ -43,6 +55,23 @@ def shared_folder(tmp_path_factory):
     """One for the whole run, xdist's workers included."""
     folder = tmp_path_factory.getbasetemp()
     return folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+
+
+@pytest.fixture(autouse=True)
+def _a_core_for_each_worker(request):
+    """A cache has one lock for the CPU, so xdist's workers, which share a cache, would take turns at every model.
+
+    Slow tests keep that lock, since one of them expects another process to hold it.
+    """
+    worker, shared = os.environ.get("PYTEST_XDIST_WORKER"), Workers.device_lock.fget
+
+    def own(self):
+        return shared(self) if self.machine.uuid else shared(self).with_suffix(f".{worker}")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if worker and not request.node.get_closest_marker("slow"):
+            patch.setattr(Workers, "device_lock", property(own))
+        yield
 
 
 def built_by(module, *arguments):
@@ -68,7 +97,7 @@ def project(pytester, monkeypatch, shared_folder, tiny_base):
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(shared_folder))
     monkeypatch.setenv("QLORA_CACHE_DIR", str(shared_folder / "cache"))
-    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY), prepend=os.pathsep)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     (shared_folder / "candidates").mkdir(exist_ok=True)
@@ -87,6 +116,10 @@ class Ran:
     @property
     def codes(self):
         return {violation["code"] for violation in self.json["violations"]}
+
+    @property
+    def warned(self):
+        return {warning["code"] for warning in self.json["warnings"]}
 
 
 @pytest.fixture

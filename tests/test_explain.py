@@ -11,6 +11,7 @@ from pytest_qlora.cli.sweep import parse_values
 from pytest_qlora.core.defaults import total_steps
 from pytest_qlora.core.evidence.paging import Paging, Timing
 from pytest_qlora.core.jobs.explain import InventoryJob
+from pytest_qlora.core.recipe import parse_recipe
 from pytest_qlora.data.lock_file import read_lock
 from pytest_qlora.measure import explain
 from pytest_qlora.measure.doctor import examine
@@ -158,7 +159,16 @@ def test_a_late_long_batch_is_found_up_front(project):
     assert "halving the rank would free" in failure
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
+def test_rows_that_are_cut_and_padding_for_the_kernels_are_named(project):
+    long = [row | {"completion": "w1 " * 20} for row in tiny.rows("sort", 0, 8)]
+    project.write_rows("train.jsonl", long + tiny.rows("copy", 0, 24))
+    before_the_trainer_is_built(project, 'setup.training["pad_to_multiple_of"] = 64')
+    verdict = checks.wastes_little(explain.activation_shapes(project.lab()), padding_at_most=1, truncated_at_most=0.05)
+    assert codes(verdict) == (["shapes.truncated"], ["shapes.alignment"])
+
+
+@pytest.mark.thorough
 def test_an_evaluation_that_keeps_logits_is_named(project):
     project.recipe["base"]["model"] = str(save_random_model("llama", project.root / "base", vocab_size=32_000))
     project.recipe["trainer"]["build"] = "training/classic.py:build_trainer"
@@ -228,6 +238,14 @@ def test_an_attention_back_end_that_does_not_run_and_an_old_card_are_named(proje
     for capability, refused in (((6, 0), False), ((5, 2), True)):
         old = setting.model_copy(update={"stack": setting.stack.model_copy(update={"capability": capability})})
         assert ("environment.capability" in codes(checks.can_train(old))[0]) is refused
+
+
+def test_a_missing_card_and_kernels_from_the_hub_warn(project):
+    workers = project.lab().workers  # These stay offline, and download no kernel.
+    project.recipe["base"]["use_kernels"] = True
+    project.recipe["target"] = {"gpu": "L4"}
+    setting = examine(workers, parse_recipe(project.recipe, project.save()), None)
+    assert codes(checks.can_train(setting)) == ([], ["environment.no_cuda", "environment.hub_kernels"])
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from pytest_qlora.core.errors import MeasurementFailed
 from pytest_qlora.core.jobs.completions import CompleteJob
 from pytest_qlora.core.jobs.job import ModelSpec, Pinned
 from pytest_qlora.measure.locks import locked
+from tests.support import tiny
 from tests.support.shapes import save_random_model
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": "float32"}
@@ -122,3 +123,53 @@ def test_a_kept_worker_that_died_or_failed_is_replaced(lab, started, tmp_path):
         lab.workers.measure(scoring(lab, 3, adapter=Pinned(path=tmp_path / "none", digest="none")))
     assert lab.workers.measure(scoring(lab, 4)).generations
     assert len(started) == 3
+
+
+def test_a_merge_and_its_controls_share_one_worker(project, started):
+    project.use("merge")
+    project.candidate()
+    outcome = project.run("--qlora-fresh")
+    assert outcome.statuses("merge") == ["held"]
+    assert outcome.statuses("merge", "LostTune") == outcome.statuses("merge", "AppliedTwice") == ["caught"]
+    assert len(started) == 1
+
+
+def test_a_control_is_decided_on_a_few_rows_and_else_gets_them_all(project):
+    def rows_of_the_controls(outcome):
+        results = [result for result in outcome.receipt["predicate"]["results"] if result["control"]]
+        return {(result["status"], result["judgements"][0]["figures"]["rows"]) for result in results}
+
+    project.use("regression")
+    project.recipe["cohorts"] = {name: project.recipe["cohorts"][name] for name in ("task", "format")}
+    # Its references would be taken for classes, and a cohort of classes always gets all its rows.
+    project.write_rows("format.jsonl", [{"prompt": row["prompt"]} for row in tiny.rows("copy", 400, 64)])
+    outcome = project.run()
+    assert rows_of_the_controls(outcome) == {("caught", 24)}
+    assert sorted(len(cohort["pairs"]) for cohort in outcome.evidence("CohortScores")) == [24, 64]
+    project.edit("contracts/test_regression.py", "LIMIT = 0.15", "LIMIT = 1.0")
+    assert rows_of_the_controls(project.run()) == {("escaped", 64)}
+
+
+@pytest.mark.parametrize("into", ["dequantized", "original"])
+@pytest.mark.parametrize("architecture", ["qwen2", "gpt2", "qwen3_moe"])
+def test_merging_a_layer_at_a_time_gives_pefts_own_merge(tmp_path, monkeypatch, architecture, into):
+    import torch
+    from safetensors.torch import load_file
+
+    from pytest_qlora.core.jobs.merge import MergeJob
+    from pytest_qlora.worker.merge import merge
+    from pytest_qlora.worker.shared_engine import engine_for
+
+    base = Pinned(path=save_random_model(architecture, tmp_path / "base"), digest=str(tmp_path))
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    spec = ModelSpec(folder=base, device=device, dtype="float32", quantization=NF4)
+    adapter = adapter_on(spec, tmp_path / "adapter", exclude_modules=["o_proj"])
+
+    def merged(name, cards):
+        monkeypatch.setattr("pytest_qlora.worker.merge._CARDS", cards)
+        merge(MergeJob(model=spec, adapter=adapter, into=into, dtype=None, output=tmp_path / name))
+        return load_file(tmp_path / name / "model.safetensors")
+
+    expected = merged("whole", ())
+    engine_for(spec, adapter)  # The merge takes over this load.
+    torch.testing.assert_close(merged("by layer", (device,)), expected)

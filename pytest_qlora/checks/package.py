@@ -11,8 +11,7 @@ def loads_cleanly(package: CleanLoad) -> Verdict:
     """A fresh interpreter finds the recorded files and base, uses every tensor, and repeats the judged answers."""
     expected, found = package.expected_files, package.found_files
     differing = [row for row in package.replayed if row.judged.tokens != row.reloaded.tokens]
-    # Each of two tied logits can move by the noise, in opposite directions.
-    changed = [row for row in differing if not 0 < row.logit_noise * 2 >= row.logit_gap]
+    changed = [row for row in differing if row.changed]
     verdict = Verdict(
         f"{count(len(expected), 'file')} and the base match their hashes; "
         f"{len(package.replayed) - len(differing)} of {len(package.replayed)} held-out answers repeat exactly",

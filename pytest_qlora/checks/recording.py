@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import ParamSpec
 
 from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.evidence.growing import Growing
 from pytest_qlora.core.verdict import Verdict, announce
 
 P = ParamSpec("P")
@@ -27,7 +28,7 @@ def check(function: Callable[P, Verdict]) -> Callable[P, Verdict]:
             if isinstance(limit, float) and not math.isfinite(limit):
                 raise BadInput(f"{function.__name__}: {name} must be a finite number, not {limit}")
         verdict = function(*args, **kwargs)
-        while verdict.undecided and not verdict.violations and (more := evidence.with_more_rows(verdict.undecided)):
+        while _is_open(verdict, evidence) and (more := evidence.with_more_rows(verdict.undecided)):
             bound.arguments[first] = evidence = more
             verdict = function(*bound.args, **bound.kwargs)
         verdict.check, verdict.evidence, verdict.limits = function.__name__, evidence, dict(limits)
@@ -35,6 +36,12 @@ def check(function: Callable[P, Verdict]) -> Callable[P, Verdict]:
         return verdict
 
     return recorded
+
+
+def _is_open(verdict: Verdict, evidence: object) -> bool:
+    return not verdict.violations and bool(
+        verdict.undecided or (isinstance(evidence, Growing) and evidence.is_a_glance)
+    )
 
 
 def refuse_negative(**limits: float) -> None:

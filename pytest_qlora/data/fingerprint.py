@@ -53,7 +53,8 @@ def stored_tensors(file: Path) -> list[StoredTensor]:
 def weights_fingerprint(folder: Path) -> str:
     """A digest of every tensor's name, dtype, shape and bytes, however they are split into shards."""
     tensors = [tensor for file in weight_files(folder) for tensor in stored_tensors(file)]
-    with ThreadPoolExecutor(8) as pool:
+    tensors.sort(key=lambda tensor: -tensor.size)  # Or the head, which comes last, would be hashed alone.
+    with ThreadPoolExecutor(16) as pool:
         return json_digest(sorted(pool.map(_identify, tensors)))
 
 

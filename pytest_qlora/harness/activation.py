@@ -11,7 +11,7 @@ from pytest_qlora.core import limits
 from pytest_qlora.core.errors import QloraError, boundary
 from pytest_qlora.core.files import file_digest
 from pytest_qlora.core.text import printable
-from pytest_qlora.harness import collection, engine_keeping, fixtures, hosts, outcomes
+from pytest_qlora.harness import collection, engine_keeping, fixtures, forecasting, hosts, outcomes
 from pytest_qlora.harness.recorder import Recorder
 from pytest_qlora.harness.state import STATE, State, is_xdist_worker
 
@@ -36,7 +36,7 @@ def activate(config: pytest.Config, recipe_file: Path) -> None:
     modules = [
         importlib.import_module(f"{fixtures.__name__}.{m.name}") for m in pkgutil.iter_modules(fixtures.__path__)
     ]
-    for plugin in (collection, outcomes, engine_keeping, fixtures, *modules):
+    for plugin in (collection, outcomes, engine_keeping, forecasting, fixtures, *modules):
         config.pluginmanager.register(plugin, plugin.__name__)
     if is_xdist_worker(config):
         config.pluginmanager.register(hosts.Worker(config, from_controller), "qlora-worker")

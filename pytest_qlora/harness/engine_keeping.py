@@ -1,4 +1,4 @@
-"""Letting consecutive contracts that score cohorts, and their controls, share one load of the base."""
+"""Letting consecutive contracts that read the candidate, and their controls, share one load of the base."""
 
 from collections.abc import Generator
 
@@ -7,11 +7,16 @@ import pytest
 from pytest_qlora.harness.state import STATE, is_xdist_worker
 from pytest_qlora.measure.workers import release_engine
 
-_SCORING = {"against", "cohorts", "frontier", "habits", "judge", "review"}
+_SCORING = {"adapter_files", "against", "cohorts", "frontier", "habits", "judge", "merged", "package", "review"}
 
 
 def _scores(item: pytest.Item | None) -> bool:
     return not _SCORING.isdisjoint(getattr(item, "fixturenames", ()))
+
+
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if (lab := session.config.stash[STATE].lab) and not is_xdist_worker(session.config):
+        lab.workers.clean_load_follows = any("package" in getattr(item, "fixturenames", ()) for item in session.items)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -108,3 +108,10 @@ def _control_problem(marker: pytest.Mark) -> str | None:
     if callable(marker.args[0]) or marker.args[0] is None:
         return f"a fault is an instance, such as faults.ZeroedAdapter(), and {marker.args[0]!r} is not"
     return None
+
+
+def upcoming_faults(request: pytest.FixtureRequest) -> list[object]:
+    """The faults of the selected controls that use this fixture."""
+    items = (item for item in request.session.items if request.fixturename in getattr(item, "fixturenames", ()))
+    faults = (item.callspec.params.get("planted") for item in items if hasattr(item, "callspec"))
+    return [fault for fault in faults if fault is not None]

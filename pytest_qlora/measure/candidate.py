@@ -88,6 +88,8 @@ def trained_candidate(lab: Lab) -> Adapter:
         job = job.model_copy(update={"label": f"{job.label} again ({damage}; moved to {aside.parent})"})
     elif changed:
         job = job.model_copy(update={"label": f"{job.label} again ({some_of(changed)} changed)"})
+    if forecast := lab.workers.progress.forecast:
+        forecast.leave_out_of_the_pace()
     if not folder.is_dir():
         checkpoints = folder.with_name(f"{folder.name}-checkpoints")
         lab.workers.measure(job.model_copy(update={"checkpoints": checkpoints, "output": folder}))

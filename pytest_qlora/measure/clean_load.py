@@ -2,8 +2,11 @@
 
 import shutil
 import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from pytest_qlora.core.errors import QloraError
 from pytest_qlora.core.evidence.package import CleanLoad
 from pytest_qlora.core.files import folder_digests, json_digest
 from pytest_qlora.core.integrity import Watch
@@ -12,36 +15,46 @@ from pytest_qlora.core.jobs.job import Pinned
 from pytest_qlora.data.adapter_files import WEIGHTS
 from pytest_qlora.data.base_files import weight_files
 from pytest_qlora.data.fingerprint import stored_tensors
-from pytest_qlora.faults import ChangedByte, Fault, OtherBase
+from pytest_qlora.faults import ChangedByte, Fault, OtherBase, WrongWeights
+from pytest_qlora.measure.data import measure_together
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.package import build_package
 
+_CONTROL_ROWS = 4
+"""At a time, and the shortest first: one changed answer decides a control."""
 
-def clean_load(lab: Lab, fault: Fault | None = None) -> CleanLoad:
-    after_packaging = isinstance(fault, ChangedByte | OtherBase)
-    package = build_package(lab, None if after_packaging else fault)
+
+def _job(lab: Lab, fault: Fault | None) -> CleanLoadJob:
+    package, control = build_package(lab, fault), isinstance(fault, WrongWeights)
     watch = Watch.start(package.path, ["**/*"])
-    found = folder_digests(package.path)
+    batch_size = min(map(lab.batch_size, lab.recipe.row_cohorts.values()), default=1)
+    return CleanLoadJob(
+        label="loading the package in a fresh interpreter",
+        model=lab.model,
+        package=Pinned(path=package.path, digest=json_digest(folder_digests(package.path)), watch=watch),
+        expected_files=package.files,
+        expected_base=lab.base.weights_fingerprint,
+        answers=sorted(package.answers, key=lambda each: len(each.generation.tokens)) if control else package.answers,
+        batch_size=min(batch_size, _CONTROL_ROWS) if control else batch_size,
+        until_a_change=control,
+    )
 
-    def job(base: Pinned, folder: Pinned) -> CleanLoadJob:
-        return CleanLoadJob(
-            label="loading the package in a fresh interpreter",
-            model=lab.model.model_copy(update={"folder": base}),
-            package=folder,
-            expected_files=package.files,
-            expected_base=lab.base.weights_fingerprint,
-            answers=package.answers,
-            batch_size=min(map(lab.batch_size, lab.recipe.row_cohorts.values()), default=1),
-        )
 
-    base, folder = lab.model.folder, Pinned(path=package.path, digest=json_digest(found), watch=watch)
+def clean_load(lab: Lab, fault: Fault | None = None, upcoming: Sequence[object] = ()) -> CleanLoad:
+    """The candidate is the first that its interpreter loads. An `upcoming` control may follow it there."""
+    after_packaging = isinstance(fault, ChangedByte | OtherBase)
+    job = _job(lab, None if after_packaging else fault)
     if not after_packaging:
-        return lab.workers.measure(job(base, folder))
+        others = []
+        with suppress(QloraError):  # That is the control's to report.
+            others = [_job(lab, WrongWeights())] if not fault and WrongWeights() in upcoming else []
+        return measure_together(lab, job, others)
 
     with tempfile.TemporaryDirectory(dir=lab.workers.scratch) as scratch:
-        source = base if isinstance(fault, OtherBase) else folder
+        source = job.model.folder if isinstance(fault, OtherBase) else job.package
         copy = Pinned(path=Path(scratch, source.path.name), digest=json_digest([source.digest, repr(fault)]))
-        planted = job(copy, folder) if isinstance(fault, OtherBase) else job(base, copy)
+        other_base = job.model.model_copy(update={"folder": copy})
+        planted = job.model_copy(update={"model": other_base} if isinstance(fault, OtherBase) else {"package": copy})
         if cached := lab.workers.cached(planted):
             return cached
         (_other_base if isinstance(fault, OtherBase) else _change_a_byte)(source.path, copy.path)

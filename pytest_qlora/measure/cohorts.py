@@ -3,16 +3,19 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 
 from pytest_qlora.core.errors import BadRecipe, NotApplicable
 from pytest_qlora.core.evidence.cohorts import (
     STARTER_APPLIES_FROM,
+    Answer,
     BaseTally,
     CohortScores,
     Completions,
     Decoding,
     Mode,
     Pair,
+    Round,
 )
 from pytest_qlora.core.measures import BY_LOGITS
 from pytest_qlora.core.recipe import CohortTable
@@ -21,12 +24,15 @@ from pytest_qlora.measure.answers import Answers
 from pytest_qlora.measure.benchmarks import benchmark_scores, find_benchmark
 from pytest_qlora.measure.candidate import candidate, conflicts
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.samples import Sample, gate_sample, groups_of, sample_of, trained_questions
+from pytest_qlora.measure.samples import Sample, evenly, gate_sample, groups_of, sample_of, trained_questions
 from pytest_qlora.measure.scorers import cohort_classes, cohort_problems, described, score
 from pytest_qlora.measure.scoring.options import cell
+from pytest_qlora.measure.steering import spoils_every_answer
 from pytest_qlora.stats.bounded import bounded_mean_interval
 
 _TRAINING_ROWS_OFFERED = 24
+_GLANCE_ROWS, _GLANCE_FROM = 24, 0.7
+"""So few rows decide a control only where the base scores about that share, and so has much to lose."""
 
 
 def mode_of_cohort(lab: Lab, table: CohortTable) -> Mode | None:
@@ -82,21 +88,26 @@ def paired(lab: Lab, sample: Sample, base: Completions, tuned: Completions) -> C
     )
 
 
+def _shares(table: CohortTable, scored: Sequence[Answer]) -> list[float]:
+    """Each score on a scale of 0 to 1."""
+    lowest, highest = table.score_range
+    return [(answer.score - lowest) / (highest - lowest) for answer in scored]
+
+
 def base_tally(answers: Answers, sample: Sample) -> BaseTally | None:
     """For a starter: the base's score, over further rounds for as long as it is unclear whether the starter applies."""
     if not sample.table.starter:
         return None
-    lowest, highest = sample.table.score_range
     for number in range(1, sample.round_count + 1):
         part = sample.through(number)
         scored = score(answers.lab, part.table, part.rows, answers.of_the_base([part])[0])
-        shares = [(answer.score - lowest) / (highest - lowest) for answer in scored]
+        shares = _shares(part.table, scored)
         if math.isnan(sum(shares)):
             break
         low, high = bounded_mean_interval(shares, 0, 1)
         if not low < STARTER_APPLIES_FROM <= high:
             break
-    cut = sum(answer.unfinished and answer.score < highest for answer in scored)
+    cut = sum(answer.unfinished and answer.score < sample.table.score_range[1] for answer in scored)
     return BaseTally(passed=sum(shares), rows=len(shares), unfinished=cut)
 
 
@@ -149,7 +160,28 @@ class Cohorts(Mapping[str, CohortScores]):
                 samples.append(_training_sample(lab, gate_sample(lab, name)))
             else:
                 samples.append(gate_sample(lab, name))
-        self._scores |= zip((sample.name for sample in samples), self._after(samples, 1), strict=True)
+        if len(samples) == 1 and (glance := self._glance(samples[0])):
+            self._scores[samples[0].name] = glance
+        else:
+            self._scores |= zip((sample.name for sample in samples), self._after(samples, 1), strict=True)
+
+    def _glance(self, sample: Sample) -> CohortScores | None:
+        """For a control that spoils every answer. None where a check may need every class or slice."""
+        lab, table, first = self._lab, sample.table, sample.through(1)
+        if not spoils_every_answer(self._fault) or len(first.rows) < 2 * _GLANCE_ROWS:
+            return None
+        if table.scorer in BY_LOGITS or table.slice_by or cohort_classes(lab, table):
+            return None
+        (whole,), tally = self._answers.of_the_base([first]), base_tally(self._answers, sample)
+        share = fmean(_shares(table, score(lab, table, first.rows, whole)))
+        if not share >= _GLANCE_FROM or (tally and not tally.applies):
+            return None
+        places = evenly(range(len(first.rows)), _GLANCE_ROWS)
+        few = Sample(sample.name, table, [first.rows[at] for at in places])
+        base = whole.model_copy(update={"generations": dict(enumerate(whole.generations[at] for at in places))})
+        scores = paired(lab, few, base, self._answers.of_the_candidate([few], self._fault)[0])
+        scores = scores.model_copy(update={"starter": tally, "round": Round(number=1, of=sample.round_count + 1)})
+        return self._marked(scores).as_a_glance(lambda: self._after([sample], 1)[0])
 
     def _of_a_benchmark(self, name: str) -> CohortScores:
         return self._marked(benchmark_scores(self._lab, name, self._adapter, self._who))

@@ -16,15 +16,15 @@ from pytest_qlora.faults import Fault
 from pytest_qlora.measure.answers import Answers
 from pytest_qlora.measure.candidate import candidate, conflicts
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.samples import Sample, gate_sample, groups_of, trained_questions
+from pytest_qlora.measure.samples import Sample, evenly, gate_sample, groups_of, trained_questions
 from pytest_qlora.measure.scorers import STOP_RATE, row_options, score
 from pytest_qlora.measure.scoring.habits import Detector, Prompt, Said, detectors
 from pytest_qlora.measure.steering import task_answers
 
 _BEARING = 0.2
 """The share of a cohort's prompts that must concern a habit for the cohort to be pooled."""
-_CONTROL_ROWS = 48
-"""A control breaks the habit on every row, so this many decide it. Each further round takes three times as many."""
+_GLANCE_ROWS, _CONTROL_ROWS = 16, 48
+"""A control breaks the habit on every row, so few decide it. Each further round takes three times as many."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Habits(Mapping[str, CohortScores]):
             raise BadInput(f'there is no habit "{name}"{hint}')
         concerns = self._detectors[name].concerns
         pool = [s for s in self._samples if sum(map(concerns, self._prompts(s))) >= _BEARING * len(s.rows)]
-        return self._after(name, pool, 1)
+        return self._after(name, pool, 1, glance=self._fault is not None)
 
     def __contains__(self, name: object) -> bool:
         return name in HABITS
@@ -76,7 +76,7 @@ class Habits(Mapping[str, CohortScores]):
     def __len__(self) -> int:
         return len(HABITS)
 
-    def _after(self, name: str, pool: Sequence[Sample], number: int) -> CohortScores:
+    def _after(self, name: str, pool: Sequence[Sample], number: int, *, glance: bool = False) -> CohortScores:
         lab, detector = self._lab, self._detectors[name]
         rounds = max((sample.round_count for sample in pool), default=1)
         rows = self._at_stake(detector, [sample.through(number) for sample in pool])
@@ -85,9 +85,9 @@ class Habits(Mapping[str, CohortScores]):
             rows = [row for row, answer in judged if self._pair(detector, row, answer).delta == 0]
         if not rows:  # The base lacks the habit, as one that never thinks does. More rounds would only cost time.
             rounds = number
+        glance = glance and len(rows) >= 2 * _GLANCE_ROWS
         if self._fault:
-            most = min(len(rows), _CONTROL_ROWS * 3 ** (number - 1))
-            rows = [rows[step * len(rows) // most] for step in range(most)]
+            rows = evenly(rows, _GLANCE_ROWS if glance else _CONTROL_ROWS * 3 ** (number - 1))
         answers = self._planted_answers(rows) if self._fault else self._given(self._answers, rows)
         scores = CohortScores(
             name=f"habits.{name}",
@@ -98,9 +98,11 @@ class Habits(Mapping[str, CohortScores]):
             batch_size=max((lab.batch_size(sample.table) for sample in pool), default=0),
             leakage_checked=lab.recipe.data is not None,
             conflicts=conflicts(lab),
-            round=Round(number=number, of=rounds),
+            round=Round(number=number, of=rounds + glance),
             single_purpose=lab.recipe.gate.single_purpose,
         )
+        if glance:
+            return scores.as_a_glance(lambda: self._after(name, pool, number))
         return scores.continued_by((lambda _: self._after(name, pool, number + 1)) if number < rounds else None)
 
     def _prompts(self, sample: Sample) -> list[Prompt]:

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +21,10 @@ from pytest_qlora.faults import AppliedTwice, Fault, LostTune
 from pytest_qlora.measure.answers import base_completions, tuned_completions
 from pytest_qlora.measure.candidate import candidate, planted
 from pytest_qlora.measure.cohorts import applicable_samples, paired
+from pytest_qlora.measure.data import measure_together
 from pytest_qlora.measure.export import export, folder_spec, merge_job
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.samples import Sample, gate_sample
+from pytest_qlora.measure.samples import Sample, evenly, gate_sample
 from pytest_qlora.measure.scorers import LIKELIHOOD, score
 
 _ANSWER_TOKENS = 16
@@ -35,16 +37,18 @@ def merged_model(lab: Lab, fault: Fault | None = None) -> Merged:
     whole = {sample.name: sample for sample in applicable_samples(lab)}
     samples = [gate_sample(lab, name).through(1) for name in lab.recipe.row_cohorts]
     into = None if lab.recipe.merge.path else lab.recipe.merge.into
+    bench = _Bench(lab, adapter, samples)
     if isinstance(fault, LostTune):
         folder, spec, differences = lab.base_folder, folder_spec(lab, lab.model.folder), None
     else:
+        if not lab.recipe.merge.path:
+            bench.judged  # noqa: B018  First, so that the merge can take over its load of the base.
         made = export(lab, adapter, planted=adapter is not candidate(lab))
         folder, spec, differences = made.path, made.spec(lab), made.differences(lab)
         if not differences.loadable:
             return _unloaded(folder, into, differences)
 
-    bases, tuned = base_completions(lab, samples), tuned_completions(lab, samples, adapter, "the candidate")
-    bench = _Bench(lab, adapter, *_script(samples, bases, tuned, lab.recipe.merge.rows))
+    bench.original  # noqa: B018  Before the merged model is loaded, which then stays for its scores.
     if isinstance(fault, AppliedTwice):
         # transformers cannot load DoRA's magnitudes, so such an adapter goes in without them.
         again = planted(lab, adapter, "plain") if adapter.config.get("use_dora") else adapter
@@ -56,7 +60,7 @@ def merged_model(lab: Lab, fault: Fault | None = None) -> Merged:
     if bench.original and (other := _fit(bench.original, found.values)).aside_nats < fit.aside_nats:
         fit, on_original = other, True
     quantized, planted_in_folder = is_stored_quantized(folder), isinstance(fault, LostTune | AppliedTwice)
-    ended = {g.tokens[-1] for done in tuned for g in done.generations.values() if not g.truncated}
+    ended = {g.tokens[-1] for done in bench.tuned for g in done.generations.values() if not g.truncated}
 
     def grown(merged: Merged, rows: Sequence[Sample]) -> Merged:
         """With the scores on these rows, in place of any earlier ones of their cohorts."""
@@ -99,8 +103,7 @@ def _script(
     """Rows spread evenly over every cohort, each with the start of the judged answer, or else of the base's."""
     rows, answers = [], []
     for sample, before, after in zip(samples, bases, tuned, strict=True):
-        wanted = min(len(sample.rows), math.ceil(most / len(samples)))
-        for index in (step * len(sample.rows) // wanted for step in range(wanted)):
+        for index in evenly(range(len(sample.rows)), math.ceil(most / len(samples))):
             rows.append(sample.rows[index])
             answers.append((after.generations.get(index) or before.generations[index]).tokens[:_ANSWER_TOKENS])
     return rows, answers
@@ -109,20 +112,39 @@ def _script(
 class _Bench:
     """The judged model's logits, and those of other models on the same tokens."""
 
-    def __init__(self, lab: Lab, adapter: Adapter, rows: Sequence[Row], answers: list[list[int]]) -> None:
-        self.lab, self.adapter, self.rows = lab, adapter, lab.pin(rows)
-        label = "taking the judged model's logits"
-        job = ReferenceJob(label=label, model=lab.model, adapter=adapter.pinned, rows=self.rows, answers=answers)
-        self.judged = lab.workers.measure(job)
-        self.original: ReferenceLogits | None = None
+    def __init__(self, lab: Lab, adapter: Adapter, samples: Sequence[Sample]) -> None:
+        self.lab, self.adapter, self._samples = lab, adapter, samples
+
+    @cached_property
+    def tuned(self) -> list[Completions]:
+        return tuned_completions(self.lab, self._samples, self.adapter, "the candidate")
+
+    @cached_property
+    def _reference(self) -> ReferenceJob:
+        lab, label = self.lab, "taking the judged model's logits"
+        rows, answers = _script(self._samples, base_completions(lab, self._samples), self.tuned, lab.recipe.merge.rows)
+        return ReferenceJob(
+            label=label, model=lab.model, adapter=self.adapter.pinned, rows=lab.pin(rows), answers=answers
+        )
+
+    @cached_property
+    def judged(self) -> ReferenceLogits:
+        return self.lab.workers.measure(self._reference)
+
+    @cached_property
+    def original(self) -> ReferenceLogits | None:
         """The adapter on the unquantized base, where that is another model than the judged one."""
-        if lab.model.quantization and not is_stored_quantized(lab.base_folder):
-            changes = {"model": folder_spec(lab, lab.model.folder), "watched": self.judged.script.watched}
-            label = "taking logits on the unquantized base"
-            self.original = lab.workers.measure(job.model_copy(update=changes | {"label": label}))
+        lab, label = self.lab, "taking logits on the unquantized base"
+        if not lab.model.quantization or is_stored_quantized(lab.base_folder):
+            return None
+        unquantized = folder_spec(lab, lab.model.folder)
+        changes = {"model": unquantized, "watched": self.judged.script.watched, "label": label}
+        lost_tune = self._job(unquantized, "the unquantized base")  # That control would load it once more.
+        return measure_together(lab, self._reference.model_copy(update=changes), [lost_tune])
 
     def _job(self, model: ModelSpec, who: str) -> LogitsJob:
-        return LogitsJob(label=f"taking the logits of {who}", model=model, rows=self.rows, script=self.judged.script)
+        rows, script = self._reference.rows, self.judged.script
+        return LogitsJob(label=f"taking the logits of {who}", model=model, rows=rows, script=script)
 
     def of(self, model: ModelSpec, who: str) -> Logits:
         return self.lab.workers.measure(self._job(model, who))

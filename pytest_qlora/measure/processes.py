@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Protocol
 
 from pytest_qlora.core.exchange import LOG
+from pytest_qlora.core.jobs.job import Stack
 from pytest_qlora.measure.gpus import installed_gpus
 
 # -P keeps the working directory off the path, where a folder called `datasets` would shadow the library.
@@ -50,12 +51,13 @@ class Fresh:
 
 
 class _ForkServer:
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self.environment = dict(environment)
+    def __init__(self, environment: Mapping[str, str], stack: Stack) -> None:
+        self.kind = (dict(environment), stack)
         self.channel, theirs = socket.socketpair()
         with theirs:
+            arguments = (str(theirs.fileno()), str(len(installed_gpus())), stack)
             self.process = subprocess.Popen(
-                [*_PYTHON, "pytest_qlora.worker.forkserver", str(theirs.fileno()), str(len(installed_gpus()))],
+                [*_PYTHON, "pytest_qlora.worker.forkserver", *arguments],
                 env=environment,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -73,24 +75,24 @@ _servers: list[_ForkServer] = []
 """Shared by every run in this process, the last used last. A server exits when its channel closes."""
 
 
-def _server_for(environment: Mapping[str, str]) -> _ForkServer:
-    """Two are kept, since predicting and measuring take turns and need different environments."""
-    usable = (server for server in _servers if server.environment == environment and server.process.poll() is None)
-    server = next(usable, None) or _ForkServer(environment)
+def server_for(environment: Mapping[str, str], stack: Stack) -> _ForkServer:
+    """Starts it if need be, and does not wait. Three are kept: for predicting, for measuring and for a clean load."""
+    usable = (server for server in _servers if server.kind == (environment, stack) and server.process.poll() is None)
+    server = next(usable, None) or _ForkServer(environment, stack)
     _servers[:] = [*(other for other in _servers if other is not server), server]
-    if len(_servers) > 2:
+    if len(_servers) > 3:
         _servers.pop(0).stop()
     return server
 
 
 class Forked:
-    """A worker that has the training stack already imported, which saves about ten seconds."""
+    """A worker that has the libraries already imported, which saves about ten seconds."""
 
     def __init__(
-        self, folder: Path, environment: Mapping[str, str], locks: Sequence[int], *, stay: bool = False
+        self, folder: Path, environment: Mapping[str, str], locks: Sequence[int], stack: Stack, *, stay: bool = False
     ) -> None:
         """With `stay`, it waits after its request for `submit` or `dismiss`, and its server starts no other."""
-        self._server = _server_for(environment)
+        self._server = server_for(environment, stack)
         self._pid: int | None = None
         self._status: int | None = None
         self._line, theirs = socket.socketpair()

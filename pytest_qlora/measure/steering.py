@@ -28,6 +28,10 @@ _FIXED: dict[type, Steering] = {
 }
 
 
+def spoils_every_answer(fault: object) -> bool:
+    return type(fault) in (*_FIXED, faults.Forgets, faults.ScrambledAdapter)
+
+
 def steering_for(lab: Lab, fault: object, sample: Sample) -> Steering | None:
     """None if the fault is not one of behaviour."""
     if isinstance(fault, faults.Forgets):

@@ -31,14 +31,15 @@ from pytest_qlora.core.exchange import (
 from pytest_qlora.core.files import discard, json_digest, write_atomically
 from pytest_qlora.core.integrity import changed_meanwhile, differing, sealed_digests
 from pytest_qlora.core.jobs.describe import MachineJob
-from pytest_qlora.core.jobs.job import EvidenceT, FolderJob, Job, UserFunction
+from pytest_qlora.core.jobs.job import EvidenceT, FolderJob, Job, Stack, UserFunction
 from pytest_qlora.core.text import count
 from pytest_qlora.core.units import format_duration
 from pytest_qlora.measure.environment import environment_digest, worker_environment
 from pytest_qlora.measure.locks import locked
-from pytest_qlora.measure.processes import Forked, Fresh, Process
+from pytest_qlora.measure.processes import Forked, Fresh, Process, server_for
 from pytest_qlora.measure.progress import ProgressLine
 
+_POLL_SECONDS = 0.25
 _PASSED_ON = {kind.__name__: kind for kind in (errors.BadInput, errors.CannotMeasure, errors.NotApplicable)}
 
 
@@ -92,6 +93,7 @@ class Workers:
         """By project, what the user's code read for the evidence that has been handed out."""
         self.keeps_engine = False
         """Whether a worker that has scored stays, model and device in hand, until `release_engine` or other work."""
+        self.clean_load_follows = False
 
     @cached_property
     def machine(self) -> Machine:
@@ -215,7 +217,7 @@ class Workers:
     def _run(self, jobs: list[Job[Any]], locks: list[int]) -> None:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         write_atomically(folder / REQUEST, Request(orders=[self._order(job) for job in jobs]).model_dump_json())
-        process = self._start(folder, locks, fresh=any(job.fresh_interpreter for job in jobs))
+        process = self._start(folder, locks, jobs[0].stack)
         try:
             status = self._wait(process, folder, jobs)
         except BaseException:
@@ -225,19 +227,23 @@ class Workers:
             raise _failure(folder, status, jobs[_progress(folder).order].label)
         shutil.rmtree(folder)
 
-    def _start(self, folder: Path, locks: list[int], *, fresh: bool) -> Process:
+    def _start(self, folder: Path, locks: list[int], stack: Stack | None) -> Process:
+        if stack is None or sys.platform != "linux":
+            return Fresh(folder, self.environment, locks)
         if not _kept:
-            return (Fresh if fresh or sys.platform != "linux" else Forked)(folder, self.environment, locks)
+            return Forked(folder, self.environment, locks, stack)
         (kept,) = _kept
         if kept.worker is None or not kept.worker.submit(folder):
             if kept.worker:
                 kept.worker.dismiss()
-            kept.worker = Forked(folder, self.environment, [kept.device_lock], stay=True)
+            kept.worker = Forked(folder, self.environment, [kept.device_lock], stack, stay=True)
+            if self.clean_load_follows:  # Now, since no time is measured while a model is kept.
+                server_for(self.environment, "plain")
         return kept.worker
 
     def _wait(self, process: Process, folder: Path, jobs: list[Job[Any]]) -> int:
         started = time.time()
-        while (status := process.poll(0.25)) is None:
+        while (status := process.poll(_POLL_SECONDS)) is None:
             progress, file = _progress(folder), folder / PROGRESS
             label = jobs[progress.order].label
             if time.time() - (file.stat().st_mtime if file.exists() else started) > self.stall_seconds:
@@ -245,7 +251,7 @@ class Workers:
                     f"{label}: timed out after {format_duration(self.stall_seconds)} without progress "
                     f"([gate] stall_seconds)\n  log: {folder / LOG}"
                 )
-            self.progress.show(_describe(label, progress, len(jobs) - progress.order - 1))
+            self.progress.show(_describe(label, progress, len(jobs) - progress.order - 1), progress.seconds_left)
         return status
 
 
@@ -263,8 +269,6 @@ def _describe(label: str, progress: Progress, to_follow: int) -> str:
     parts = [label]
     if progress.total:
         parts.append(f"{progress.done}/{progress.total}")
-    if progress.seconds_left is not None:
-        parts.append(f"{format_duration(progress.seconds_left)} left")
     if to_follow:
         parts.append(f"then {count(to_follow, 'more job')}")
     return ", ".join(parts)

@@ -1,5 +1,7 @@
 """The melded interval for paired pass/fail scores (Fay and Lumbard, 2021)."""
 
+import functools
+
 from scipy.integrate import quad
 from scipy.optimize import brentq
 from scipy.special import betainc, betaincinv
@@ -15,11 +17,13 @@ def paired_binary_interval(wins: float, losses: float, n: float, confidence: flo
     return _lower(wins, losses, n, tail), -_lower(losses, wins, n, tail) + 0.0
 
 
+@functools.lru_cache(maxsize=4096)
 def _lower(wins: float, losses: float, n: float, tail: float) -> float:
     """The difference is T x (2B - 1): T is the share of rows that disagree, and B the share of those that are wins."""
     disagree, agree = wins + losses, max(0.0, n - wins - losses)
     positive = wins > 0 and betaincinv(wins, losses + 1, tail) >= 0.5
 
+    @functools.cache  # Every step of the search integrates over much the same points.
     def share(quantile: float) -> float:
         """T at its least favourable: low where disagreements favour the adapter, high where they may not."""
         if positive:

@@ -1,5 +1,6 @@
 """Loading a package with plain PEFT and `generate`, in an interpreter that has seen nothing else."""
 
+import gc
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -29,14 +30,19 @@ def clean_load(job: CleanLoadJob) -> CleanLoad:
     if hashes.found_files != hashes.expected_files or hashes.found_base != hashes.expected_base:
         return hashes
 
+    gc.disable()  # Importing makes millions of objects and hardly any garbage.
     from pytest_qlora.worker.attach import loading_problems
-    from pytest_qlora.worker.engine import Engine
+    from pytest_qlora.worker.shared_engine import engine_for
 
-    engine = Engine(job.model, job.package.path, fast=False)
+    gc.enable()
+
+    engine = engine_for(job.model, job.package, fast=False)  # A control may follow the candidate on its load.
     replayed = []
     for start in range(0, len(job.answers), job.batch_size):
         progress.report(start, len(job.answers))
         replayed += _replay(engine, job.answers[start : start + job.batch_size])
+        if job.until_a_change and any(row.changed for row in replayed):
+            break
     problems = loading_problems(engine.model, job.package.path)
     return hashes.model_copy(update={"key_problems": problems, "replayed": replayed})
 

@@ -3,11 +3,14 @@
 import functools
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch.nn.attention import sdpa_kernel
 from transformers import GenerationConfig, LogitsProcessor
 
 from pytest_qlora.core.errors import BadInput
@@ -15,9 +18,10 @@ from pytest_qlora.core.evidence.cohorts import Generation
 from pytest_qlora.core.host import host_memory
 from pytest_qlora.core.jobs.job import ModelSpec
 from pytest_qlora.worker.attach import attach_adapter, leaves_the_base_alone
-from pytest_qlora.worker.fast.linear import restore
-from pytest_qlora.worker.fast.runner import Bend, Runner
-from pytest_qlora.worker.fast.support import longest_sequence, obstacle
+from pytest_qlora.worker.dropping import dropping_finished_rows
+from pytest_qlora.worker.fast.runner import ATTENTION_KERNELS, Bend, Runner
+from pytest_qlora.worker.fast.shortcuts import Shortcuts, bypass_the_adapter, only_adds
+from pytest_qlora.worker.fast.support import longest_sequence, obstacle_in_the_adapter, obstacle_in_the_base
 from pytest_qlora.worker.load import load_base, load_tokenizer, positions_of, stop_tokens_of
 from pytest_qlora.worker.markup import Markup
 
@@ -28,6 +32,8 @@ Extension = tuple[list[int], bool]
 _HOST_SHARE = 0.2
 """For one batch. Of the whole memory, not of what is free just now, so that a rerun batches alike."""
 _CAUTIOUS_ROWS = 16
+_PADDED_ROWS = 32
+"""On a CPU, where padding costs what tokens do. Rows come sorted by length, so fewer are more alike."""
 
 
 class _WatchFinite(LogitsProcessor):
@@ -50,31 +56,121 @@ class _Bending(LogitsProcessor):
         return scores
 
 
+class _Vocabulary:
+    """The tokenizer and the stop tokens of the base, or of an adapter."""
+
+    def __init__(self, spec: ModelSpec, adapter: Path | None) -> None:
+        self.tokenizer = load_tokenizer(spec, adapter)
+        self.stop_tokens = stop_tokens_of(spec, adapter, self.tokenizer)
+
+    @functools.cached_property
+    def markup(self) -> Markup:
+        return Markup(self.tokenizer, self.stop_tokens)
+
+
 class Engine:
     """The base, with an adapter or with none: `disable_adapter()` is not always the base."""
 
     def __init__(self, spec: ModelSpec, adapter: Path | None, *, fast: bool = False) -> None:
-        """`fast` takes the fast path where the model allows. The adapter can then no longer be scaled or merged."""
+        """Without `fast` it is plain transformers and PEFT."""
         self._spec, self._base = spec, load_base(spec).eval()
         self._trims_logits = "logits_to_keep" in inspect.signature(self._base.forward).parameters
         self.positions: float = positions_of(self._base.config)
-        self._as_loaded = _structure(self._base)
+        self.came_with_an_adapter = any(isinstance(module, BaseTunerLayer) for module in self._base.modules())
+        self._as_loaded, self._own_weights = _structure(self._base), _weights(self._base.named_parameters())
+        self._shortcuts = Shortcuts(self._base) if fast and not spec.plain_generate else None
+        self._obstacle = obstacle_in_the_base(self._base) if self._shortcuts else None
+        self._own_generation = getattr(self._base, "generation_config", None)
+        self._tuned: Any = None
+        self._base_is_intact = True
+        self._vocabularies: dict[bool, _Vocabulary] = {}
         self._attach(adapter)
-        if fast:
-            self.speed_up()
 
     def _attach(self, adapter: Path | None) -> None:
-        self.tokenizer = load_tokenizer(self._spec, adapter)
-        self.stop_tokens = stop_tokens_of(self._spec, adapter, self.tokenizer)
-        vars(self).pop("markup", None)
+        if adapter:
+            self._vocabularies[True] = _Vocabulary(self._spec, adapter)
+            if self._shortcuts:
+                self._shortcuts.remove()  # PEFT copies some layers.
+            self._tuned, self._base_is_intact = attach_adapter(self._base, adapter), leaves_the_base_alone(adapter)
+            if self._shortcuts and not self._base_is_intact:
+                self._shortcuts = None  # The copies are stale, and their memory is needed first.
+                self._shortcuts = Shortcuts(self._base)
+            if self._shortcuts:
+                self._shortcuts.adapt()
+        self._use(adapted=adapter is not None)
+
+    def _use(self, *, adapted: bool) -> None:
+        if adapted not in self._vocabularies:
+            self._vocabularies[adapted] = _Vocabulary(self._spec, None)
+        self._adapted, self.model = adapted, self._tuned if adapted else self._base
+        self.tokenizer = self._vocabularies[adapted].tokenizer
+        self.stop_tokens = self._vocabularies[adapted].stop_tokens
         # Whatever a call leaves unset is filled in from here, so the base's sampling and penalties have to go.
         self._base.generation_config = GenerationConfig(
             do_sample=False, eos_token_id=self.stop_tokens or None, pad_token_id=self.tokenizer.pad_token_id
         )
-        self.model = attach_adapter(self._base, adapter) if adapter else self._base
-        self._base_is_intact = adapter is None or leaves_the_base_alone(adapter)
         self._runner: Runner | None = None
-        self._path = "generate"
+        self._path = "plain generate, as the recipe asks" if self._spec.plain_generate else "generate"
+        if self._shortcuts is None:
+            return
+        self._shortcuts.install(adapted=adapted or self._tuned is None)
+        if why := self._obstacle or (adapted and obstacle_in_the_adapter(self.model)):
+            self._path = f"generate, because of {why}"
+        else:
+            self._runner = Runner(self._base)
+            self._path = "fast, dequantized" if self._shortcuts.dequantized else "fast"
+
+    @property
+    def markup(self) -> Markup:
+        return self._vocabularies[self._adapted].markup
+
+    def set_aside(self) -> bool:
+        """Be the base, and keep the adapter ready for `take_up`. False if the adapter has to be taken off for that."""
+        layers = [module for module in self._base.modules() if isinstance(module, BaseTunerLayer)]
+        others = (pair for pair in self._base.named_parameters() if ".lora_" not in pair[0])
+        possible = self._shortcuts and self._base_is_intact and all(map(only_adds, layers))
+        if not possible or _weights(others) != self._own_weights or self._tuned.active_peft_config.layer_replication:
+            return False
+        self._use(adapted=False)
+        return True
+
+    def take_up(self) -> None:
+        self._use(adapted=True)
+
+    def switch(self, adapter: Path | None) -> bool:
+        """Put another adapter, or none, on the base. False, and the engine is spent, if the last one changed it."""
+        if not self._detach():
+            return False
+        self._attach(adapter)
+        return True
+
+    def _detach(self) -> bool:
+        if not self._base_is_intact:
+            return False
+        if self._shortcuts:
+            self._shortcuts.forget_the_adapter()
+        if self._tuned is not None:
+            self._tuned.unload()
+        self._tuned = None
+        return _structure(self._base) == self._as_loaded
+
+    def surrender(self) -> Any | None:
+        """The base as it was loaded, if it still is that. The engine is spent."""
+        self._base.generation_config = self._own_generation
+        return self._base if self._detach() else None
+
+    @contextmanager
+    def plainly(self) -> Iterator[None]:
+        """Be plain transformers and PEFT for a while."""
+        self._runner = None
+        if self._shortcuts:
+            self._shortcuts.remove()
+        if self._tuned is not None and not self._adapted:
+            bypass_the_adapter(self._base)
+        try:
+            yield
+        finally:
+            self._use(adapted=self._adapted)
 
     def refuse_past_positions(self, line: int, tokens: int) -> None:
         """Rotary positions go on past the context. A table of learnt ones ends, and on a GPU that is a crash."""
@@ -85,32 +181,6 @@ class Engine:
         ):
             raise BadInput(f"the row on line {line} needs {tokens:,} positions, and the base has {self.positions:,}")
 
-    @functools.cached_property
-    def markup(self) -> Markup:
-        return Markup(self.tokenizer, self.stop_tokens)
-
-    def switch(self, adapter: Path | None) -> bool:
-        """Put another adapter, or none, on the base. False, and the engine is spent, if the last one changed it."""
-        if not self._base_is_intact:
-            return False
-        restore(self.model)
-        if self.model is not self._base:
-            self.model.unload()
-        if _structure(self._base) != self._as_loaded:
-            return False
-        self._attach(adapter)
-        self.speed_up()
-        return True
-
-    def speed_up(self) -> None:
-        if self._spec.plain_generate:
-            self._path = "plain generate, as the recipe asks"
-        elif why := obstacle(self.model):
-            self._path = f"generate, because of {why}"
-        else:
-            self._runner = Runner(self.model)
-            self._path = "fast, dequantized" if self._runner.dequantized else "fast"
-
     def _runner_for(self, longest: int) -> Runner | None:
         if self._runner and longest > longest_sequence(self.model):
             return None
@@ -119,7 +189,7 @@ class Engine:
     def path_for(self, longest: int) -> str:
         """How the tokens of rows up to this long are produced, for the receipt."""
         fell_back = self._runner and not self._runner_for(longest)
-        return "generate for rows longer than the sliding window" if fell_back else self._path
+        return "generate for rows so long that their rotary positions change" if fell_back else self._path
 
     def rows_that_fit(self, longest: int) -> float:
         """A GPU that runs out of memory says so, and the batch is halved. A host kills the process instead."""
@@ -133,7 +203,7 @@ class Engine:
             row_bytes = longest * (2 * config.num_hidden_layers * width + plain) * self.model.dtype.itemsize
         except (AttributeError, TypeError):  # Its layers differ in size.
             return _CAUTIOUS_ROWS
-        return max(1, int(_HOST_SHARE * host_memory() / row_bytes))
+        return min(max(1, int(_HOST_SHARE * host_memory() / row_bytes)), _PADDED_ROWS if plain else math.inf)
 
     def _left_padded(self, rows: Sequence[Tokens]) -> dict[str, Any]:
         width = max(map(len, rows))
@@ -146,7 +216,12 @@ class Engine:
     def _generate_plainly(self, prompts: Sequence[Tokens], max_new_tokens: int, bend: Bend | None) -> tuple[Any, Any]:
         inputs, watch = self._left_padded(prompts), _WatchFinite()
         steps = [watch, _Bending(bend)] if bend else [watch]
-        output = self.model.generate(**inputs, max_new_tokens=max_new_tokens, logits_processor=steps, use_cache=True)
+        drops = self._shortcuts and not (self._adapted and obstacle_in_the_adapter(self.model))
+        dropping = dropping_finished_rows(self._base, self.stop_tokens) if drops else nullcontext()
+        with sdpa_kernel(ATTENTION_KERNELS), dropping:
+            output = self.model.generate(
+                **inputs, max_new_tokens=max_new_tokens, logits_processor=steps, use_cache=True
+            )
         return output[:, inputs["input_ids"].shape[1] :].tolist(), torch.stack(watch.steps, dim=1).tolist()
 
     def generate(self, prompts: Sequence[Tokens], max_new_tokens: int, bend: Bend | None = None) -> list[Generation]:
@@ -173,7 +248,8 @@ class Engine:
         inputs = self._left_padded(rows)
         positions = (inputs["attention_mask"].cumsum(dim=1) - 1).clamp(min=0)
         trim = {"logits_to_keep": keep} if self._trims_logits else {}
-        return self.model(**inputs, position_ids=positions, use_cache=False, **trim).logits[:, -keep:]
+        with sdpa_kernel(ATTENTION_KERNELS):
+            return self.model(**inputs, position_ids=positions, use_cache=False, **trim).logits[:, -keep:]
 
     def answer_logits(self, prompts: Sequence[Tokens], answers: Sequence[Tokens]) -> Iterator[Any]:
         """For each row of one batch, the logits before each token of its answer."""
@@ -190,7 +266,10 @@ class Engine:
         ]
 
 
+def _weights(named: Iterable[tuple[str, Any]]) -> list[object]:
+    return [(parameter.data_ptr(), parameter._version) for _, parameter in named]
+
+
 def _structure(model: Any) -> list[object]:
     """Differs once a module or a tensor has been added, replaced or written to."""
-    modules = [(name, id(module)) for name, module in model.named_modules()]
-    return [*modules, *((name, p.data_ptr(), p._version) for name, p in model.named_parameters())]
+    return [*((name, id(module)) for name, module in model.named_modules()), *_weights(model.named_parameters())]

@@ -1,4 +1,4 @@
-"""A process that imports the training stack once and forks a worker for each request."""
+"""A process that imports the libraries once and forks a worker for each request."""
 
 import contextlib
 import gc
@@ -11,27 +11,27 @@ from pathlib import Path
 from pytest_qlora.core.exchange import LOG
 from pytest_qlora.worker.serve import serve
 
-_STACK = (
-    "torch",
-    "networkx",
-    "datasets",
-    "transformers.trainer",
-    "peft",
-    "trl.trainer.sft_trainer",
-    "trl.trainer.dpo_trainer",
-)
+_PLAIN = ("torch", "networkx", "peft", "transformers.models.auto.tokenization_auto")
+_STACKS = {
+    "plain": _PLAIN,
+    "training": (*_PLAIN, "datasets", "transformers.trainer", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer"),
+}
+_FOR_BITSANDBYTES = ("torch._inductor.compile_fx", "torch._dynamo.backends.debugging")
+"""Nearly all the time that importing it takes."""
 
 
-def _preload(*, gpu: bool) -> None:
+def _preload(stack: str, *, gpu: bool) -> None:
     """CUDA does not survive a fork, so nothing here may start it. Importing bitsandbytes would."""
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    gc.disable()  # Importing makes millions of objects and hardly any garbage.
     with contextlib.suppress(Exception):  # A worker will hit the same error, and report it.
-        for module in _STACK if gpu else (*_STACK, "bitsandbytes"):
+        for module in (*_STACKS[stack], *(_FOR_BITSANDBYTES if gpu else ["bitsandbytes"])):
             importlib.import_module(module)
         # Builds a table of every architecture, which otherwise takes a second of each model's load.
         importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     gc.freeze()
+    gc.enable()
 
 
 def _a_fork_can_start_cuda() -> bool:
@@ -66,8 +66,8 @@ def _work(folder: Path, line: socket.socket) -> int:
     return status
 
 
-def main(channel: socket.socket, *, gpu: bool) -> None:
-    _preload(gpu=gpu)
+def main(channel: socket.socket, stack: str, *, gpu: bool) -> None:
+    _preload(stack, gpu=gpu)
     forkable = not gpu or _a_fork_can_start_cuda()
     while True:
         message, descriptors, _, _ = socket.recv_fds(channel, 65536, 250)
@@ -88,5 +88,5 @@ def main(channel: socket.socket, *, gpu: bool) -> None:
 if __name__ == "__main__":
     with contextlib.suppress(OSError, KeyboardInterrupt):  # The parent has gone.
         gpus = int(sys.argv[2]) if os.environ.get("CUDA_VISIBLE_DEVICES") != "" else 0
-        main(socket.socket(fileno=int(sys.argv[1])), gpu=gpus > 0)
+        main(socket.socket(fileno=int(sys.argv[1])), sys.argv[3], gpu=gpus > 0)
     os._exit(0)

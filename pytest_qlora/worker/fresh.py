@@ -12,6 +12,7 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.jobs.job import ModelSpec, TrainerSpec
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.units import GiB
+from pytest_qlora.worker.fast.training import dequantize_once
 from pytest_qlora.worker.load import load_base
 from pytest_qlora.worker.trainer import BRIEF, build_trainer, encode_rows, training_tokenizer
 
@@ -42,6 +43,7 @@ def fresh_trainer(
     encoded = encode_rows(rows, tokenizer, spec)
     held_out = encode_rows(validation, tokenizer, spec) if validation else None
     trainer = build_trainer(spec, fresh_base(model), tokenizer, encoded, held_out, output)
+    dequantize_once(trainer.model)
     trainer.args.output_dir = str(output)
     return trainer
 

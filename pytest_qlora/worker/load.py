@@ -1,6 +1,7 @@
 """Loading the base and its tokenizer."""
 
 import math
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from pytest_qlora.data.base_files import has_tokenizer
 from pytest_qlora.data.model_folder import chat_template_of, declared_stop_tokens, end_tokens
 from pytest_qlora.data.templating import stop_the_clock
 from pytest_qlora.worker.classes import class_and_options, hollow_model
+from pytest_qlora.worker.fast.quantizing import quantizing_quickly
 
 
 def load_config(spec: ModelSpec) -> Any:
@@ -33,16 +35,17 @@ def load_base(spec: ModelSpec) -> Any:
     options |= {"use_kernels": True} if spec.use_kernels else {}
     if spec.quantization:
         options["quantization_config"] = BitsAndBytesConfig(**spec.quantization)
-    model, info = kind.from_pretrained(
-        spec.folder.path,
-        dtype=getattr(torch, spec.dtype),
-        device_map={"": 0 if spec.device == "cuda" else "cpu"},
-        attn_implementation=spec.attn_implementation,
-        trust_remote_code=spec.trust_remote_code,
-        use_safetensors=True,
-        output_loading_info=True,
-        **options,
-    )
+    with quantizing_quickly() if spec.device == "cpu" else nullcontext():
+        model, info = kind.from_pretrained(
+            spec.folder.path,
+            dtype=getattr(torch, spec.dtype),
+            device_map={"": 0 if spec.device == "cuda" else "cpu"},
+            attn_implementation=spec.attn_implementation,
+            trust_remote_code=spec.trust_remote_code,
+            use_safetensors=True,
+            output_loading_info=True,
+            **options,
+        )
     if missing := sorted(info["missing_keys"]):
         raise BadInput(f"the base's files lack {len(missing)} of its weights, such as {missing[0]}")
     for module in model.modules():

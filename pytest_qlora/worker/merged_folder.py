@@ -5,6 +5,7 @@ import shutil
 import stat
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -142,8 +143,14 @@ class MergedFolder:
 def _save_in_shards(tensors: dict[str, Any], folder: Path) -> None:
     """The Hub library's own saver refuses experts that are slices of one fused tensor."""
     split = split_torch_state_dict_into_shards(tensors, max_shard_size=_SHARD_BYTES)
-    for file, names in split.filename_to_tensors.items():
+
+    def save(file: str, names: list[str]) -> None:
         save_file({name: tensors.pop(name).contiguous() for name in names}, folder / file, {"format": "pt"})
+
+    # A tensor that is a view or lies on a card is copied to be saved, and then one shard's copies have to do.
+    in_place = all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors.values())
+    with ThreadPoolExecutor(8 if in_place else 1) as pool:
+        list(pool.map(save, *zip(*split.filename_to_tensors.items(), strict=True)))
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")

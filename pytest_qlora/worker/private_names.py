@@ -15,13 +15,15 @@ NAMES = {
         ops.aten._log_softmax_backward_data ops.aten._safe_softmax ops.aten._softmax ops.aten._softmax_backward_data
         ops.aten._unsafe_view
     """,
+    "torch._dynamo.backends.debugging": "eager",
+    "torch._inductor.compile_fx": "compile_fx",
     "torch.optim.optimizer": "_get_foreach_kernels_supported_devices",
     "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes",
     "torch.utils._pytree": "tree_leaves tree_map",
     "transformers": """
         PreTrainedConfig._attn_implementation PreTrainedModel._check_and_adjust_attn_implementation
-        PreTrainedModel._from_config PreTrainedModel._supports_flash_attn Trainer._load_from_checkpoint
-        Trainer._prepare_inputs
+        PreTrainedModel._from_config PreTrainedModel._supports_flash_attn PreTrainedModel._supports_sdpa
+        Trainer._load_from_checkpoint Trainer._prepare_inputs
     """,
     "transformers.conversion_mapping": "get_model_conversion_mapping",
     "transformers.core_model_loading": "WeightConverter WeightRenaming rename_source_key",

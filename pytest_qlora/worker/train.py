@@ -18,6 +18,7 @@ from pytest_qlora.core.jobs.adapters import PROVENANCE, Provenance, TrainJob
 from pytest_qlora.data.adapter_files import CONFIG, canonical
 from pytest_qlora.data.encoding import IGNORED
 from pytest_qlora.worker import progress, users_files
+from pytest_qlora.worker.fast.training import dequantize_once
 from pytest_qlora.worker.load import load_base
 from pytest_qlora.worker.trainer import BRIEF, build_trainer, encode_rows, training_tokenizer
 
@@ -66,6 +67,7 @@ def train(job: TrainJob) -> TrainingLog:
     with tempfile.TemporaryDirectory() as scratch:
         output = job.checkpoints or Path(scratch)
         trainer = build_trainer(spec, load_base(job.model), tokenizer, rows, validation, output)
+        dequantize_once(trainer.model)
         trainer.add_callback(_Progress())
         if job.checkpoints:
             trainer.add_callback(_Checkpoints(job))

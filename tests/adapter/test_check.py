@@ -155,6 +155,7 @@ PLANTS = {
     "misspelt saved": (lambda folder: edit_config(folder, modules_to_save=["lm_haed"]), "unmatched"),
     "no such layer": (lambda folder: edit_config(folder, layers_to_transform=[0, 1, 7]), "unmatched"),
     "head not saved": (lambda folder: edit_config(folder, modules_to_save=["lm_head"]), "missing_tensors"),
+    "options that clash": (lambda folder: edit_config(folder, use_dora=True, lora_bias=True), "config"),
     "new option": (lambda folder: edit_config(folder, use_magic=True), "unknown_key"),
     "needs its data": (lambda folder: edit_config(folder, init_lora_weights="corda"), "residual_base"),
     "cut": (_cut(WEIGHTS), "truncated"),
@@ -195,6 +196,23 @@ def test_a_local_base_is_a_violation_unless_the_base_is_given(check, adapter, re
     edit_config(adapter, base_model_name_or_path=reference)
     assert codes(check(adapter, None).violations) == ["base_reference"]
     assert check(adapter)
+
+
+def test_a_recorded_base_that_is_gone_leaves_the_tensors_in_doubt(check, adapter, tmp_path):
+    edit_config(adapter, base_model_name_or_path=str(tmp_path / "gone"))
+    assert check(adapter, None).doubt.code == "adapter.base_unavailable"
+
+
+def test_no_tokenizer_is_a_violation_where_the_recorded_base_has_none_either(check, base, tmp_path):
+    bare = shutil.copytree(base, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*", "*.jinja"))
+    tuned(bare).save_pretrained(tmp_path / "adapter")
+    assert "no_tokenizer" in codes(check(tmp_path / "adapter", None).violations)
+
+
+def test_targets_that_reach_one_layer_by_accident_warn(check, base, tmp_path):
+    verdict = check(save(tuned(base, target_modules=["layers.0.self_attn.q_proj"]), tmp_path))
+    assert verdict
+    assert "few_layers" in codes(verdict.warnings)
 
 
 def test_a_resized_vocabulary_needs_trained_rows_and_their_tokenizer(check, base, tmp_path):
@@ -263,7 +281,7 @@ def test_the_contract_holds_with_both_controls_caught(project):
     assert found == [["held"], ["caught"], ["caught"]]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_norms_unfrozen_by_hand_are_named_until_they_are_saved(project):
     project.use("adapter-files")
     project.recipe["training"]["max_steps"] = 2

@@ -48,7 +48,7 @@ def test_the_dequantized_merge_is_promoted_with_both_controls_caught(project):
     assert f"merged/{merged['path']}/model.safetensors" in [subject["name"] for subject in outcome.receipt["subject"]]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_merge_into_the_original_base_holds_where_its_scores_do(project):
     project.use("merge")
     project.recipe["merge"] = {"into": "original"}
@@ -56,6 +56,7 @@ def test_a_merge_into_the_original_base_holds_where_its_scores_do(project):
     assert outcome.code == 0, outcome.text
     merged = outcome.evidence("Merged")[0]
     assert merged["on_original_base"]
+    assert "merge.other_precision" in json.dumps(outcome.receipt)
     assert merged["ways"]["dequantized"] < merged["ways"]["original"]
 
 
@@ -162,7 +163,7 @@ def test_a_tiny_update_drifts_in_bfloat16(lab_for, tiny_base, tmp_path):
     assert codes(merged_model(lab_for(tiny_base, adapter, merge={"dtype": "bfloat16"}))) == ["merge.drift"]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_pefts_own_merge_of_a_tied_head_drifts(lab_for, random_base, tmp_path):
     base, settings = random_base("qwen3"), {"target_modules": ["q_proj", "lm_head"]}
     adapter = save(tuned(base, **settings), tmp_path / "adapter")
@@ -170,7 +171,7 @@ def test_pefts_own_merge_of_a_tied_head_drifts(lab_for, random_base, tmp_path):
     assert codes(merged_model(lab_for(base, adapter, merge=merge))) == ["merge.drift"]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_an_export_with_another_template_or_stop_token_is_named_even_after_it_held(lab_for, tiny_base, tmp_path):
     adapter, folder = save(tuned(tiny_base), tmp_path / "adapter"), tmp_path / "export"
     merge = export(tuned(tiny_base), folder)
@@ -199,6 +200,39 @@ def test_the_command_delivers_only_a_merge_that_holds_and_never_overwrites(lab_f
     shutil.copytree(adapter, tmp_path / "other")
     edit_config(tmp_path / "other", lora_alpha=32)
     assert run("--judge", tmp_path / "model", "--adapter", tmp_path / "other").exit_code == 1
+
+
+@pytest.mark.thorough
+def test_an_export_at_a_weaker_scale_without_the_bases_files_and_settings(lab_for, tiny_base, tmp_path):
+    base = shutil.copytree(tiny_base, tmp_path / "base")
+    (base / "preprocessor_config.json").write_text('{"size": 8}')
+    adapter = save(tuned(base, size=0.02), tmp_path / "adapter")
+    merge = export(tuned(base, size=0.02, lora_alpha=4), tmp_path / "export")
+    edit_json(tmp_path / "export/generation_config.json", repetition_penalty=1.3)
+    merged = merged_model(lab_for(base, adapter, merge=merge))
+    assert codes(merged) == ["merge.scale"]
+    assert {found.code for found in judge(merged).warnings} == {"merge.side_files", "merge.generation"}
+    tight = checks.merges_faithfully(merged, drift_at_most=1, scores_within=0.01)
+    assert (tight.status, tight.doubt.code) == ("inconclusive", "merge.inconclusive")
+
+
+@pytest.mark.thorough
+def test_an_export_of_another_adapter_loses_scores(lab_for, tiny_base, tmp_path):
+    adapter = save(tuned(tiny_base, size=0.02), tmp_path / "adapter")
+    merge = export(tuned(tiny_base, size=1), tmp_path / "export")
+    assert "merge.scores" in codes(merged_model(lab_for(tiny_base, adapter, merge=merge)))
+
+
+@pytest.mark.thorough
+def test_the_merge_of_an_adapter_that_learnt_nothing_cannot_be_told_from_the_base(project, tiny_base):
+    save(tuned(tiny_base, size=0), project.root / "idle")
+    project.recipe = {
+        "base": {"model": str(tiny_base), "dtype": "bfloat16"},
+        "adapter": {"path": "idle"},
+        "cohorts": {"language": project.recipe["cohorts"]["language"]},
+    }
+    verdict = judge(merged_model(project.lab()))
+    assert (verdict.status, verdict.doubt and verdict.doubt.code) == ("inconclusive", "merge.no_effect"), str(verdict)
 
 
 def evidence(drift=0.0, kept=1.0, effect=1.0, losses=0, groups=100, **changes):

@@ -80,6 +80,21 @@ def test_vllms_rank_limit(lab_for, tiny_base, tmp_path, rank, limit, refused):
     )
 
 
+@pytest.mark.parametrize(
+    ("architecture", "settings", "refused"),
+    [
+        ("gpt2", {"r": 17, "use_dora": True}, ["architecture", "dora", "rank"]),
+        ("llama", {"init_lora_weights": "pissa", "bias": "all"}, ["residual_base", "unsupported"]),
+        ("llama", {"grow": 4, "modules_to_save": ["embed_tokens", "lm_head"]}, ["saved_modules", "vocabulary"]),
+        ("llama", {"target_modules": ["q_proj", "lm_head"]}, ["lm_head"]),
+    ],
+)
+def test_each_reason_for_which_vllm_refuses_is_named(lab_for, random_base, tmp_path, architecture, settings, refused):
+    base = random_base(architecture)
+    adapter = save(tuned(base, architecture, **settings), tmp_path / "adapter")
+    assert codes(checks.server_accepts(servable(lab_for(base, adapter, serving={"server": "vllm"})))) == refused
+
+
 def test_transformers_never_activates_an_alora(random_base, tmp_path):
     import torch
     from transformers import AutoModelForCausalLM

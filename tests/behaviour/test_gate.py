@@ -137,6 +137,7 @@ def test_a_slice_of_a_starter_takes_further_rounds_too(chat):
     assert (verdict.status, verdict.figures["rows"]) == ("held", 80)
 
 
+@pytest.mark.hand_made
 def test_the_controls_escape_where_the_detectors_see_nothing(chat, monkeypatch):
     real = detecting.detectors
 
@@ -150,6 +151,7 @@ def test_the_controls_escape_where_the_detectors_see_nothing(chat, monkeypatch):
     ) + ["not_applicable"]
 
 
+@pytest.mark.hand_made
 def test_the_controls_escape_where_the_base_is_scored_in_the_adapters_place(chat, monkeypatch):
     measure_all = Workers.measure_all
 

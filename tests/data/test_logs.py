@@ -84,3 +84,10 @@ def test_an_empty_or_damaged_log(judge):
     assert judge(steps=[]).status == "inconclusive"
     with pytest.raises(BadInput, match="entry 1 of log_history"):
         judge(lambda step: {"loss": "low"})
+
+
+@pytest.mark.end_to_end
+def test_the_command_names_skipped_steps_and_a_slowdown_in_a_trainers_folder(judge, qlora, tmp_path):
+    judge(lambda step: {"train_runtime": step + 1.5 * max(0, step - 60), "grad_norm": math.inf if step < 3 else 0.6})
+    ran = qlora("health", tmp_path, "--json")
+    assert (ran.code, ran.codes, ran.warned) == (1, {"health.slowdown"}, {"health.overflow"})

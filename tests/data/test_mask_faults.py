@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, processors
 from tests.data.conftest import codes, warned
 from tests.support import tiny
 
-slow = pytest.mark.slow
+slow, thorough = pytest.mark.slow, pytest.mark.thorough
 COLLATE = """
 inner = trainer.data_collator
 def collate(rows):
@@ -40,7 +40,7 @@ def test_a_collator_that_masks_by_pad_id_loses_the_stop(bench):
     assert "600 of 600 rows" in verdict.headline
 
 
-@slow
+@thorough
 @pytest.mark.parametrize(("saved", "found"), [(None, {"masks.untrained_token"}), (["lm_head"], set())])
 def test_an_end_token_with_twins_in_a_frozen_head(bench, saved, found):
     file = bench.base() / "model.safetensors"
@@ -51,7 +51,7 @@ def test_an_end_token_with_twins_in_a_frozen_head(bench, saved, found):
     assert codes(bench.masks()) == found
 
 
-@slow
+@thorough
 def test_another_eos_than_the_reloaded_base_stops_at(bench):
     (bench.base() / "chat_template.jinja").unlink()
     assert bench.masks()
@@ -68,7 +68,7 @@ def with_a_bos(bench):
     (folder / "chat_template.jinja").write_text("{{ bos_token }} " + tiny.TEMPLATE)
 
 
-@slow
+@thorough
 def test_two_bos_tokens_from_rendered_text_or_from_the_trainer(bench):
     with_a_bos(bench)
     assert bench.masks()
@@ -100,7 +100,7 @@ def test_serving_with_another_template(bench, after):
     assert codes(bench.masks()) == {"masks.prompt_not_prefix"}
 
 
-@slow
+@thorough
 def test_an_adapter_from_elsewhere_is_served_with_its_own_tokenizer(bench):
     adapter = bench.project.copy_of_the_candidate("theirs")
     bench.recipe["adapter"] = {"path": "theirs"}
@@ -111,7 +111,7 @@ def test_an_adapter_from_elsewhere_is_served_with_its_own_tokenizer(bench):
     assert codes(bench.masks()) == {"masks.prompt_not_prefix"}
 
 
-@slow
+@thorough
 @pytest.mark.parametrize(
     ("opening", "found"),
     [
@@ -136,7 +136,7 @@ def test_a_template_that_strips_or_opens_the_thinking(bench):
     assert codes(bench.masks()) == {"masks.prompt_not_prefix"}
 
 
-@slow
+@thorough
 @pytest.mark.parametrize(
     ("change", "code"),
     [
@@ -150,6 +150,14 @@ def test_a_template_that_strips_or_opens_the_thinking(bench):
 def test_a_collator_that_spoils_the_labels(bench, change, code):
     bench.trainer(after=COLLATE.format(change))
     assert codes(bench.masks()) == {code}
+
+
+@thorough
+def test_a_collator_that_pads_the_labels_with_the_pad_token(bench):
+    rows = [row | {"prompt": row["prompt"] + " w1" * (at % 3)} for at, row in enumerate(tiny.rows("sort", 0, 40))]
+    bench.project.write_rows("train.jsonl", rows)
+    bench.trainer(after=COLLATE.format('batch["labels"][batch["attention_mask"] == 0] = 0'))
+    assert codes(bench.masks()) == {"masks.padding_supervised"}
 
 
 @slow
@@ -170,7 +178,7 @@ def test_rows_that_trl_drops_for_having_no_label(bench, every):
     ("column", "training", "code"),
     [
         ("prompt", {}, "masks.dropped"),
-        pytest.param("completion", {}, "masks.truncated", marks=slow),
+        pytest.param("completion", {}, "masks.truncated", marks=thorough),
         pytest.param("completion", {"packing": True}, "masks.truncated", marks=slow),
         pytest.param("prompt", {"truncation_mode": "keep_end"}, "masks.truncated", marks=slow),
     ],
@@ -219,7 +227,7 @@ def test_packed_rows_that_see_each_other(bench, more, leaks):
     assert codes(bench.masks()) == ({"masks.packing_leak"} if leaks else set())
 
 
-@slow
+@thorough
 def test_wrapped_packing_leaks(bench):
     bench.recipe["training"] |= {"packing": True, "packing_strategy": "wrapped", "max_length": 20}
     assert codes(bench.masks()) == {"masks.packing_leak"}

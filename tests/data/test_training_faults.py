@@ -4,10 +4,17 @@ import json
 
 import pytest
 
-from tests.data.conftest import codes
+from tests.data.conftest import codes, warned
 from tests.support import tiny
 
-slow = pytest.mark.slow
+slow, thorough = pytest.mark.slow, pytest.mark.thorough
+FORGETS_THE_SCHEDULE = """
+load = trainer._load_optimizer_and_scheduler
+def all_but_the_schedule(checkpoint):
+    load(checkpoint)
+    trainer.lr_scheduler.last_epoch = 0
+trainer._load_optimizer_and_scheduler = all_but_the_schedule
+"""
 
 
 @slow
@@ -63,7 +70,7 @@ def test_a_custom_loss_that_ignores_the_item_count(bench):
     assert codes(bench.health()) == {"health.accumulation_scale"}
 
 
-@slow
+@thorough
 @pytest.mark.parametrize(
     ("training", "code"),
     [
@@ -77,7 +84,7 @@ def test_settings_that_cannot_learn(bench, training, code):
     assert codes(bench.health()) == {code}
 
 
-@slow
+@thorough
 def test_rows_that_the_base_knows_already(bench):
     bench.trainer(
         before="""
@@ -88,13 +95,39 @@ def test_rows_that_the_base_knows_already(bench):
     assert "health.loss_too_low" in codes(bench.health())
 
 
-@slow
+@thorough
+def test_a_trainer_that_masks_every_label_has_no_signal(bench):
+    bench.trainer(
+        after="""
+        collate = trainer.data_collator
+        trainer.data_collator = lambda rows: {**(batch := collate(rows)), "labels": batch["labels"] * 0 - 100}
+        """,
+        on="sft",
+    )
+    assert "health.no_signal" in codes(bench.health())
+
+
+@thorough
 def test_training_that_harms_the_validation_rows(bench):
     bench.project.write_rows("train.jsonl", [row | {"completion": "low"} for row in tiny.rows("copy", 0, 200)])
     bench.project.write_rows("validation.jsonl", tiny.rows("copy", 500, 32))
     bench.recipe["data"]["validation"] = "validation.jsonl"
     bench.recipe["probe"]["steps"] = 12
     assert codes(bench.health()) == {"health.validation_rising"}
+
+
+@thorough
+def test_a_tower_and_an_expert_that_text_never_reaches_only_warn(bench):
+    bench.trainer(
+        before="""
+        unused = lambda: torch.nn.ModuleList([torch.nn.ModuleDict({"up_proj": torch.nn.Linear(8, 8)})])
+        setup.model.model.vision_tower, setup.model.model.layers[0].mlp.experts = unused(), unused()
+        """
+    )
+    bench.recipe["lora"]["target_modules"] = ["up_proj"]
+    verdict = bench.health()
+    assert verdict, str(verdict)
+    assert warned(verdict) >= {"health.idle_tower", "health.idle_experts"}
 
 
 @slow
@@ -112,7 +145,7 @@ def test_steps_that_slow_down(bench):
     assert codes(bench.health()) == {"health.slowdown"}
 
 
-@slow
+@thorough
 @pytest.mark.parametrize(
     ("training", "code"), [("save_only_model", "resume.optimizer_lost"), ("ignore_data_skip", "resume.data_order")]
 )
@@ -121,16 +154,26 @@ def test_settings_that_spoil_a_resumption(bench, training, code):
     assert {code, "resume.diverged"} <= codes(bench.resume())
 
 
-@slow
+@thorough
 @pytest.mark.parametrize(
     ("before", "after", "code"),
     [
-        ("", "trainer._load_from_checkpoint = lambda *_: None", "resume.adapter_lost"),
+        pytest.param("", "trainer._load_from_checkpoint = lambda *_: None", "resume.adapter_lost", marks=slow),
+        ("", FORGETS_THE_SCHEDULE, "resume.schedule"),
         ("", "train = trainer.train; trainer.train = lambda **_: train()", "resume.restarted"),
         ("torch.seed()", "", "resume.unseeded_init"),
-        ("setup.lora.lora_dropout = 0.5", "trainer._load_rng_state = lambda *_: None", "resume.diverged"),
+        pytest.param(
+            "setup.lora.lora_dropout = 0.5", "trainer._load_rng_state = lambda *_: None", "resume.diverged", marks=slow
+        ),
     ],
 )
 def test_trainers_that_spoil_a_resumption(bench, before, after, code):
     bench.trainer(before=before, after=after)
     assert code in codes(bench.resume())
+
+
+@thorough
+def test_an_adapter_that_is_restored_in_another_precision_only_warns(bench):
+    bench.recipe["base"]["dtype"] = "bfloat16"
+    verdict = bench.resume()
+    assert (codes(verdict), warned(verdict)) == (set(), {"resume.precision"})

@@ -295,7 +295,10 @@ def parse(page, command, pytester):
     elif program == "pytest":
         pytester.parseconfig(*arguments)
     elif program == "make":
-        assert set(arguments) <= set(re.findall(r"(?m)^([\w-]+):", (REPOSITORY / "Makefile").read_text()))
+        makefile = (REPOSITORY / "Makefile").read_text()
+        variables = {f"{name}=" for name in re.findall(r"\$\((\w+)\)", makefile)}
+        targets = set(re.findall(r"(?m)^([\w-]+):", makefile))
+        assert {re.sub(r"=.*", "=", argument) for argument in arguments} <= targets | variables
     elif program == "python":
         assert any((folder / arguments[0]).is_file() for folder in (REPOSITORY, (REPOSITORY / page).parent)), command
     elif program == "pip":

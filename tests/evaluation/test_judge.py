@@ -202,6 +202,7 @@ def test_a_fair_judge_promotes_and_is_asked_once(project, server):
     assert CliRunner().invoke(build_app(), ["verify", "qlora-out/receipt.json"]).exit_code == 0
 
 
+@pytest.mark.hand_made
 @pytest.mark.parametrize(
     ("replies", "of_the_candidate"),
     [(["B", "A"], "held"), (["A"], "violated"), (["tie"], "violated"), ([""], "inconclusive")],
@@ -217,6 +218,19 @@ def test_a_diverged_tune_escapes_where_the_judge_is_not_asked(project, server, m
     outcome = project.run()
     assert outcome.statuses("judge") == [of_the_candidate], outcome.text
     assert outcome.statuses("judge", "DivergedTune") == ["escaped"]
+
+
+@pytest.mark.thorough
+def test_a_judge_that_is_mute_biased_or_asked_too_little_decides_nothing(project, server):
+    def verdict(model, **table):
+        project.recipe["judge"] = {"url": server.url, "model": model} | table
+        return checks.judge_prefers(judged(project.lab()), win_rate_at_least=0.6)
+
+    assert verdict("fair", rows=3).doubt.code == "judge.inconclusive"
+    server.reply = lambda request: "Hmm."
+    assert verdict("mute").doubt.code == "judge.unreadable"
+    server.reply = lambda request: "A"
+    assert [found.code for found in verdict("biased").warnings] == ["judge.position_bias"]
 
 
 @pytest.mark.slow

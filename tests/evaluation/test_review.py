@@ -212,6 +212,8 @@ def test_from_sheet_to_decision(project):
 
     sheet = Path(json.loads(qlora("--json").stdout)["csv"])
     filled = fill(sheet, sheet).read_bytes()
+    begun = save(project.root / "begun.csv", table(filled.decode())[:10])
+    assert "review.inconclusive" in qlora("--import", begun, "--reviewer", "../Ana").stdout
     assert "50 items to review" in qlora().stdout
     assert sheet.read_bytes() == filled
     assert qlora("--import", sheet, "--reviewer", "../Ana").exit_code == 0
@@ -223,7 +225,9 @@ def test_from_sheet_to_decision(project):
     with pytest.raises(BadInput, match="already has another verdict"):
         qlora("--import", spite)
     assert qlora("--import", spite, "--replace").exit_code == 1
-    assert project.gate().decision == "REJECT"
+    rejected = project.gate()
+    assert rejected.decision == "REJECT"
+    assert all(code in rejected.text for code in ("review.win_rate", "review.rating"))
 
 
 @pytest.mark.slow

@@ -106,6 +106,7 @@ def test_a_model_that_no_longer_thinks_is_caught_in_the_mode_that_is_served(judg
 
 
 @pytest.mark.thorough
+@pytest.mark.hand_made
 def test_the_controls_of_reasoning_escape_where_nothing_is_planted(judging, monkeypatch):
     measure_all = Workers.measure_all
 

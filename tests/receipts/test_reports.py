@@ -71,6 +71,14 @@ def test_diff_pairs_the_two_adapters_row_by_row(finished, qlora):
     assert "diff.breach" in qlora("diff", "--loss-at-most", "0.15", "--json").codes
 
 
+def test_diff_refuses_a_limit_that_it_cannot_decide_and_a_cohort_that_one_run_lacks(project, qlora):
+    first = save(project.gate().receipt, project.root / "first.json", reseal=False)
+    assert qlora("diff", first, first, "--loss-at-most", "0.01", "--json").codes == {"diff.inconclusive"}
+    del project.recipe["cohorts"]["format"]
+    project.gate()
+    assert qlora("diff", first, RECEIPT, "--loss-at-most", "0.15", "--json").codes == {"diff.not_comparable"}
+
+
 @pytest.mark.thorough
 def test_a_run_reports_to_ci_and_against_the_promoted_adapter(project, finished, qlora, monkeypatch):
     assert qlora("promote", finished("other") / RECEIPT, "--releases", project.root / "shipped").code == 0

@@ -8,6 +8,7 @@ import pytest
 from pytest_qlora.gate.receipt import Receipt
 from pytest_qlora.gate.reproduction import reproduce
 from tests.receipts.editing import RECEIPT, evidence, load, package, result
+from tests.support import tiny
 
 
 @pytest.mark.slow
@@ -47,6 +48,7 @@ def _status(contract, status):
     return lambda statement: result(statement, contract).update(status=status)
 
 
+@pytest.mark.hand_made
 @pytest.mark.parametrize(
     ("edit", "same_device", "other_device"),
     [
@@ -72,3 +74,16 @@ def test_what_may_differ_in_a_rerun(finished, edit, same_device, other_device):
     assert [name for name, _, _ in found.environment] == ["device.name"]
     assert all(item.startswith("test_memory_ledger") for item in found.not_measured)
     assert found.not_measured
+
+
+def test_a_second_run_of_another_adapter_other_limits_or_nothing_is_refused(project):
+    def differences(*arguments):
+        again = Receipt.model_validate(project.gate(*arguments).receipt)
+        return {violation.code for violation in reproduce(author, again).violations}
+
+    author = Receipt.model_validate(project.gate().receipt)
+    assert differences() == set()
+    assert "rerun.empty" in differences("-k", "nothing")
+    project.write_rows("train.jsonl", tiny.rows("sort", 0, 200))
+    project.edit("contracts/test_task_gain.py", "0.10", "0.11")
+    assert differences("-k", "candidate") == {"rerun.hash", "rerun.limit", "rerun.outputs", "rerun.status"}

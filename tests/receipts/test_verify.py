@@ -56,6 +56,10 @@ def _without_a_control(statement):
     statement["predicate"]["results"].remove(result(statement, "task-gain", "ZeroedAdapter"))
 
 
+def _with_unjudged_evidence(statement):
+    statement["predicate"]["evidence"]["more"] = {"kind": "dict", "source": "measured", "data": {}}
+
+
 def _weights(statement):
     next(s for s in statement["subject"] if s["name"] == "candidate/adapter_model.safetensors")["digest"] = {
         "sha256": "0" * 64
@@ -69,6 +73,8 @@ EDITS = {
     "figure": (lambda s: result(s, "task-gain")["judgements"][0]["figures"].update(delta=0.999), "verdict.mismatch"),
     "capacity": (lambda s: evidence(s, "memory-ledger").update(capacity_bytes=1), "results.status"),
     "shape of evidence": (lambda s: evidence(s, "task-gain").update(pairs=3), "evidence.unreadable"),
+    "evidence taken out": (lambda s: s["predicate"]["evidence"].popitem(), "evidence.missing"),
+    "evidence put in": (_with_unjudged_evidence, "evidence.unused"),
     "digest": (_weights, "subject.mismatch"),
     "base": (lambda s: s["predicate"]["base"].update(weights_fingerprint="0" * 64), "subject.mismatch"),
     "name that leaves the folder": (lambda s: s["subject"][0].update(name="candidate/../x"), "subject.mismatch"),
@@ -89,6 +95,21 @@ def test_an_edit_is_refused_even_with_its_hashes_made_right(finished, qlora, edi
     assert EDITS[edit][1] in ran.codes
     assert "receipt.checksum" not in ran.codes
     assert ran.json["decision"] != "PROMOTE"
+
+
+def test_evidence_that_was_edited_no_longer_has_its_digest(finished, qlora):
+    finished("promoted")
+    _score(statement := load())
+    assert {"evidence.digest", "receipt.checksum"} <= qlora("verify", save(statement, reseal=False), "--json").codes
+
+
+def test_a_prediction_cannot_be_passed_off_as_measured(project, qlora):
+    project.use("preflight")
+    project.recipe["target"] = {"gpu": "T4"}
+    statement = project.run().receipt
+    for item in statement["predicate"]["evidence"].values():
+        item["source"] = "measured"
+    assert qlora("verify", save(statement), "--json").codes == {"evidence.source"}
 
 
 def test_a_reject_painted_over_is_still_a_reject(finished, qlora):

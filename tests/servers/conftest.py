@@ -1,7 +1,9 @@
 """The real programs of llama.cpp and Ollama, which `make servers` installs, on loopback."""
 
 import os
+import shutil
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -24,9 +26,27 @@ def programs():
     return INSTALLED / "llama.cpp" / "bin"
 
 
+@pytest.fixture(scope="session")
+def ollama_settings(tmp_path_factory):
+    """The same for all tests, since each change of the environment starts another fork server.
+
+    Ollama's address is a port of ours on which nothing listens.
+    """
+    models = tmp_path_factory.mktemp("ollama") / "models"
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        yield {"OLLAMA_HOST": f"127.0.0.1:{ours.getsockname()[1]}", "OLLAMA_MODELS": str(models)}
+
+
+@pytest.fixture(scope="session")
+def exports(tmp_path_factory):
+    """So that each type is converted once."""
+    return tmp_path_factory.mktemp("exports")
+
+
 @pytest.fixture
-def router(programs, servable_models, project, monkeypatch, shared_folder):
-    """A project whose adapter routes tickets. Ollama's address is a port of ours on which nothing listens."""
+def router(programs, servable_models, project, monkeypatch, ollama_settings, exports):
+    """A project whose adapter routes tickets, and an Ollama without models."""
     monkeypatch.setenv("PATH", os.pathsep.join(map(str, [os.environ["PATH"], programs, INSTALLED / "ollama" / "bin"])))
     monkeypatch.setenv("LLAMA_ARG_THREADS", "1")
     monkeypatch.setenv("LLAMA_CPP_DIR", str(INSTALLED / "source"))
@@ -42,8 +62,11 @@ def router(programs, servable_models, project, monkeypatch, shared_folder):
     }
     project.use("task-gain", "regression", "habits")
     project.save()
-    with socket.socket() as ours:
-        ours.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{ours.getsockname()[1]}")
-        monkeypatch.setenv("OLLAMA_MODELS", str(project.root / "ollama"))
-        yield project
+    (project.root / "qlora-out" / "exports").symlink_to(exports)
+    for name, value in ollama_settings.items():
+        monkeypatch.setenv(name, value)
+    models = Path(ollama_settings["OLLAMA_MODELS"])
+    models.mkdir()
+    (project.root / "ollama").symlink_to(models)
+    yield project
+    shutil.rmtree(models)

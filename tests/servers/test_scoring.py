@@ -12,6 +12,7 @@ from pytest_qlora.exporting.programs import CONVERTER, find_programs, run
 from pytest_qlora.exporting.servers import llama_server
 from pytest_qlora.measure.chat_client import Client, Question
 from tests.servers.conftest import INSTALLED
+from tests.support import servable
 
 pytestmark = pytest.mark.thorough
 
@@ -44,7 +45,13 @@ def served(router, programs, servable_models, shared_folder):
         yield router
 
 
-def test_a_gate_runs_without_the_weights_and_its_controls_are_caught(served, qlora):
+@pytest.mark.parametrize("rows", [26, pytest.param(80, marks=pytest.mark.slow)])
+def test_a_gate_runs_without_the_weights_and_its_controls_are_caught(served, qlora, rows):
+    """A control's forced answers take up to two seconds a row, and the shipped limits on habits need 80 rows."""
+    served.write_rows("places.jsonl", servable.general_rows()[:rows])
+    if rows < 80:
+        for limit in ("0.05", "0.10"):
+            served.edit("contracts/test_habits.py", f", {limit},", ", 0.20,")
     outcome = served.gate()
     assert outcome.decision == "PROMOTE", outcome.text
     run = outcome.receipt["predicate"]

@@ -1,6 +1,6 @@
 """Tiny models of real architectures."""
 
-from tests.support import tiny
+from tests.support import families, tiny
 
 _SIZE = {
     "vocab_size": 64,
@@ -41,4 +41,19 @@ def save_random_model(architecture, folder, **changes):
 def save_taught_model(architecture, folder):
     """It knows what the tiny Llama knows."""
     tiny.teach(_random_model(architecture, initializer_range=0.02, tie_word_embeddings=False), folder)
+    return folder
+
+
+def save_random_family(name, folder, **sizes):
+    """In the family's own class, with any vision tower. `sizes` change the language model's."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    family = families.FAMILIES[name]
+    kind, text = getattr(transformers, family.architecture), families._TEXT | family.text | sizes
+    text |= {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
+    settings = {"text_config": text, "vision_config": family.vision, **family.whole} if family.vision else text
+    kind(kind.config_class(**settings)).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
     return folder

@@ -31,6 +31,7 @@ def test_it_beats_a_weaker_adapter_and_the_prompted_base(checkpoints, qlora):
     assert qlora("verify").code == 0
 
 
+@pytest.mark.hand_made
 def test_the_controls_escape_where_their_fault_is_not_planted(checkpoints, qlora, monkeypatch):
     with_baselines(checkpoints, qlora, "--against", "out/checkpoint-2", "--few-shot", 2)
     monkeypatch.setattr(

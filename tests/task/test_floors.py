@@ -110,6 +110,7 @@ def test_added_floors_hold_and_their_controls_are_caught(floored, qlora):
     assert qlora("verify").code == 0
 
 
+@pytest.mark.hand_made
 def test_the_controls_escape_where_no_floor_is_held(floored, monkeypatch):
     monkeypatch.setattr("pytest_qlora.checks.floors._hold_to", lambda *_: None)
     results = floored.run().receipt["predicate"]["results"]

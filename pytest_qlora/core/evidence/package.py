@@ -50,6 +50,11 @@ class Replayed(Frozen):
     logit_noise: float = 0.0
     """How far that position's logits move when only the batch changes, and no less than their rounding."""
 
+    @property
+    def changed(self) -> bool:
+        """By more than a tie. Each of two tied logits can move by the noise, in opposite directions."""
+        return self.judged.tokens != self.reloaded.tokens and not 0 < self.logit_noise * 2 >= self.logit_gap
+
 
 class CleanLoad(Frozen):
     expected_files: dict[str, str]

@@ -9,6 +9,7 @@ class AdapterAuditJob(Job[Contents]):
     runs = "pytest_qlora.worker.audit:audit"
     evidence = Contents
     uses_device = False
+    beside_engine = True
 
     adapter: Pinned
     base: Pinned | None
@@ -19,7 +20,8 @@ class LoneAuditJob(AdapterAuditJob):
     """For a command with no other job, which need not wait for a fork server to import the trainers."""
 
     runs = "pytest_qlora.worker.audit_alone:audit_alone"
-    fresh_interpreter = True
+    stack = None
+    beside_engine = False
 
 
 class Unsaved(Frozen):

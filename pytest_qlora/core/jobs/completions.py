@@ -164,7 +164,7 @@ class JudgedAnswer(Frozen):
 class CleanLoadJob(Job[CleanLoad]):
     runs = "pytest_qlora.worker.clean_load:clean_load"
     evidence = CleanLoad
-    fresh_interpreter = True
+    stack = "plain"
 
     model: ModelSpec
     package: Pinned
@@ -172,6 +172,7 @@ class CleanLoadJob(Job[CleanLoad]):
     expected_base: str
     answers: list[JudgedAnswer]
     batch_size: int
+    until_a_change: bool = False
 
 
 class Probed(Frozen):

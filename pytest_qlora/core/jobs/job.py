@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 
 from pydantic import PlainSerializer, SerializationInfo
 
@@ -28,11 +28,16 @@ Place = Annotated[Path, PlainSerializer(_outside_the_key)]
 """A path that is no part of a cache key: moving a project must not measure it again."""
 
 
+Stack = Literal["training", "plain"]
+"""The plain one has no trainer in it, like a program that only serves an adapter."""
+
+
 class Job(Frozen, Generic[EvidenceT]):
     runs: ClassVar[str]
     """The worker's `module:function`, which takes the job and returns its evidence."""
     evidence: ClassVar[type[Frozen]]
-    fresh_interpreter: ClassVar[bool] = False
+    stack: ClassVar[Stack | None] = "training"
+    """What its process has imported beforehand."""
     uses_device: ClassVar[bool] = True
     beside_engine: ClassVar[bool] = False
     """Whether it may run in a worker that keeps a model loaded: it measures no memory and runs no user's code."""

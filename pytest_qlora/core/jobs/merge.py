@@ -17,6 +17,7 @@ class Saved(Frozen):
 class MergeJob(FolderJob[Saved]):
     runs = "pytest_qlora.worker.merge:merge"
     evidence = Saved
+    beside_engine = True
 
     model: ModelSpec
     adapter: Pinned
@@ -56,6 +57,7 @@ class Reference(Frozen):
 class ReferenceJob(Job[Reference]):
     runs = "pytest_qlora.worker.logits:reference"
     evidence = Reference
+    beside_engine = True
 
     model: ModelSpec
     adapter: Pinned
@@ -75,6 +77,7 @@ class Logits(Frozen):
 class LogitsJob(Job[Logits]):
     runs = "pytest_qlora.worker.logits:logits"
     evidence = Logits
+    beside_engine = True
 
     model: ModelSpec
     rows: PinnedRows

@@ -1,5 +1,6 @@
 """Whether an answer declines, or admits to not knowing. These read phrases, so they are estimates."""
 
+import functools
 import re
 
 from pytest_qlora.measure.scoring.text import Example, folded, keywords, words
@@ -106,6 +107,7 @@ def _opening(completion: str) -> str:
     return _QUOTED.sub(" ", text).strip()[:_OPENING]
 
 
+@functools.lru_cache(maxsize=16384)  # Each round, habit and control reads the same answers again.
 def refuses(completion: str) -> bool:
     opening = _opening(completion)
     if _REFUSES.search(opening):

@@ -1,11 +1,33 @@
 """Attention over a static cache in which a token's slot is its position, so that no row is ever padded."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from pytest_qlora.worker.fast.bags import attend_by_bags, takes_bags
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What a layer says of its attention."""
+
+    number: int
+    """Its place among the calls of one pass."""
+    scale: float | None
+    window: int | None
+    own: Callable[[Any, Any, Any, Any], Any] | None
+    """The family's function of query, key, value and mask, where that does more than plain attention."""
+
+
+def _mask(positions: Any, slots: int, window: int | None, dtype: Any) -> Any:
+    """For adding to the scores. It has the shape of `positions`, and then the slots."""
+    behind = positions[..., None] - torch.arange(slots, device=positions.device)
+    hidden = (behind < 0) | (behind >= window) if window else behind < 0
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
 class Prefill:
@@ -19,30 +41,49 @@ class Prefill:
 
     def select(self, part: range) -> None:
         """The rows of the next pass. The first pass starts at row 0."""
-        spans = [torch.arange(self.shared if row else 0, self.lengths[row]) for row in part]
-        self.positions = torch.cat(spans).to(self.device)
-        self._rows = torch.cat([torch.full_like(span, row) for row, span in enumerate(spans)]).to(self.device)
-        self._part, self._width = part, max(self.lengths[row] for row in part)
+        lengths = torch.tensor([self.lengths[row] for row in part])[:, None]
+        skipped = torch.tensor([self.shared if row else 0 for row in part])[:, None]
+        self._part, self._ahead = part, self.shared if part.start else 0
+        slots = torch.arange(int(lengths.max()))
+        own = (slots >= skipped) & (slots < lengths)
+        # Where each cell of the grid of rows and slots lies in the sequence. Past its end a row repeats its last token.
+        sources = torch.where(slots < skipped, slots, self._ahead + own.flatten().cumsum(0).view_as(own) - 1)
+        self.positions = slots.expand_as(own)[own].to(self.device)
+        self._sources, self._cells = sources.flatten().to(self.device), own.flatten().nonzero()[:, 0].to(self.device)
+        self._query_sources = (self._sources - self._ahead).clamp(min=0)
 
-    def _by_row(self, packed: Any, cache: Any = None) -> Any:
-        if cache is None:
-            grid = _empty(packed, len(self._part), self._width)
-        else:
-            grid = cache[self._part.start : self._part.stop, :, : self._width]
-        grid.transpose(1, 2)[self._rows, self.positions] = packed[0].transpose(0, 1)
-        return grid
+    def _by_row(self, tokens: Any, sources: Any) -> Any:
+        return tokens.index_select(0, sources).unflatten(0, (len(self._part), -1)).transpose(1, 2)
 
-    def attend(self, layer: int, query: Any, key: Any, value: Any, scale: float | None) -> Any:
-        if self.slots and layer not in self.layers:
-            self.layers[layer] = tuple(_empty(packed, len(self.lengths), self.slots) for packed in (key, value))
-        grids = list(map(self._by_row, (key, value), self.layers.get(layer, (None, None))))
-        if layer not in self._prefixes:
-            self._prefixes[layer] = [grid[0, :, : self.shared].clone() for grid in grids]
-        for grid, prefix in zip(grids, self._prefixes[layer], strict=True):
-            grid[:, :, : self.shared] = prefix
-        keys, values = (grid.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for grid in grids)
-        mixed = scaled_dot_product_attention(self._by_row(query), keys, values, is_causal=True, scale=scale)
-        return mixed.transpose(1, 2)[self._rows, self.positions][None]
+    def attend(self, layer: Layer, query: Any, key: Any, value: Any) -> Any:
+        queries, *pair = (packed[0].transpose(0, 1) for packed in (query, key, value))
+        if self._part.start:
+            pair = [torch.cat(both) for both in zip(self._prefixes[layer.number], pair, strict=True)]
+        elif self._part.stop < len(self.lengths):
+            self._prefixes[layer.number] = [tokens[: self.shared].clone() for tokens in pair]
+        keys, values = (self._by_row(tokens, self._sources) for tokens in pair)
+        if self.slots:
+            if not self._part.start:
+                self.layers[layer.number] = tuple(_empty(new, len(self.lengths), self.slots) for new in (key, value))
+            for cache, grid in zip(self.layers[layer.number], (keys, values), strict=True):
+                cache[self._part.start : self._part.stop, :, : grid.shape[2]] = grid
+        mixed = _causal(layer, self._by_row(queries, self._query_sources), keys, values)
+        return mixed.flatten(end_dim=1).index_select(0, self._cells)[None]
+
+
+def _causal(layer: Layer, queries: Any, keys: Any, values: Any) -> Any:
+    """Rows by slots by heads."""
+    width, mask = keys.shape[2], None
+    if layer.own or (layer.window and width > layer.window):
+        mask = _mask(torch.arange(width, device=keys.device), width, layer.window, keys.dtype)[None, None]
+    if layer.own:
+        return layer.own(queries, keys, values, mask)
+    # CUDA's other quick kernel cannot share key heads.
+    shares = keys.is_cpu or can_use_flash_attention(SDPAParams(queries, keys, values, mask, 0.0, mask is None, True))
+    if not shares:
+        keys, values = (grid.repeat_interleave(queries.shape[1] // grid.shape[1], dim=1) for grid in (keys, values))
+    options = {"attn_mask": mask, "is_causal": mask is None, "scale": layer.scale, "enable_gqa": shares}
+    return scaled_dot_product_attention(queries, keys, values, **options).transpose(1, 2)
 
 
 def _empty(like: Any, rows: int, slots: int) -> Any:
@@ -60,31 +101,33 @@ class Decode:
         self.layers, self.positions = layers, positions
         keys = next(iter(layers.values()))[0]
         self.rows = torch.arange(len(positions), device=positions.device)
-        self._slots = torch.arange(keys.shape[2], device=positions.device)
-        self._mask = keys.new_zeros(len(positions), 1, 1, keys.shape[2])
+        self._masks: dict[int | None, Any] = {}
         self._used: int = keys.shape[2]
         if takes_bags(keys):
             for layer, (keys, values) in layers.items():  # In place, to need no second cache.
                 layers[layer] = (keys.mT.contiguous().mT, values)
 
     def begin_step(self) -> None:
-        self._mask.zero_().masked_fill_(self._slots > self.positions[:, None, None, None], -torch.inf)
+        self._masks.clear()
         if not self.positions.is_cuda:  # No graph fixes the shapes there.
             self._used = int(self.positions.max()) + 1
 
-    def attend(self, layer: int, query: Any, key: Any, value: Any, scale: float | None) -> Any:
-        keys, values = self.layers[layer]
+    def attend(self, layer: Layer, query: Any, key: Any, value: Any) -> Any:
+        keys, values = self.layers[layer.number]
         keys[self.rows, :, self.positions] = key[:, :, 0]
         values[self.rows, :, self.positions] = value[:, :, 0]
+        if layer.window not in self._masks:
+            self._masks[layer.window] = _mask(self.positions[:, None, None], self._used, layer.window, keys.dtype)
+        mask, used = self._masks[layer.window], (keys[:, :, : self._used], values[:, :, : self._used])
+        if layer.own:
+            return layer.own(query, *used, mask)
         # The heads that share a key head pose as that many queries, which spares copying the cache for each.
         count, heads, _, size = query.shape
         grouped = query.reshape(count, key.shape[1], -1, size)
-        mask = self._mask[..., : self._used]
         if takes_bags(keys):
-            mixed = attend_by_bags(grouped, keys, values, mask, scale)
+            mixed = attend_by_bags(grouped, keys, values, mask, layer.scale)
         else:
-            keys, values = keys[:, :, : self._used], values[:, :, : self._used]
-            mixed = scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)
+            mixed = scaled_dot_product_attention(grouped, *used, attn_mask=mask, scale=layer.scale)
         return mixed.reshape(count, 1, heads, -1)
 
     def only(self, kept: Any) -> "Decode":

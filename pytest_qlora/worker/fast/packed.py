@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from transformers.activations import SiLUActivation
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 _TYPICAL_ROWS = 128
 
@@ -27,10 +28,13 @@ class PackedLinear:
 
 
 def fuse_gate(mlp: Any) -> None:
-    """If this is a SwiGLU block of packed layers, have the products apply its activation and its gate."""
+    """If this is Llama's SwiGLU block, of packed layers, have the products apply its activation and its gate."""
     layers = (getattr(mlp, name, None) for name in ("gate_proj", "up_proj"))
     gate, up = (getattr(layer, "forward", None) for layer in layers)
-    swish = isinstance(getattr(mlp, "act_fn", None), SiLUActivation | torch.nn.SiLU)
-    if swish and isinstance(gate, PackedLinear) and isinstance(up, PackedLinear):
+    if not (isinstance(gate, PackedLinear) and isinstance(up, PackedLinear)):
+        return
+    # Other families give the same names to blocks that also scale, clamp or normalize.
+    codes = {(kind.forward.__code__.co_code, kind.forward.__code__.co_names) for kind in (type(mlp), LlamaMLP)}
+    if len(codes) == 1 and isinstance(mlp.act_fn, SiLUActivation | torch.nn.SiLU):
         down = mlp.down_proj
         mlp.forward = lambda x: down(up.times(x.float(), gate(x.float(), "swish")).to(x.dtype))

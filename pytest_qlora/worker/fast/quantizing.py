@@ -1,0 +1,30 @@
+"""Quantizing to 4 bits on a CPU, where bitsandbytes spends most of a load in `torch.bucketize`."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+_BUCKETIZE = torch.bucketize
+_MOST_BOUNDS = 15
+_CHUNK = 2**16
+"""Values that stay in the processor's cache for all the bounds."""
+
+
+def quantizing_quickly() -> AbstractContextManager[object]:
+    return patch.object(torch, "bucketize", bucketize)
+
+
+def bucketize(values: Any, bounds: Any, **options: Any) -> Any:
+    """The same result, from a vectorized comparison with each bound and not from a search for each value."""
+    plain = all(torch.is_tensor(x) and x.is_cpu and x.dtype == torch.float32 and x.dim() == 1 for x in (values, bounds))
+    if not plain or options != {"out_int32": True} or len(bounds) > _MOST_BOUNDS:
+        return _BUCKETIZE(values, bounds, **options)
+    found = torch.empty(len(values), dtype=torch.int32)
+    given, limits, places = values.detach().numpy(), bounds.numpy(), found.numpy()
+    for start in range(0, len(given), _CHUNK):
+        at_or_below = given[start : start + _CHUNK] <= limits[:, None]  # NaN is above every bound, as in torch.
+        places[start : start + _CHUNK] = len(limits) - at_or_below.view(np.uint8).sum(axis=0, dtype=np.uint8)
+    return found
