@@ -2,11 +2,15 @@
 
     python benchmarks/generation.py MODEL_FOLDER [--rows 256] [--prompt 128] [--new 64] [--batches 64,128,256]
 
-Loading is left out on both sides. Our time includes dequantizing and capturing graphs; each side is warmed up once.
+Loading is left out on both sides. Our time includes dequantizing, turning from base to adapter, and capturing graphs.
+Each side is warmed up once.
 In the mixed job, prompts have 1/8 to twice the given length, and a random 1/24 of the vocabulary stops an answer.
 
 cuDNN's attention compiles a plan for every new length, so it is off. `--cudnn` also times `generate` with it on, at the
 best batch, after an untimed run of the whole job has compiled them all. The ratio is then to the faster of the two.
+
+`--in-4-bits` also times ours with the weights kept in 4 bits, as on a card that has no room for a copy of them.
+`--continuous` also times transformers' continuous batching, where that runs.
 
 `--lm-eval` also times lm-eval's Hugging Face back end (`pip install lm-eval`) on the same models and prompts: at its
 default batch of 1, scaled up from a few prompts, and at the batch that was best for the `generate` that it calls.
@@ -22,10 +26,15 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.nn.attention import SDPBackend
+from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from pytest_qlora.core.jobs.job import ModelSpec, Pinned
 from pytest_qlora.worker.engine import Engine
+from pytest_qlora.worker.fast import shortcuts
+from pytest_qlora.worker.fast.runner import ATTENTION_KERNELS
 from pytest_qlora.worker.load import load_base
+from pytest_qlora.worker.shared_engine import engine_for, unload
 
 CUDA = torch.cuda.is_available()
 SAMPLED = 4
@@ -56,6 +65,7 @@ def lm_eval_seconds(engine, prompts, stops, new, batch):
     from lm_eval.models.huggingface import HFLM
 
     stop_at(engine, stops)
+    torch.backends.cuda.enable_cudnn_sdp(False)
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     harness = HFLM(engine.model, backend="causal", tokenizer=engine.tokenizer, batch_size=batch)
     texts = [engine.tokenizer.decode(prompt) for prompt in prompts]
@@ -66,13 +76,23 @@ def lm_eval_seconds(engine, prompts, stops, new, batch):
     return timed(harness.generate_until, requests, True)[0]
 
 
+def continuous_seconds(engine, prompts, stops, new):
+    settings = GenerationConfig(do_sample=False, max_new_tokens=new, eos_token_id=stops or -1)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    limits = ContinuousBatchingConfig(num_blocks=4 * len(prompts), max_batch_tokens=8192 if CUDA else 1024)
+    seconds, done = timed(lambda: engine.model.generate_batch(prompts, settings, limits, progress_bar=False))
+    if sum(bool(reply.generated_tokens) for reply in done.values()) < len(prompts):
+        raise RuntimeError("it did not answer every prompt")
+    return seconds
+
+
 def whole_words(tokenizer):
     """Tokens that any sequence of is tokenized back to itself."""
     words = sorted(index for token, index in tokenizer.get_vocab().items() if re.fullmatch("[Ġ▁][a-z]+", token))
     return [word for word in words if tokenizer.encode(tokenizer.decode([word]), add_special_tokens=False) == [word]]
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
     for name, default in (("rows", 256), ("prompt", 128), ("new", 64)):
@@ -81,7 +101,9 @@ def main():
     parser.add_argument("--jobs", nargs="+", choices=["uniform", "mixed"], default=["uniform", "mixed"])
     parser.add_argument("--cudnn", action="store_true")
     parser.add_argument("--lm-eval", action="store_true")
-    args = parser.parse_args()
+    parser.add_argument("--continuous", action="store_true")
+    parser.add_argument("--in-4-bits", action="store_true")
+    args = parser.parse_args(arguments)
     batches = [int(size) for size in args.batches.split(",")]
     dtype = "bfloat16" if CUDA else "float32"
     nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -92,17 +114,16 @@ def main():
         quantization=nf4 | {"bnb_4bit_compute_dtype": dtype},
     )
     torch.manual_seed(0)
-    torch.backends.cuda.enable_cudnn_sdp(False)
     tuned = get_peft_model(load_base(spec), LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
     for name, parameter in tuned.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=0.002)
-    with tempfile.TemporaryDirectory() as adapter:
-        tuned.save_pretrained(adapter)
-        del tuned
-        arms = [Engine(spec, None), Engine(spec, Path(adapter))]
+    scratch = tempfile.TemporaryDirectory()
+    tuned.save_pretrained(adapter := Path(scratch.name))
+    del tuned
+    arms = [Engine(spec, None), Engine(spec, adapter)]
 
-    numbers, vocabulary = random.Random(0), range(3, arms[0].model.config.vocab_size)
+    numbers, vocabulary = random.Random(0), range(3, arms[0].model.config.get_text_config().vocab_size)
     words = whole_words(arms[0].tokenizer) or vocabulary
     mixed_lengths = [numbers.randint(args.prompt // 8, args.prompt * 2) for _ in range(args.rows)]
     jobs = {
@@ -116,41 +137,64 @@ def main():
     def both(job, batch):
         return [tokens for engine in arms for tokens in run(engine, *jobs[job], args.new, batch)]
 
-    def warm_up():
-        for engine in arms:
-            run(engine, jobs["uniform"][0][: max(batches) if CUDA else 2], [], 2, max(batches))
+    def warm_up(engine):
+        run(engine, jobs["uniform"][0][: max(batches) if CUDA else 2], [], 8 if CUDA else 2, max(batches))
 
     print(torch.cuda.get_device_name() if CUDA else "CPU", dtype)
-    warm_up()
+    for engine in arms:
+        warm_up(engine)
     plain = {job: {f"batch {batch}": timed(both, job, batch) for batch in batches} for job in args.jobs}
     best_batch = {job: min(batches, key=lambda size: runs[f"batch {size}"][0]) for job, runs in plain.items()}
     for job in args.jobs if args.cudnn else ():
-        torch.backends.cuda.enable_cudnn_sdp(True)
+        ATTENTION_KERNELS.append(SDPBackend.CUDNN_ATTENTION)
         cold, _ = timed(run, arms[0], *jobs[job], args.new, best_batch[job])
         print(f"{job}: the base's first run with cuDNN took {cold:.2f} s", flush=True)
         plain[job][f"batch {best_batch[job]} with cuDNN warm"] = timed(both, job, best_batch[job])
-        torch.backends.cuda.enable_cudnn_sdp(False)
+        ATTENTION_KERNELS.pop()
     for job in args.jobs if args.lm_eval else ():
         prompts, stops = jobs[job]
         sample = sorted(prompts, key=len)[args.rows // SAMPLED // 2 :: args.rows // SAMPLED]
         for batch, asked in ((1, sample), (best_batch[job], prompts)):
             seconds = sum(lm_eval_seconds(engine, asked, stops, args.new, batch) for engine in arms)
             print(f"{job}: lm-eval {seconds * len(prompts) / len(asked):.2f} s at batch {batch}", flush=True)
-    preparing, _ = timed(lambda: [engine.speed_up() for engine in arms])
-    warm_up()
     for job, runs in plain.items():
-        seconds, tokens = timed(both, job, max(batches))
-        seconds += preparing
-        best, expected = min(runs.values())
-        print(f"{job}: generate " + ", ".join(f"{taken:.2f} s at {way}" for way, (taken, _) in runs.items()))
-        path = arms[1].path_for(2 * args.prompt + args.new)
-        print(f"{job}: ours ({path}) {seconds:.2f} s, {best / seconds:.2f} times as fast")
-        others = {"ours": tokens} | {
-            f"generate at {way}": found for way, (_, found) in runs.items() if found is not expected
-        }
-        for name, found in others.items():
-            same = sum(a == b for a, b in zip(found, expected, strict=True))
-            print(f"{job}: {name} repeats {same} of the {len(expected)} answers of the best `generate`")
+        print(
+            f"{job}: generate " + ", ".join(f"{taken:.2f} s at {way}" for way, (taken, _) in runs.items()), flush=True
+        )
+
+    def ours():
+        unload()
+        warm_up(engine := engine_for(spec, pinned))
+        # A second set of copies is made only to be timed, since the engine made its own while loading.
+        preparing, _ = timed(lambda: shortcuts.Shortcuts(engine.model.get_base_model()).adapt())
+        batch = int(min(max(batches), engine.rows_that_fit(longest)))
+
+        def paired(job):
+            return [
+                tokens for side in (None, pinned) for tokens in run(engine_for(spec, side), *jobs[job], args.new, batch)
+            ]
+
+        for job, runs in plain.items():
+            seconds, tokens = timed(paired, job)
+            seconds += preparing
+            best, expected = min(runs.values())
+            print(f"{job}: ours ({engine.path_for(longest)}) {seconds:.2f} s, {best / seconds:.2f} times as fast")
+            others = {f"generate at {way}": found for way, (_, found) in runs.items() if found is not expected}
+            for name, found in ({"ours": tokens} | others).items():
+                same = sum(a == b for a, b in zip(found, expected, strict=True))
+                print(f"{job}: {name} repeats {same} of the {len(expected)} answers of the best `generate`", flush=True)
+
+    longest, pinned = 2 * args.prompt + args.new, Pinned(path=adapter, digest="adapter")
+    ours()
+    if args.in_4_bits:
+        shortcuts._DENSE_SHARE = 0
+        ours()
+    for job in args.jobs if args.continuous else ():
+        try:
+            seconds = sum(continuous_seconds(engine, *jobs[job], args.new) for engine in arms)
+            print(f"{job}: continuous batching {seconds:.2f} s", flush=True)
+        except Exception as error:
+            print(f"{job}: continuous batching does not run: {type(error).__name__}: {str(error)[:200]}")
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def alternatives(folder):
     heavy = ["training.per_device_train_batch_size=4", "training.activation_checkpointing=false"]
     classic = [f"trainer.build={reference.REPOSITORY}/training/classic.py:build_trainer", heavy[0]]
     for gpu, given in (("L4", []), ("4090", heavy), ("L4", classic)):
-        advice = open_planner(base, None, gpu, None, given).advice()
+        advice = open_planner(base, None, gpu, None, given).advice(every_change=True, other_cards=False)
         for change in filter(None, [advice.largest_batch, advice.longest_rows, *advice.changes]):
             if "trainer.build" in change.settings:
                 settings = [heavy[0]]
