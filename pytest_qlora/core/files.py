@@ -86,7 +86,8 @@ def _scratch(path: Path, create: Callable[[Path], object]) -> Iterator[Path]:
     part = _part_of(path)
     try:
         with ExitStack() as held:
-            while not part.exists():  # Another process may clear it away before it is locked.
+            while not part.exists():  # Another writer may clear it away before it is locked.
+                part = _part_of(path)  # A new name each time: a second writer may be about to clear the last one.
                 create(part)
                 with suppress(OSError):  # Some file systems have no locks. Then nothing is cleared either.
                     held.enter_context(_locked(part))

@@ -10,7 +10,7 @@ import pytest
 
 from pytest_qlora import faults
 from pytest_qlora.core.errors import BadInput, MeasurementFailed
-from pytest_qlora.core.files import building, folder_digests, write_atomically, write_new
+from pytest_qlora.core.files import _scratch, building, folder_digests, write_atomically, write_new
 from pytest_qlora.core.integrity import SEAL
 from pytest_qlora.measure.candidate import candidate
 from pytest_qlora.measure.export import export
@@ -86,6 +86,20 @@ def test_what_a_kill_left_is_cleared_and_what_is_being_built_is_not(tmp_path):
         write_atomically(tmp_path / "c", "")
         assert list(tmp_path.glob(".*.part")) == [living]
     assert sorted(os.listdir(tmp_path)) == ["b", "c"]
+
+
+def test_two_writers_that_clear_one_part_away_do_not_take_the_next(tmp_path):
+    made = []
+
+    def create(part):
+        made.append(part)
+        part.touch()
+        if len(made) == 1:
+            part.unlink()  # One writer clears it before it is locked.
+
+    with _scratch(tmp_path / "a", create) as part:
+        made[0].unlink(missing_ok=True)  # Another had opened it too, and acts only now.
+        assert part.exists()
 
 
 def test_a_folder_that_was_filled_meanwhile_is_an_error(tmp_path):
