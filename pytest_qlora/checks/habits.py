@@ -3,6 +3,7 @@
 from pytest_qlora.checks.cohort_figures import side_by_side
 from pytest_qlora.core.evidence.cohorts import CohortScores
 from pytest_qlora.core.habits import HABITS
+from pytest_qlora.core.rows import evenly
 from pytest_qlora.core.text import count, signed
 from pytest_qlora.core.verdict import Verdict, Violation
 
@@ -39,8 +40,7 @@ def as_habit(verdict: Verdict, cohort: CohortScores, limit: float, rule: str) ->
 
     verdict.violations = list(map(reworded, verdict.violations))
     verdict.doubt = verdict.doubt and reworded(verdict.doubt)
-    spread = [lost[step * len(lost) // _SHOWN] for step in range(_SHOWN)] if len(lost) > _SHOWN else lost
-    verdict.details = side_by_side(spread, len(lost), "more row")
+    verdict.details = side_by_side(evenly(lost, _SHOWN), len(lost), "more row")
     if verdict.fails:
         verdict.details += [
             f"{USUAL_CAUSE}{habit.usual_cause}.",

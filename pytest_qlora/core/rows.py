@@ -5,8 +5,9 @@ import json
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import Field
 
@@ -14,6 +15,7 @@ from pytest_qlora.core.frozen import Frozen, sparse
 from pytest_qlora.core.reply import ToolCall, with_calls, without_thought
 
 Message = dict[str, Any]
+T = TypeVar("T")
 
 
 def normalized(text: str) -> str:
@@ -33,6 +35,12 @@ def cell_key(value: object) -> str:
         return ""
     text = normalized(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
     return re.sub(r"^(-?\d+)\.0$", r"\1", text)
+
+
+def evenly(items: Sequence[T], most: int) -> list[T]:
+    """Up to `most`, at even steps."""
+    most = min(most, len(items))
+    return [items[step * len(items) // most] for step in range(most)]
 
 
 def is_absent(value: Any) -> bool:

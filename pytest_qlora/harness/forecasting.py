@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from pytest_qlora.harness.markers import contract_name
+from pytest_qlora.harness.markers import plan_of
 from pytest_qlora.harness.state import STATE, is_xdist_worker
 from pytest_qlora.measure.progress import Forecast
 
@@ -29,15 +29,10 @@ _SHARES = {
 _OTHER_SHARES = (2, 1)
 
 
-def _kind(item: pytest.Item) -> tuple[str, bool]:
-    planted = item.callspec.params.get("planted") if hasattr(item, "callspec") else None
-    return contract_name(item) or "", planted is not None
-
-
 def pytest_collection_finish(session: pytest.Session) -> None:
     lab = session.config.stash[STATE].lab
     if lab and not is_xdist_worker(session.config):  # A worker does not know which items it will get.
-        kinds = {item.nodeid: _kind(item) for item in session.items if contract_name(item)}
+        kinds = {plan.id: (plan.contract, bool(plan.control)) for plan in map(plan_of, session.items) if plan}
         cases = Counter(kinds.values())
         shares = {item: _SHARES.get(kind[0], _OTHER_SHARES)[kind[1]] / cases[kind] for item, kind in kinds.items()}
         lab.workers.progress.forecast = Forecast(shares)

@@ -113,5 +113,4 @@ def _control_problem(marker: pytest.Mark) -> str | None:
 def upcoming_faults(request: pytest.FixtureRequest) -> list[object]:
     """The faults of the selected controls that use this fixture."""
     items = (item for item in request.session.items if request.fixturename in getattr(item, "fixturenames", ()))
-    faults = (item.callspec.params.get("planted") for item in items if hasattr(item, "callspec"))
-    return [fault for fault in faults if fault is not None]
+    return [control.fault for item in items if (control := _control_of(item))]

@@ -19,12 +19,13 @@ from pytest_qlora.core.evidence.cohorts import (
 )
 from pytest_qlora.core.measures import BY_LOGITS
 from pytest_qlora.core.recipe import CohortTable
+from pytest_qlora.core.rows import evenly
 from pytest_qlora.faults import Fault, TrainingRows
 from pytest_qlora.measure.answers import Answers
 from pytest_qlora.measure.benchmarks import benchmark_scores, find_benchmark
 from pytest_qlora.measure.candidate import candidate, conflicts
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.samples import Sample, evenly, gate_sample, groups_of, sample_of, trained_questions
+from pytest_qlora.measure.samples import Sample, gate_sample, groups_of, sample_of, trained_questions
 from pytest_qlora.measure.scorers import cohort_classes, cohort_problems, described, score
 from pytest_qlora.measure.scoring.options import cell
 from pytest_qlora.measure.steering import spoils_every_answer

@@ -10,13 +10,13 @@ from pytest_qlora.core.files import json_digest
 from pytest_qlora.core.habits import HABITS
 from pytest_qlora.core.measures import BY_LOGITS, HABIT
 from pytest_qlora.core.recipe import CohortTable
-from pytest_qlora.core.rows import Row
+from pytest_qlora.core.rows import Row, evenly
 from pytest_qlora.core.text import nearest
 from pytest_qlora.faults import Fault
 from pytest_qlora.measure.answers import Answers
 from pytest_qlora.measure.candidate import candidate, conflicts
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.samples import Sample, evenly, gate_sample, groups_of, trained_questions
+from pytest_qlora.measure.samples import Sample, gate_sample, groups_of, trained_questions
 from pytest_qlora.measure.scorers import STOP_RATE, row_options, score
 from pytest_qlora.measure.scoring.habits import Detector, Prompt, Said, detectors
 from pytest_qlora.measure.steering import task_answers

@@ -14,7 +14,7 @@ from pytest_qlora.core.files import json_digest
 from pytest_qlora.core.jobs.job import ModelSpec, Pinned
 from pytest_qlora.core.jobs.merge import Grid, Logits, LogitsJob, ReferenceJob
 from pytest_qlora.core.jobs.merge import Reference as ReferenceLogits
-from pytest_qlora.core.rows import Row
+from pytest_qlora.core.rows import Row, evenly
 from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, Adapter
 from pytest_qlora.data.model_folder import declared_stop_tokens, is_stored_quantized
 from pytest_qlora.faults import AppliedTwice, Fault, LostTune
@@ -24,7 +24,7 @@ from pytest_qlora.measure.cohorts import applicable_samples, paired
 from pytest_qlora.measure.data import measure_together
 from pytest_qlora.measure.export import export, folder_spec, merge_job
 from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.samples import Sample, evenly, gate_sample
+from pytest_qlora.measure.samples import Sample, gate_sample
 from pytest_qlora.measure.scorers import LIKELIHOOD, score
 
 _ANSWER_TOKENS = 16

@@ -5,7 +5,7 @@ import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from typing import Self
 
 from pytest_qlora.core.errors import BadInput, BadRecipe
 from pytest_qlora.core.evidence.cohorts import Round
@@ -17,8 +17,6 @@ from pytest_qlora.data.questions import Asked, clusters, links_between
 from pytest_qlora.measure.lab import Lab
 from pytest_qlora.measure.scorers import cohort_problems
 from pytest_qlora.stats.rounds import round_ends
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -53,12 +51,6 @@ class Sample:
 def sample_of(rows: Sequence[Row], most: int) -> list[Row]:
     """Up to `most` rows in their own order, the same ones every time."""
     return [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), min(most, len(rows))))]
-
-
-def evenly(items: Sequence[T], most: int) -> list[T]:
-    """Up to `most`, at even steps."""
-    most = min(most, len(items))
-    return [items[step * len(items) // most] for step in range(most)]
 
 
 def trained_questions(lab: Lab) -> Asked:

@@ -14,7 +14,7 @@ from pytest_qlora.core.measures import BY_LOGITS
 from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.recipe.shipping import ServingTable
 from pytest_qlora.core.reply import Reply
-from pytest_qlora.core.rows import Row
+from pytest_qlora.core.rows import Row, evenly
 from pytest_qlora.core.text import count
 from pytest_qlora.data.adapter_files import WEIGHTS, lora_pairs
 from pytest_qlora.data.base_files import has_tokenizer
@@ -136,9 +136,8 @@ def _questions(lab: Lab, fault: Fault | None) -> list[_Asked]:
     for sample, before, after in zip(samples, bases, tuned, strict=True):
         pairs = paired(lab, sample, before, after).pairs
         usable = [index for index in sorted(after.generations) if not pairs[index].seen_in_training]
-        wanted = min(table.rows, len(usable))
         thinking = max((reply.reasoning_tokens for reply in after.generations.values()), default=0)
-        for index in (usable[step * len(usable) // wanted] for step in range(wanted)):
+        for index in evenly(usable, table.rows):
             row, judged = lab.in_mode(sample.rows[index]), after.generations[index]
             question = _question(table, row, _max_tokens(sample.table, judged, thinking), templated)
             asked.append(_Asked(sample, row, pairs[index], before.generations[index], judged, question))
