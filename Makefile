@@ -15,7 +15,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist worksteal $(if $(THOROUGH),-m "not slow" --every-code,-m "not slow and not thorough")
 
 test-gpu: $(INSTALLED)
-	$(BIN)/pytest tests/test_on_a_gpu.py tests/test_fast_path.py tests/test_shared_engine.py
+	$(BIN)/pytest tests/end_to_end/test_on_a_gpu.py tests/engine/test_fast_path.py tests/engine/test_shared_engine.py
 
 test-all: $(INSTALLED)
 	$(BIN)/pytest -n 2

@@ -29,12 +29,13 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.attention import SDPBackend
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
-from pytest_qlora.core.jobs.job import ModelSpec, Pinned
-from pytest_qlora.worker.engine import Engine
-from pytest_qlora.worker.fast import shortcuts
-from pytest_qlora.worker.fast.runner import ATTENTION_KERNELS
-from pytest_qlora.worker.load import load_base
-from pytest_qlora.worker.shared_engine import engine_for, unload
+from pytest_qlora.core.integrity import Pinned
+from pytest_qlora.engine.worker.engine import Engine
+from pytest_qlora.engine.worker.fast import shortcuts
+from pytest_qlora.engine.worker.fast.runner import ATTENTION_KERNELS
+from pytest_qlora.engine.worker.shared import engine_for, unload
+from pytest_qlora.lab.jobs import ModelSpec
+from pytest_qlora.lab.worker.load import load_base
 
 CUDA = torch.cuda.is_available()
 SAMPLED = 4

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 from scipy import stats
 
-from pytest_qlora.stats.bounded import bounded_mean_interval
+from pytest_qlora.stats.intervals import bounded_mean_interval
 
 random = np.random.default_rng(0)
 CHANGES = {

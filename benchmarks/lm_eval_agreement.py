@@ -15,8 +15,8 @@ from pathlib import Path
 import lm_eval.tasks
 import tomlkit
 
-from pytest_qlora.measure.cohorts import Cohorts
-from pytest_qlora.measure.validation import open_lab
+from pytest_qlora.subjects.quality.measure.cohorts import Cohorts
+from pytest_qlora.subjects.validation import open_lab
 
 BATCH_SIZE = 32
 

@@ -78,10 +78,11 @@ def measure(base: Path, scratch: Path, into: Any) -> int:
     import bitsandbytes  # noqa: F401
     import torch
 
-    from pytest_qlora.core.jobs.job import ModelSpec, Pinned
-    from pytest_qlora.core.jobs.merge import MergeJob
+    from pytest_qlora.core.integrity import Pinned
     from pytest_qlora.core.units import format_size
-    from pytest_qlora.worker.merge import merge
+    from pytest_qlora.lab.jobs import ModelSpec
+    from pytest_qlora.subjects.merge.evidence import MergeJob
+    from pytest_qlora.subjects.merge.worker.merge import merge
 
     save_adapter(base, scratch / "adapter")
     device: Any = "cuda" if torch.cuda.is_available() else "cpu"

@@ -15,10 +15,10 @@ from transformers import AutoConfig
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from pytest_qlora.core.evidence.plan import fit_of
 from pytest_qlora.core.units import GiB
-from pytest_qlora.measure.plan_request import open_planner
-from tests.plan import reference
+from pytest_qlora.subjects.plan.evidence import fit_of
+from pytest_qlora.subjects.plan.request import open_planner
+from tests.subjects.plan import reference
 
 LIMITS = {"allocated": (0.005, 0.02), "reserved": (0.015, 0.03)}
 """On the median and on the worst error."""

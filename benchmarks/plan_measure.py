@@ -24,11 +24,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pytest_qlora.core import defaults
-from pytest_qlora.core.jobs.job import ModelSpec, Pinned, TrainerSpec, UserFunction
+from pytest_qlora.core.integrity import Pinned
 from pytest_qlora.core.recipe import parse_recipe
-from pytest_qlora.worker.load import stand_in_tokenizer
-from pytest_qlora.worker.predict.checkpoint import checkpoint_layout, load_without_files
-from pytest_qlora.worker.predict.windows import run_lengths
+from pytest_qlora.lab.jobs import ModelSpec, TrainerSpec, UserFunction
+from pytest_qlora.lab.worker.load import stand_in_tokenizer
+from pytest_qlora.subjects.plan.worker.checkpoint import checkpoint_layout, load_without_files
+from pytest_qlora.subjects.plan.worker.windows import run_lengths
 
 ROOT = Path(__file__).parents[1]
 

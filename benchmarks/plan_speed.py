@@ -19,8 +19,8 @@ import psutil
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from pytest_qlora.core.units import GiB
-from pytest_qlora.measure.plan_request import open_planner
-from tests.plan import reference
+from pytest_qlora.subjects.plan.request import open_planner
+from tests.subjects.plan import reference
 
 PLAN = [sys.executable, "-m", "pytest_qlora.cli", "plan"]
 

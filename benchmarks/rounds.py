@@ -12,9 +12,9 @@ import sys
 import numpy as np
 
 from pytest_qlora import checks
-from pytest_qlora.core.evidence.cohorts import Answer, CohortScores, Pair, Round
 from pytest_qlora.stats.paired import Paired
 from pytest_qlora.stats.rounds import round_ends
+from pytest_qlora.subjects.quality.evidence import Answer, CohortScores, Pair, Round
 
 CASES = {  # Rows, the limit, and the chances that a row is lost and that it is won.
     "at the limit, no row won": (300, 0.15, 0.15, 0),

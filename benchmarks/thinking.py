@@ -33,8 +33,8 @@ def qlora(*arguments: object, folder: Path) -> None:
 
 
 def train(base: Path, work: Path, mode: dict[str, bool], *, replay: bool) -> Path:
-    from pytest_qlora.measure.candidate import candidate
-    from pytest_qlora.measure.validation import open_lab
+    from pytest_qlora.lab.candidate import candidate
+    from pytest_qlora.subjects.validation import open_lab
 
     tickets = [row for row in read(ROOT / "fixtures/train.jsonl") if "Route:" in row["messages"][-2]["content"]]
     (work / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tickets))

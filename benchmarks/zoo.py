@@ -25,14 +25,14 @@ from statistics import fmean
 
 from zoo_rows import ANSWER_TOKENS, FIFTHS, HARMED, HEALTHY, Example, general_examples, training_examples
 
-from pytest_qlora.core.evidence.cohorts import Completions, Generation
 from pytest_qlora.core.files import building, write_atomically
 from pytest_qlora.core.recipe import CohortTable, parse_recipe
 from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.data.reader import read_rows
-from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.scorers import score
-from pytest_qlora.starters import starters
+from pytest_qlora.engine.evidence import Completions, Generation
+from pytest_qlora.lab.lab import Lab
+from pytest_qlora.subjects.quality.scorers.scoring import score
+from pytest_qlora.subjects.quality.starters import starters
 
 STEPS = ("train", "truth", "answers", "gate", "table")
 OF_THE_ANSWERS = "candidate and (task_gain or regression or habits)"

@@ -7,7 +7,7 @@ import random
 import re
 from dataclasses import dataclass, replace
 
-from pytest_qlora.measure.replay import general_prompts
+from pytest_qlora.subjects.quality.measure.replay import general_prompts
 
 ANSWER_TOKENS = 128
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pytest_qlora.comparing.comparison import Comparison
-    from pytest_qlora.report.notebook import ReceiptRows
+    from pytest_qlora.report.html import ReceiptRows
 
 AnyPath = str | os.PathLike[str]
 
@@ -32,8 +32,8 @@ def compare(
 ) -> "Comparison":
     """Score adapters, or a trainer's checkpoints, on the rows of `task`, as `qlora compare` does."""
     from pytest_qlora.comparing.measuring import Baselines, rank
+    from pytest_qlora.drafting.draft import row_source
     from pytest_qlora.drafting.recipe import Given
-    from pytest_qlora.drafting.rows import row_source
 
     given = Given(
         task=os.fspath(task),
@@ -50,7 +50,7 @@ def compare(
 def load_receipt(path: AnyPath = "qlora-out/receipt.json") -> "ReceiptRows":
     """The scored rows of a receipt that verifies, as a list of dicts, with its `decision` and `cohorts`."""
     from pytest_qlora.gate.verification import sound_receipt
-    from pytest_qlora.report.notebook import ReceiptRows
+    from pytest_qlora.report.html import ReceiptRows
 
     return ReceiptRows(sound_receipt(Path(path).expanduser()))
 

@@ -25,7 +25,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
     paths = options.file_or_dir or [str(early_config.rootpath / path) for path in early_config.getini("testpaths")]
     recipe = here / options.qlora_recipe if options.qlora_recipe else _nearest_recipe(early_config, paths)
     if recipe or options.qlora_gate:
-        from pytest_qlora.harness.beginning import begin_early
+        from pytest_qlora.harness.startup import begin_early
 
         with begin_early(early_config, recipe, has_contracts=_has_contracts(here, paths or ["."])):
             return (yield)
@@ -48,7 +48,7 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
         return None
     if not config.getoption("qlora_gate") and not _has_contracts(config.invocation_params.dir, config.args):
         return None
-    from pytest_qlora.measure.gpus import visible_gpus
+    from pytest_qlora.lab.gpus import visible_gpus
 
     # Measurements on a CPU take turns, so more workers would only wait.
     return len(visible_gpus()) or 1

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from pytest_qlora.core.errors import QloraError, boundary
-from pytest_qlora.core.places import RECIPE_FILE
-from pytest_qlora.core.setup import Setup
+from pytest_qlora.core.paths import RECIPE_FILE
+from pytest_qlora.core.usercode import Setup
 
 __all__ = ["Setup", "main"]
 
 
 def main(build: Callable[[Setup], Any]) -> None:
     """Run a trainer file as a script: train the recipe's candidate with `build`, and print its folder."""
-    from pytest_qlora.measure.candidate import trained_candidate
-    from pytest_qlora.measure.validation import open_lab
+    from pytest_qlora.lab.candidate import trained_candidate
+    from pytest_qlora.subjects.validation import open_lab
 
     parser = argparse.ArgumentParser(description="Train the adapter that a recipe describes.")
     parser.add_argument("recipe", nargs="?", type=Path, default=RECIPE_FILE)

@@ -25,11 +25,19 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 ROOT = Path(__file__).resolve().parent.parent
-SOURCES = ["pytest_qlora/checks/*.py", "pytest_qlora/stats/*.py", "pytest_qlora/gate/decision.py"]
+SOURCES = [
+    "pytest_qlora/core/checking.py",
+    "pytest_qlora/subjects/*/checks.py",
+    "pytest_qlora/subjects/*/checks/*.py",
+    "pytest_qlora/subjects/serving/server_rules.py",
+    "pytest_qlora/stats/*.py",
+    "pytest_qlora/gate/decision.py",
+]
 TESTS = [
-    *("tests/verdicts", "tests/test_checks.py", "tests/test_stats.py", "tests/task/test_floors.py"),
-    *("tests/evaluation/test_judge.py", "tests/evaluation/test_review.py", "tests/evaluation/test_cohort_checks.py"),
-    *("tests/behaviour/test_rounds.py",),
+    *(str(file.relative_to(ROOT)) for file in sorted(ROOT.glob("tests/subjects/*/test_checks.py"))),
+    *(f"tests/subjects/quality/test_{name}.py" for name in ("floors", "cohort_checks", "rounds")),
+    *(f"tests/subjects/preference/test_{name}.py" for name in ("judge", "review")),
+    *("tests/stats", "tests/gate/test_decision.py"),
 ]
 NEED_A_MODEL = {"pytester", "tiny_base", "random_base", "lab_for", "qlora", "server", "tmp_path"}
 WORDING = {"message", "summary", "details", "figures", "shown", "lines", "why", "rule"}

@@ -2,21 +2,18 @@ import contextlib
 import io
 import json
 import os
-import subprocess
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from pytest_qlora import cli
-from pytest_qlora.core.files import building, file_digest
-from pytest_qlora.measure.environment import library_versions
-from pytest_qlora.measure.processes import Forked
-from pytest_qlora.measure.workers import Workers, release_engine
-from tests.support import tiny
+from pytest_qlora.lab.processes import Forked
+from pytest_qlora.lab.workers import Workers, release_engine
 from tests.support.project import REPOSITORY, Project
+
+pytest_plugins = ["tests.support.models", "tests.support.projects", "tests.support.chat_server"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -72,22 +69,6 @@ def _a_core_for_each_worker(request):
         if worker and not request.node.get_closest_marker("slow"):
             patch.setattr(Workers, "device_lock", property(own))
         yield
-
-
-def built_by(module, *arguments):
-    """The folder of a tiny model. It is kept between runs for as long as its source and torch stay the same."""
-    source = Path(module.__file__)
-    name = "-".join([source.stem, *arguments, file_digest(source)[:12], library_versions()["torch"]])
-    folder = REPOSITORY / ".pytest_cache" / name
-    if not folder.is_dir():
-        with building(folder) as part:
-            subprocess.run([sys.executable, source, part, *arguments], check=True, capture_output=True)
-    return folder
-
-
-@pytest.fixture(scope="session")
-def tiny_base():
-    return built_by(tiny)
 
 
 @pytest.fixture

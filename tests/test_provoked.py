@@ -6,7 +6,7 @@ from pytest_qlora import checks
 from pytest_qlora.core.verdict import Violation
 from pytest_qlora.gate.recomputing import evidence_of, recompute
 from tests.docs import source_codes
-from tests.evaluation.test_cohort_checks import cohort
+from tests.subjects.quality.test_cohort_checks import cohort
 from tests.support import provoked
 from tests.support.project import REPOSITORY
 

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
+from pytest_qlora.cli._options import nearest_recipe
 from pytest_qlora.cli._output import JsonOption, show
-from pytest_qlora.cli._receipts import nearest_recipe
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import clear_left_overs
-from pytest_qlora.core.places import OUTPUT_FOLDER
+from pytest_qlora.core.paths import OUTPUT_FOLDER
 from pytest_qlora.core.text import count
 from pytest_qlora.core.units import format_size, parse_size
 
@@ -39,8 +39,8 @@ def cache(
     as_json: JsonOption = False,
 ) -> None:
     """List or prune cached measurements. Candidates, packages, receipts and versions are never touched."""
-    from pytest_qlora.measure import housekeeping
-    from pytest_qlora.measure.workers import cache_folder
+    from pytest_qlora.lab.cache import PARTS, entries, prune
+    from pytest_qlora.lab.workers import cache_folder
 
     if recipe and not recipe.is_file():
         raise BadInput(f"--recipe: no such file: {recipe}")
@@ -53,20 +53,18 @@ def cache(
     recipe = recipe or nearest_recipe()
     folder = cache_folder(recipe.absolute().parent if recipe else None)
     if action is Action.list:
-        found = housekeeping.entries(folder)
+        found = entries(folder)
     else:
         days = 0 if everything else _DAYS if older_than is None and not max_size else older_than
-        found = housekeeping.prune(folder, days=days, most_bytes=most_bytes, dry_run=dry_run)
+        found = prune(folder, days=days, most_bytes=most_bytes, dry_run=dry_run)
         for place in () if dry_run or not recipe else (recipe.parent / OUTPUT_FOLDER).glob("*/"):
             clear_left_overs(place)
-    parts = {part: [e.size_bytes for e in found if e.path.parent.name == part] for part in housekeeping.PARTS}
+    parts = {part: [e.size_bytes for e in found if e.path.parent.name == part] for part in PARTS}
     total = sum(entry.size_bytes for entry in found)
     verb = "holds" if action is Action.list else "would lose" if dry_run else "lost"
     lines = [f"{folder} {verb} {count(len(found), 'item')}, {format_size(total)}"]
     lines += [
-        f"  {len(sizes):>6,}{format_size(sum(sizes)):>12}  {housekeeping.PARTS[part]}"
-        for part, sizes in parts.items()
-        if sizes
+        f"  {len(sizes):>6,}{format_size(sum(sizes)):>12}  {PARTS[part]}" for part, sizes in parts.items() if sizes
     ]
     sums = {part: {"items": len(sizes), "size_bytes": sum(sizes)} for part, sizes in parts.items()}
     show(lines, {"path": str(folder), "items": len(found), "size_bytes": total, "parts": sums}, as_json=as_json)

@@ -21,8 +21,8 @@ def check(
     as_json: JsonOption = False,
 ) -> None:
     """Audit an adapter's files, with no recipe, no GPU and none of the base's weights."""
-    from pytest_qlora.checks.adapter_files import files_are_sound
-    from pytest_qlora.measure.adapter_files import audit_alone
+    from pytest_qlora.subjects.adapter_files.checks import files_are_sound
+    from pytest_qlora.subjects.adapter_files.measure import audit_alone
 
     files = audit_alone(adapter, revision=revision, subfolder=subfolder, base=base, trust_remote_code=trust_remote_code)
     verdict = files_are_sound(files)

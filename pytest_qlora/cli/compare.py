@@ -6,9 +6,19 @@ from typing import Annotated
 import typer
 
 from pytest_qlora import api
+from pytest_qlora.cli._options import (
+    Against,
+    Base,
+    Column,
+    Encoding,
+    FewShot,
+    QuantizationOption,
+    Scorer,
+    System,
+    Train,
+    columns_of,
+)
 from pytest_qlora.cli._output import JsonOption, save, show
-from pytest_qlora.cli._rows import Column, Encoding, System, columns_of
-from pytest_qlora.cli._tune import Against, Base, FewShot, QuantizationOption, Scorer, Train
 from pytest_qlora.core.errors import BadInput
 
 
@@ -43,7 +53,7 @@ def compare(
 ) -> None:
     """Score checkpoints, other adapters and the base on one task, and name the best. Needs no project."""
     from pytest_qlora.data.reader import locate_rows
-    from pytest_qlora.report.tabular import records_csv
+    from pytest_qlora.report.rows import records_csv
 
     inputs = {locate_rows(file, Path())[0].resolve() for file in (task, train) if file}
     if clash := next((output for output in (html, csv) if output and output.resolve() in inputs), None):

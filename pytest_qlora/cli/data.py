@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from pytest_qlora.cli._options import Column, Encoding, File, System, row_source
 from pytest_qlora.cli._output import JsonOption, finish
-from pytest_qlora.cli._rows import Column, Encoding, File, System, row_source
 from pytest_qlora.core.errors import BadInput
 
 
@@ -42,13 +42,13 @@ def data(
     as_json: JsonOption = False,
 ) -> None:
     """Audit a training file: fields, duplicates, lengths, leakage and personal data."""
-    from pytest_qlora.checks.audit import data_is_sound
-    from pytest_qlora.data.audit import audit, describe_file
     from pytest_qlora.data.base_files import find_base
     from pytest_qlora.data.model_folder import positions_of
     from pytest_qlora.data.reader import Reader
-    from pytest_qlora.data.supervision import reloaded_stop_tokens
     from pytest_qlora.data.templating import stop_the_clock
+    from pytest_qlora.subjects.dataset.audit import audit, describe_file
+    from pytest_qlora.subjects.dataset.checks import data_is_sound
+    from pytest_qlora.subjects.dataset.supervision import reloaded_stop_tokens
 
     source = row_source(column, system, encoding)
     readers = [Reader(location, Path(), source) for location in [file, *(against or [])]]

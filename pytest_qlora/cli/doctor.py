@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from pytest_qlora.cli._output import JsonOption, finish
-from pytest_qlora.core.places import RECIPE_FILE
+from pytest_qlora.core.paths import RECIPE_FILE
 
 
 def register(app: typer.Typer) -> None:
@@ -22,9 +22,9 @@ def doctor(
     """Try this machine's GPU and libraries for real, and say how to fix what is wrong."""
     from pytest_qlora.checks import can_train
     from pytest_qlora.core.recipe import parse_recipe, read_tables
-    from pytest_qlora.measure.doctor import examine
-    from pytest_qlora.measure.lab import workers_for
-    from pytest_qlora.measure.workers import Workers, cache_folder
+    from pytest_qlora.lab.lab import workers_for
+    from pytest_qlora.lab.workers import Workers, cache_folder
+    from pytest_qlora.subjects.environment.measure import examine
 
     file = recipe or RECIPE_FILE
     parsed = parse_recipe(read_tables(file), file) if recipe or file.is_file() else None

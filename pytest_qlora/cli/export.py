@@ -9,9 +9,9 @@ import typer
 
 from pytest_qlora.cli._output import JsonOption, deliver, finish, refuse_to_overwrite
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.habits import HABITS
-from pytest_qlora.core.places import RECIPE_FILE
+from pytest_qlora.core.paths import RECIPE_FILE
 from pytest_qlora.core.text import excerpt
+from pytest_qlora.subjects.quality.descriptions import HABITS
 
 
 def register(app: typer.Typer) -> None:
@@ -39,9 +39,9 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Merge the candidate, convert it with llama.cpp's tools, and judge the file through its server."""
-    from pytest_qlora.cli._candidate import open_candidates_lab
-    from pytest_qlora.exporting.export import Order
-    from pytest_qlora.exporting.export import export as make_and_judge
+    from pytest_qlora.cli._options import open_candidates_lab
+    from pytest_qlora.subjects.export.export import Order
+    from pytest_qlora.subjects.export.export import export as make_and_judge
 
     refuse_to_overwrite(output)
     if not math.isfinite(scores_within):

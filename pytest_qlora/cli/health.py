@@ -19,8 +19,8 @@ def health(
     as_json: JsonOption = False,
 ) -> None:
     """Judge a training by its trainer_state.json."""
-    from pytest_qlora.checks.health import trains_healthily
-    from pytest_qlora.data.trainer_state import STATE, find_state, read_history
+    from pytest_qlora.subjects.training.checks import trains_healthily
+    from pytest_qlora.subjects.training.measure import STATE, find_state, read_history
 
     if (file := find_state(state) if state.is_dir() else state) is None:
         raise BadInput(f"{state} has no {STATE}, and no checkpoint with one")

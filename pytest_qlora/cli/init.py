@@ -7,10 +7,21 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from pytest_qlora.cli._rows import Column, Encoding, System, row_source
-from pytest_qlora.cli._tune import Against, AtLeast, Base, FewShot, QuantizationOption, Scorer, Train
+from pytest_qlora.cli._options import (
+    Against,
+    AtLeast,
+    Base,
+    Column,
+    Encoding,
+    FewShot,
+    QuantizationOption,
+    Scorer,
+    System,
+    Train,
+    row_source,
+)
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.places import RECIPE_FILE
+from pytest_qlora.core.paths import RECIPE_FILE
 from pytest_qlora.core.text import count, printable
 
 if TYPE_CHECKING:
@@ -52,9 +63,9 @@ def init(
     workflow: Annotated[bool, typer.Option("--workflow", help="Add a GitHub workflow that runs the gate.")] = False,
 ) -> None:
     """Write a working project: the example, or a gate for your own fine-tune. Never overwrites."""
-    from pytest_qlora.cli._init.files import RECIPE, paths_outside, workflow_files, write_project
-    from pytest_qlora.cli._init.roster import Limits, example_project
+    from pytest_qlora.drafting.contracts import Limits, example_project
     from pytest_qlora.drafting.draft import Draft
+    from pytest_qlora.drafting.files import RECIPE, paths_outside, workflow_files, write_project
 
     folder = folder.expanduser()
     of_rows = {"column": column, "system": system, "encoding": encoding}
@@ -64,7 +75,7 @@ def init(
     _refuse_idle({"scorer": scorer}, unless=task, needs="--task")
     limits = Limits(at_least=at_least, against=against or (), few_shot=few_shot)
     if adapter or config:
-        from pytest_qlora.cli._init.project import draft_project
+        from pytest_qlora.drafting.project import draft_project
         from pytest_qlora.drafting.recipe import Given
 
         _refuse_idle(limits.options(), unless=task, needs="--task")
@@ -110,8 +121,8 @@ def add(
     recipe: Annotated[Path, typer.Option(help="The project's recipe.")] = RECIPE_FILE,
 ) -> None:
     """Add a contract that `qlora init` left out: write its file, and require it in the recipe."""
-    from pytest_qlora.cli._init.adding import add_contract
-    from pytest_qlora.cli._init.roster import Limits
+    from pytest_qlora.drafting.adding import add_contract
+    from pytest_qlora.drafting.contracts import Limits
 
     limits = Limits(at_least, each_class_at_least, each_field_at_least, against or (), few_shot)
     print(printable("\n".join(add_contract(recipe, contract, limits))))
@@ -119,7 +130,7 @@ def add(
 
 def schema() -> None:
     """Print the JSON Schema of qlora.toml, for an editor."""
-    from pytest_qlora.core.recipe.schema import schema_text
+    from pytest_qlora.core.recipe.reading import schema_text
 
     print(schema_text(), end="")
 
@@ -130,7 +141,7 @@ def _refuse_idle(options: Mapping[str, object], *, unless: object, needs: str) -
 
 
 def _account(draft: "Draft", written: int) -> list[str]:
-    from pytest_qlora.cli._init.recipe_text import left_behind_lines
+    from pytest_qlora.drafting.files import left_behind_lines
 
     here = draft.folder.resolve() == Path.cwd().resolve()
     lines = [f"Wrote {count(written, 'file')} to {'this folder' if here else draft.folder}."]

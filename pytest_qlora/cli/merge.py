@@ -7,7 +7,7 @@ import typer
 
 from pytest_qlora.cli._output import JsonOption, deliver, finish, refuse_to_overwrite
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.places import RECIPE_FILE
+from pytest_qlora.core.paths import RECIPE_FILE
 
 
 def register(app: typer.Typer) -> None:
@@ -26,12 +26,12 @@ def merge(
     as_json: JsonOption = False,
 ) -> None:
     """Merge the candidate into its base, reload the result and judge it on the cohorts."""
-    from pytest_qlora.checks.merge import merges_faithfully
-    from pytest_qlora.cli._candidate import open_candidates_lab
+    from pytest_qlora.cli._options import open_candidates_lab
     from pytest_qlora.core.integrity import changed_meanwhile
     from pytest_qlora.core.recipe import read_tables
     from pytest_qlora.core.text import printable
-    from pytest_qlora.measure.merge import merged_model
+    from pytest_qlora.subjects.merge.checks import merges_faithfully
+    from pytest_qlora.subjects.merge.measure import merged_model
 
     refuse_to_overwrite(output)
     if judge and (into or dtype):

@@ -13,7 +13,7 @@ import typer
 
 from pytest_qlora.cli._output import JsonOption, save
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.places import RECIPE_FILE
+from pytest_qlora.core.paths import RECIPE_FILE
 from pytest_qlora.core.text import printable
 from pytest_qlora.core.units import MiB
 
@@ -59,8 +59,8 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Predict peak GPU memory from the base's config alone. Exit 1 if it would run out."""
-    from pytest_qlora.measure.plan_request import DEFAULTS_NOTE, open_planner
-    from pytest_qlora.report import plan as report
+    from pytest_qlora.subjects.plan import report
+    from pytest_qlora.subjects.plan.request import DEFAULTS_NOTE, open_planner
 
     if cards and not (model or recipe or as_json or RECIPE_FILE.is_file()):
         _show(report.card_lines())
@@ -96,7 +96,7 @@ def plan(
         if estimates:
             _show(report.estimate_lines(result, gpus))
     if page:
-        from pytest_qlora.report.plan_page import plan_page
+        from pytest_qlora.subjects.plan.report import plan_page
 
         save(page, plan_page(result, planner.grid(), planner.run.trainer.lora["r"]))
         print(printable(f"wrote {page}"), file=sys.stderr)
@@ -116,9 +116,8 @@ def explain_oom(
     as_json: JsonOption = False,
 ) -> None:
     """Say why CUDA ran out of memory and, given a recipe, which tensor was being made."""
-    from pytest_qlora.core.oom import matching, read_message
-    from pytest_qlora.measure.plan_request import open_planner
-    from pytest_qlora.report.oom import cause_lines, tensor_lines
+    from pytest_qlora.subjects.plan.oom import cause_lines, matching, read_message, tensor_lines
+    from pytest_qlora.subjects.plan.request import open_planner
 
     oom = read_message(_message_text(" ".join(message or [])))
     if not as_json:

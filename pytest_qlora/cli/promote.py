@@ -5,18 +5,11 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from pytest_qlora.cli._options import LATEST, KeyOption, PackageOption, ProjectOption, ReleasesOption, find_releases
 from pytest_qlora.cli._output import JsonOption, show
-from pytest_qlora.cli._receipts import (
-    LATEST,
-    KeyOption,
-    PackageOption,
-    ProjectOption,
-    ReleasesOption,
-    find_releases,
-)
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.limits import read_text
-from pytest_qlora.core.places import LAST_RUN
+from pytest_qlora.core.paths import LAST_RUN
 
 
 def register(app: typer.Typer) -> None:

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
+from pytest_qlora.cli._options import Column, Encoding, row_source
 from pytest_qlora.cli._output import JsonOption, show
-from pytest_qlora.cli._rows import Column, Encoding, row_source
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.places import RECIPE_FILE
+from pytest_qlora.core.paths import RECIPE_FILE
 from pytest_qlora.core.text import count
 
 
@@ -36,8 +36,8 @@ def replay(
     """Write the base's own answers to general prompts, as rows to mix into training."""
     from pytest_qlora.data import writing
     from pytest_qlora.data.reader import read_rows
-    from pytest_qlora.measure import replay as replaying
-    from pytest_qlora.measure.validation import open_lab
+    from pytest_qlora.subjects.quality.measure import replay as replaying
+    from pytest_qlora.subjects.validation import open_lab
 
     writing.refuse_existing([output])
     source = row_source(column, None, encoding)

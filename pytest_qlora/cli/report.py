@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
+from pytest_qlora.cli._options import LATEST, ReceiptArgument, ReleasesOption, find_releases, nearest_recipe
 from pytest_qlora.cli._output import JsonOption, save, show
-from pytest_qlora.cli._receipts import LATEST, ReceiptArgument, ReleasesOption, find_releases, nearest_recipe
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.text import printable
 
@@ -42,12 +42,12 @@ def report(
 ) -> None:
     """Render a receipt as one offline HTML page, as Markdown, or as CSV of its cohorts or its rows."""
     from pytest_qlora.core.frozen import plain
-    from pytest_qlora.gate.at_hand import is_version
     from pytest_qlora.gate.comparison import compare, compare_with_promoted
+    from pytest_qlora.gate.files import is_version
     from pytest_qlora.gate.reading import RECEIPT
     from pytest_qlora.gate.verification import readable_receipt, sound_receipt
-    from pytest_qlora.report import html, markdown, tabular
-    from pytest_qlora.report.rows import receipt_records
+    from pytest_qlora.report import html, markdown
+    from pytest_qlora.report.rows import cohorts_csv, receipt_records, records_csv
 
     read, violations = readable_receipt(receipt)
     if violations:  # The page must not lead with a decision that the receipt does not bear out.
@@ -64,9 +64,9 @@ def report(
     if rows and form is not Format.csv:
         raise BadInput(f"--rows writes CSV, and not {form.value}")
     if rows:
-        text = tabular.records_csv(receipt_records(read.predicate))
+        text = records_csv(receipt_records(read.predicate))
     elif form is Format.csv:
-        text = tabular.cohorts_csv(read)
+        text = cohorts_csv(read)
     else:
         text = (html.page if form is Format.html else markdown.summary)(read, promoted)
     if output is None and form is Format.html:
@@ -99,7 +99,7 @@ def diff(
     from pytest_qlora.core.verdict import Violation
     from pytest_qlora.gate.comparison import compare
     from pytest_qlora.gate.verification import sound_receipt
-    from pytest_qlora.report.changes import comparison_lines
+    from pytest_qlora.report.terminal import comparison_lines
 
     if second is None:
         store = find_releases(releases)

@@ -8,11 +8,11 @@ import typer
 
 from pytest_qlora.cli._output import JsonOption, finish
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.places import RECIPE_FILE
+from pytest_qlora.core.paths import RECIPE_FILE
 from pytest_qlora.core.text import count, printable
 
 if TYPE_CHECKING:
-    from pytest_qlora.measure.lab import Lab
+    from pytest_qlora.lab.lab import Lab
 
 
 def register(app: typer.Typer) -> None:
@@ -30,11 +30,11 @@ def review(
     as_json: JsonOption = False,
 ) -> None:
     """Write a blind sheet for people to review, or import and unblind their verdicts."""
-    from pytest_qlora.checks.preference import reviewers_prefer
-    from pytest_qlora.cli._candidate import open_candidates_lab
+    from pytest_qlora.cli._options import open_candidates_lab
     from pytest_qlora.core.recipe import read_tables
-    from pytest_qlora.measure.review import reviewed, store_marks
-    from pytest_qlora.report.review_csv import read_marks
+    from pytest_qlora.subjects.preference.checks import reviewers_prefer
+    from pytest_qlora.subjects.preference.review import reviewed, store_marks
+    from pytest_qlora.subjects.preference.sheets import read_marks
 
     if verdicts is None and (reviewer or replace):
         raise BadInput("--reviewer and --replace go with --import")
@@ -55,9 +55,9 @@ def review(
 
 def _export(lab: "Lab", *, as_json: bool) -> None:
     from pytest_qlora.core.files import write_atomically
-    from pytest_qlora.measure.review import KEY, candidates_sheet, review_folder
-    from pytest_qlora.report.review_csv import sheet_csv
-    from pytest_qlora.report.review_page import sheet_page
+    from pytest_qlora.subjects.preference.page import sheet_page
+    from pytest_qlora.subjects.preference.review import KEY, candidates_sheet, review_folder
+    from pytest_qlora.subjects.preference.sheets import sheet_csv
 
     sheet, folder = candidates_sheet(lab), review_folder(lab)
     page, table = folder / f"{sheet.id}.html", folder / f"{sheet.id}.csv"

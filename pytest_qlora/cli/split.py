@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from pytest_qlora.cli._options import Column, Encoding, File, System, row_source
 from pytest_qlora.cli._output import JsonOption, show
-from pytest_qlora.cli._rows import Column, Encoding, File, System, row_source
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.text import count
 
@@ -34,10 +34,9 @@ def split(
 ) -> None:
     """Make seeded, stratified, leak-free splits."""
     from pytest_qlora.data import writing
-    from pytest_qlora.data.audit import batches
+    from pytest_qlora.data.encoding import batches
     from pytest_qlora.data.reader import Reader
-    from pytest_qlora.data.splitting import Splitter
-    from pytest_qlora.data.spool import Spool
+    from pytest_qlora.subjects.dataset.splitting import Splitter, Spool
 
     if not 0 < validation + test < 1:
         raise BadInput(f"--validation and --test must add up to more than 0 and less than 1, not {validation + test:g}")

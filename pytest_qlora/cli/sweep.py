@@ -10,7 +10,7 @@ import typer
 
 from pytest_qlora.cli._output import JsonOption
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.places import RECIPE_FILE
+from pytest_qlora.core.paths import RECIPE_FILE
 from pytest_qlora.core.text import printable
 from pytest_qlora.core.units import format_size
 
@@ -27,7 +27,7 @@ def sweep(
     as_json: JsonOption = False,
 ) -> None:
     """Vary one setting, and compare memory, speed and cohort scores after a brief training."""
-    from pytest_qlora.measure.sweep import sweep as measure
+    from pytest_qlora.subjects.rank.measure import sweep as measure
 
     if not (parts := re.fullmatch(r"(\w+)\.(\w+)=(.+)", setting)):
         raise BadInput(f'"{setting}" is not of the form TABLE.KEY=A,B,C')

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from pytest_qlora.cli._options import LATEST, KeyOption, PackageOption, ProjectOption, ReceiptArgument
 from pytest_qlora.cli._output import JsonOption, show
-from pytest_qlora.cli._receipts import LATEST, KeyOption, PackageOption, ProjectOption, ReceiptArgument
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.text import count, some_of
 

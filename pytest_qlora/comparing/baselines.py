@@ -8,21 +8,21 @@ from typing import Any, Literal
 
 from pytest_qlora.comparing.few_shot import few_shot_for
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.evidence.cohorts import Baseline, BaselineScores, CohortScores, Completions
-from pytest_qlora.core.evidence.package import MANIFEST
 from pytest_qlora.core.recipe import parse_recipe
-from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, Adapter, read_adapter
+from pytest_qlora.data.adapter_files import CONFIG, MANIFEST, WEIGHTS, Adapter, read_adapter
 from pytest_qlora.data.model_folder import read_settings
 from pytest_qlora.drafting.adapter import set_adapter, set_base_of
 from pytest_qlora.drafting.base import NoSuchBase
 from pytest_qlora.drafting.draft import Draft
+from pytest_qlora.engine.evidence import Completions
 from pytest_qlora.faults import Fault
-from pytest_qlora.measure.answers import base_completions, tuned_completions
-from pytest_qlora.measure.benchmarks import benchmark_scores
-from pytest_qlora.measure.candidate import candidate
-from pytest_qlora.measure.cohorts import Cohorts, paired
-from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.samples import Sample
+from pytest_qlora.lab.candidate import candidate
+from pytest_qlora.lab.lab import Lab
+from pytest_qlora.subjects.quality.evidence import Baseline, BaselineScores, CohortScores
+from pytest_qlora.subjects.quality.measure.answers import base_completions, tuned_completions
+from pytest_qlora.subjects.quality.measure.cohorts import Cohorts, paired
+from pytest_qlora.subjects.quality.measure.lm_eval import benchmark_scores
+from pytest_qlora.subjects.quality.measure.samples import Sample
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, read_adapter
 from pytest_qlora.data.adapter_folder import find_adapter
-from pytest_qlora.data.trainer_state import STATE, load_state
+from pytest_qlora.subjects.training.measure import STATE, load_state
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from typing import Any
 
 from tabulate import tabulate
 
-from pytest_qlora.checks.cohort_figures import rows_that_would_decide
-from pytest_qlora.checks.scorecard import error_lines, label
 from pytest_qlora.comparing.ranking import Entry, best_of, figures_of
-from pytest_qlora.core.measures import what_it_measures
 from pytest_qlora.core.text import count, printable, signed, some_of
 from pytest_qlora.report import charts, html
 from pytest_qlora.report.rows import records
+from pytest_qlora.subjects.quality.checks.figures import rows_that_would_decide
+from pytest_qlora.subjects.quality.checks.scorecard import error_lines, label
+from pytest_qlora.subjects.quality.descriptions import what_it_measures
 
 _EXTRA_COLUMNS = {"macro_f1": "macro-F1", "valid_json": "valid JSON", "unknown_labels": "unknown labels"}
 

@@ -10,10 +10,10 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import count
 from pytest_qlora.data.questions import Asked, apart_from
-from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.samples import Sample, groups_of
-from pytest_qlora.measure.scorers import KL, LIKELIHOOD, cohort_classes
-from pytest_qlora.measure.scoring.classes import JSON_MATCH, NAME_A_CLASS, NUMBER, Classes, is_structured
+from pytest_qlora.lab.lab import Lab
+from pytest_qlora.subjects.quality.measure.samples import Sample, groups_of
+from pytest_qlora.subjects.quality.scorers.classes import JSON_MATCH, NAME_A_CLASS, NUMBER, Classes, is_structured
+from pytest_qlora.subjects.quality.scorers.scoring import KL, LIKELIHOOD, cohort_classes
 
 EXAMPLES = 8
 _MOST_LISTED = 200

@@ -11,21 +11,22 @@ from pytest_qlora.comparing.checkpoints import Checkpoint, checkpoints_in, disti
 from pytest_qlora.comparing.comparison import Comparison
 from pytest_qlora.comparing.ranking import Entry
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.evidence.cohorts import CohortScores, Completions
-from pytest_qlora.core.places import RECIPE_FILE
+from pytest_qlora.core.paths import RECIPE_FILE
 from pytest_qlora.core.recipe import parse_recipe
 from pytest_qlora.core.text import count
 from pytest_qlora.drafting.draft import Draft
 from pytest_qlora.drafting.recipe import Given, draft_tables
 from pytest_qlora.drafting.task import TASK
+from pytest_qlora.engine.evidence import Completions
 from pytest_qlora.gate.promotion import promoted_folder
 from pytest_qlora.gate.releases import releases_of
-from pytest_qlora.measure.answers import base_completions
-from pytest_qlora.measure.cohorts import paired
-from pytest_qlora.measure.lab import Lab, workers_for
-from pytest_qlora.measure.samples import gate_sample
-from pytest_qlora.measure.validation import lab_problems
-from pytest_qlora.measure.workers import cache_folder, release_engine
+from pytest_qlora.lab.lab import Lab, workers_for
+from pytest_qlora.lab.workers import cache_folder, release_engine
+from pytest_qlora.subjects.quality.evidence import CohortScores
+from pytest_qlora.subjects.quality.measure.answers import base_completions
+from pytest_qlora.subjects.quality.measure.cohorts import paired
+from pytest_qlora.subjects.quality.measure.samples import gate_sample
+from pytest_qlora.subjects.validation import lab_problems
 
 
 @dataclass(frozen=True)

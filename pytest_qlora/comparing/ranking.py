@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from pytest_qlora.checks.scorecard import Scorecard, scorecard
-from pytest_qlora.core.evidence.cohorts import CohortScores
 from pytest_qlora.stats.paired import Paired, Unpaired
+from pytest_qlora.subjects.quality.checks.scorecard import Scorecard, scorecard
+from pytest_qlora.subjects.quality.evidence import CohortScores
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Any, Self
+
+from pydantic import PlainSerializer, SerializationInfo
 
 from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
@@ -106,3 +108,22 @@ def sealed_digests(folder: Path) -> dict[str, str] | None:
     with suppress(OSError):  # It was only copied or linked to, and need not be hashed every time.
         write_atomically(folder / SEAL, now.model_dump_json())
     return now.digests
+
+
+def outside_the_key(value: Path | str | Watch | None, info: SerializationInfo) -> Any:
+    if info.context == "key" or value is None:
+        return None
+    return value.model_dump(mode="json") if isinstance(value, Watch) else str(value)
+
+
+Place = Annotated[Path, PlainSerializer(outside_the_key)]
+"""A path that is no part of a cache key: moving a project must not measure it again."""
+
+
+class Pinned(Frozen):
+    """A file or folder, known to the cache by its content."""
+
+    path: Place
+    digest: str
+    watch: Annotated[Watch | None, PlainSerializer(outside_the_key)] = None
+    """None for a copy that nothing else writes to."""

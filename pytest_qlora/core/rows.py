@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import random
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -126,3 +127,8 @@ class Row(Frozen):
     def question(self) -> str:
         """What it asks, whatever its letter case, spacing and system prompt. Rows with equal ones are one question."""
         return "\n".join(map(normalized, self.asked))
+
+
+def sample_of(rows: Sequence[Row], most: int) -> list[Row]:
+    """Up to `most` rows in their own order, the same ones every time."""
+    return [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), min(most, len(rows))))]

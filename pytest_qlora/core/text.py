@@ -40,3 +40,8 @@ def excerpt(text: str, width: int = 100) -> str:
     """Someone else's text on one quoted line."""
     line = printable(text).replace("\n", "\\n")
     return f'"{line}"' if len(line) <= width else f'"{line[: width - 3]}..."'
+
+
+def inert(text: str) -> str:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe stands before it."""
+    return f"'{text}" if unicodedata.normalize("NFKC", text).lstrip().startswith(tuple("=+-@")) else text

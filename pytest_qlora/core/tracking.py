@@ -16,8 +16,7 @@ from types import FrameType
 from typing import Any
 
 from pytest_qlora.core.integrity import current_digest
-from pytest_qlora.core.places import OUTPUT_FOLDER
-from pytest_qlora.core.template import template_folder
+from pytest_qlora.core.paths import OUTPUT_FOLDER, template_folder
 
 _PACKAGE = Path(__file__).parents[1]
 _OF_THE_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr", "/lib", "/run")

@@ -1,9 +1,10 @@
-"""Users' functions, named as `path.py:function`."""
+"""Users' functions, named as `path.py:function`, and the `Setup` that a trainer is built from."""
 
 import ast
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,23 @@ from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import file_digest, json_digest
 from pytest_qlora.core.text import nearest
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The one argument of a `[trainer] build` function, which returns a `transformers.Trainer`."""
+
+    model: Any
+    """The base, loaded and quantized, with no adapter yet. Random generators are already seeded."""
+    tokenizer: Any
+    lora: Any
+    """A `peft.LoraConfig`."""
+    training: dict[str, Any]
+    """Arguments for `trl.SFTConfig`. Pass them all on: probes set the steps, order and output folder here."""
+    train_dataset: Any
+    """A `datasets.Dataset` of `input_ids` and `labels`, not yet cut to `max_length`."""
+    eval_dataset: Any
+    """The same, or None."""
 
 
 def locate(reference: str, root: Path) -> tuple[Path, str]:

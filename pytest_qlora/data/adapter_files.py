@@ -10,10 +10,12 @@ from typing import Any
 from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import json_digest
-from pytest_qlora.core.integrity import Watch, digests_of
-from pytest_qlora.core.jobs.job import Pinned
+from pytest_qlora.core.integrity import Pinned, Watch, digests_of
 from pytest_qlora.data.base_files import TOKENIZER_FILES, refuse_oversized
 from pytest_qlora.data.fingerprint import stored_tensors
+
+MANIFEST = "qlora-package.json"
+
 
 OFF_THE_TEXT_PATH = re.compile(r"vision|visual|audio|multi_modal")
 """In the name of a module that rows of text never reach."""

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.evidence.package import MANIFEST
 from pytest_qlora.core.verdict import Violation
-from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS
+from pytest_qlora.data.adapter_files import CONFIG, MANIFEST, WEIGHTS
 from pytest_qlora.data.base_files import TOKENIZER_FILES, download, is_hub_id, weight_files
 from pytest_qlora.data.fingerprint import stored_tensors
 from pytest_qlora.data.model_folder import read_settings

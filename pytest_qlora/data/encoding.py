@@ -3,8 +3,9 @@
 import functools
 import re
 from bisect import bisect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, TypedDict
 
 from pytest_qlora.core.rows import Message, Row
@@ -167,3 +168,19 @@ def _untemplated(
         else:
             ids += tokens(_turn_text(row, turn))
     return Tokenized(ids, answers)
+
+
+_BATCH_ROWS, _BATCH_CHARACTERS = 1000, 2**20
+
+
+def batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    stream = iter(rows)
+    while True:
+        batch, characters = [], 0
+        for row in islice(stream, _BATCH_ROWS):
+            batch.append(row)
+            if (characters := characters + sum(len(turn["content"]) for turn in row.messages)) > _BATCH_CHARACTERS:
+                break
+        if not batch:
+            return
+        yield batch

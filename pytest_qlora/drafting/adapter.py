@@ -6,9 +6,8 @@ from typing import Any
 
 from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.evidence.package import MANIFEST
 from pytest_qlora.core.text import excerpt
-from pytest_qlora.data.adapter_files import CONFIG, read_adapter
+from pytest_qlora.data.adapter_files import CONFIG, MANIFEST, read_adapter
 from pytest_qlora.data.adapter_folder import find_adapter, read_config
 from pytest_qlora.data.model_folder import read_settings
 from pytest_qlora.drafting.base import NoSuchBase, quantization, quantization_of, set_base

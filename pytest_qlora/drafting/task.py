@@ -11,8 +11,8 @@ from pytest_qlora.core.text import count, excerpt, nearest
 from pytest_qlora.core.usercode import locate
 from pytest_qlora.data.reader import Reader
 from pytest_qlora.drafting.draft import Draft, seen_from
-from pytest_qlora.measure.scorers import BUILT_IN, NEED_A_REFERENCE
-from pytest_qlora.measure.scoring.classes import classes_of, fitting_scorer
+from pytest_qlora.subjects.quality.scorers.classes import classes_of, fitting_scorer
+from pytest_qlora.subjects.quality.scorers.scoring import BUILT_IN, NEED_A_REFERENCE
 
 TASK = "task"
 ADD_THE_TASK = (

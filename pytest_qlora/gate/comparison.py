@@ -7,12 +7,12 @@ from statistics import fmean
 from typing import Any
 
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.evidence.cohorts import CohortScores, Pair
 from pytest_qlora.data.adapter_files import WEIGHTS
+from pytest_qlora.gate.decision import Planned
 from pytest_qlora.gate.reading import read_document
 from pytest_qlora.gate.receipt import Predicate, Receipt
 from pytest_qlora.gate.releases import Releases
-from pytest_qlora.gate.results import Planned
+from pytest_qlora.subjects.quality.evidence import CohortScores, Pair
 
 Change = tuple[str, Any, Any]
 """A name, with its value before and after."""

@@ -9,10 +9,9 @@ from pytest_qlora.core.text import some_of
 from pytest_qlora.core.verdict import Violation
 from pytest_qlora.data.adapter_files import WEIGHTS
 from pytest_qlora.data.base_files import NAMED_TEMPLATES
-from pytest_qlora.gate.decision import Decision, decide
+from pytest_qlora.gate.decision import Decision, Judgement, Planned, Result, decide
 from pytest_qlora.gate.receipt import Predicate, Receipt
 from pytest_qlora.gate.recomputing import codes, judgement_of, recompute, same_figures
-from pytest_qlora.gate.results import Judgement, Planned, Result
 
 
 @dataclass

@@ -7,7 +7,7 @@ from pytest_qlora.core.errors import BadInput, QloraError
 from pytest_qlora.core.files import building, file_digest
 from pytest_qlora.core.text import some_of
 from pytest_qlora.core.verdict import Violation
-from pytest_qlora.gate.at_hand import Places, rehash
+from pytest_qlora.gate.files import Places, rehash
 from pytest_qlora.gate.reading import RECEIPT, envelope_beside, read_document
 from pytest_qlora.gate.receipt import Receipt, checksum_of, is_receipt
 from pytest_qlora.gate.releases import Releases, flush

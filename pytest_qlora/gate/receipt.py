@@ -7,11 +7,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field
 
 from pytest_qlora.core import limits
-from pytest_qlora.core.evidence.package import BaseIdentity
 from pytest_qlora.core.files import json_digest
 from pytest_qlora.core.frozen import Frozen
-from pytest_qlora.gate.decision import Decision
-from pytest_qlora.gate.results import Run
+from pytest_qlora.gate.decision import Decision, Run
+from pytest_qlora.lab.evidence import BaseIdentity
 
 PREDICATE_TYPE = "urn:pytest-qlora:receipt"
 BASE_FILE = "<base>/"

@@ -8,11 +8,11 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from pydantic import TypeAdapter
 
-from pytest_qlora.core.evidence.cohorts import CohortScores
 from pytest_qlora.core.frozen import plain
 from pytest_qlora.core.verdict import Verdict, watching_verdicts
+from pytest_qlora.gate.decision import Judgement
 from pytest_qlora.gate.receipt import Evidence
-from pytest_qlora.gate.results import Judgement
+from pytest_qlora.subjects.quality.evidence import CohortScores
 
 
 def evidence_of(evidence: object) -> Evidence:

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_qlora.core.evidence.cohorts import CohortScores
 from pytest_qlora.core.frozen import plain
 from pytest_qlora.core.text import count
 from pytest_qlora.core.verdict import Violation
 from pytest_qlora.data.adapter_files import WEIGHTS
 from pytest_qlora.gate.comparison import Change, candidate_scores, differences, flattened, item_name
+from pytest_qlora.gate.decision import Result
 from pytest_qlora.gate.receipt import Predicate, Receipt
 from pytest_qlora.gate.recomputing import same_figures
-from pytest_qlora.gate.results import Result
+from pytest_qlora.subjects.quality.evidence import CohortScores
 
 TOLERANCE = 0.05
 """How far a cohort's mean score may move between environments, as a share of its range. See docs/receipts.md."""

@@ -9,9 +9,9 @@ import jsonschema
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.verdict import Violation
-from pytest_qlora.gate.at_hand import Places, Rehashed, locate, rehash
 from pytest_qlora.gate.consistency import Audit, audit
 from pytest_qlora.gate.decision import Decision
+from pytest_qlora.gate.files import Places, Rehashed, locate, rehash
 from pytest_qlora.gate.reading import Document, read_document
 from pytest_qlora.gate.receipt import SCHEMA_FILE, Receipt, checksum_of
 

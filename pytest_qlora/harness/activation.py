@@ -3,15 +3,19 @@
 import importlib
 import pkgutil
 import time
+from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
+from pytest_qlora import subjects
+from pytest_qlora.comparing import fixtures as comparing_fixtures
 from pytest_qlora.core import limits
 from pytest_qlora.core.errors import QloraError, boundary
 from pytest_qlora.core.files import file_digest
 from pytest_qlora.core.text import printable
-from pytest_qlora.harness import collection, engine_keeping, fixtures, forecasting, hosts, outcomes
+from pytest_qlora.harness import collection, fixtures, hosts, outcomes, scheduling
 from pytest_qlora.harness.recorder import Recorder
 from pytest_qlora.harness.state import STATE, State, is_xdist_worker
 
@@ -20,6 +24,12 @@ _MARKERS = (
     "control(fault, violates): run the contract again on a planted fault, which must violate it in the named way",
     "gpu: added to every contract where CUDA is available; `-m gpu` is the gate",
 )
+
+
+def fixture_modules() -> list[ModuleType]:
+    """The harness's own fixtures, and the `fixtures` module of each subject that has one."""
+    names = [f"{subjects.__name__}.{m.name}.fixtures" for m in pkgutil.iter_modules(subjects.__path__) if m.ispkg]
+    return [fixtures, comparing_fixtures, *(importlib.import_module(name) for name in names if find_spec(name))]
 
 
 def activate(config: pytest.Config, recipe_file: Path) -> None:
@@ -33,10 +43,7 @@ def activate(config: pytest.Config, recipe_file: Path) -> None:
             config.stash[STATE] = State(recipe_file, file_digest(recipe_file), fresh_since)
     except QloraError as error:
         raise pytest.UsageError(printable(str(error))) from None
-    modules = [
-        importlib.import_module(f"{fixtures.__name__}.{m.name}") for m in pkgutil.iter_modules(fixtures.__path__)
-    ]
-    for plugin in (collection, outcomes, engine_keeping, forecasting, fixtures, *modules):
+    for plugin in (collection, outcomes, scheduling, *fixture_modules()):
         config.pluginmanager.register(plugin, plugin.__name__)
     if is_xdist_worker(config):
         config.pluginmanager.register(hosts.Worker(config, from_controller), "qlora-worker")

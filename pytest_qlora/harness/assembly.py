@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from pytest_qlora.core.measures import BY_LOGITS
-from pytest_qlora.gate.decision import decide
+from pytest_qlora.gate.decision import Planned, Result, Run, decide
 from pytest_qlora.gate.receipt import Evidence, Predicate, Receipt, Subject
-from pytest_qlora.gate.results import Planned, Result, Run
-from pytest_qlora.harness.dispatch import Dispatch
+from pytest_qlora.harness.item_report import Dispatch
 from pytest_qlora.harness.state import State
+from pytest_qlora.subjects.quality.descriptions import BY_LOGITS
 
 
 def assemble(state: State, dispatches: list[Dispatch], failures: dict[str, str], finished: datetime) -> Receipt:

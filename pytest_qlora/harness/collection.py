@@ -1,30 +1,24 @@
 """Turning each contract into its candidate and its controls, and holding the collection against the roster."""
 
+import ast
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Collection, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
 from pytest_qlora.core.errors import QloraError, boundary
-from pytest_qlora.core.needs import tables_read_by
 from pytest_qlora.core.recipe import Recipe, read_tables, salvage_recipe
 from pytest_qlora.core.text import count, nearest, printable
-from pytest_qlora.harness.beginning import tracker_of
-from pytest_qlora.harness.markers import (
-    contract_name,
-    controls_of,
-    is_another_cases_control,
-    marker_problems,
-    plan_of,
-)
+from pytest_qlora.harness.markers import contract_name, controls_of, is_another_cases_control, marker_problems, plan_of
+from pytest_qlora.harness.startup import tracker_of
 from pytest_qlora.harness.state import STATE, asks_for_a_gpu, is_xdist_worker, overrides, uncaptured
-from pytest_qlora.harness.survey import uncollected
-from pytest_qlora.measure.gpus import installed_gpus
-from pytest_qlora.measure.lab import Lab, workers_for
-from pytest_qlora.measure.progress import ProgressLine
-from pytest_qlora.measure.validation import open_lab
+from pytest_qlora.lab.gpus import installed_gpus
+from pytest_qlora.lab.lab import Lab, workers_for
+from pytest_qlora.lab.progress import ProgressLine
+from pytest_qlora.subjects.needs import tables_read_by
+from pytest_qlora.subjects.validation import open_lab
 
 _MADE = pytest.StashKey[list[pytest.Function]]()
 
@@ -145,3 +139,38 @@ def _note_contract_files(lab: Lab, items: list[pytest.Function]) -> None:
     """The limits stand in those files, so the receipt has to pin them."""
     for file in {item.path for item in items}:
         lab.note_input(os.path.relpath(file, lab.recipe.root))
+
+
+def uncollected(collected: Collection[tuple[Path, str, str]], patterns: list[str]) -> Iterator[str]:
+    """`collected` holds (file, function, contract). Looks beside those files for more functions of those contracts."""
+    contracts = {contract for _, _, contract in collected}
+    folders = {file.parent for file, _, _ in collected}
+    for file in sorted({file for folder in folders for pattern in patterns for file in folder.rglob(pattern)}):
+        for function, contract in _written_contracts(file):
+            if contract in contracts and (file, function, contract) not in collected:
+                yield f"{contract}: {file.name}::{function} is part of this contract but was not collected"
+
+
+def _written_contracts(file: Path) -> Iterator[tuple[str, str]]:
+    try:
+        source = file.read_bytes()
+        nodes = list(ast.walk(ast.parse(source))) if b"contract" in source else []
+    except (OSError, SyntaxError):
+        return
+    module_wide = [
+        name
+        for node in nodes
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "pytestmark"
+        for name in _contract_names(node)
+    ]
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef):
+            own = [name for decorator in node.decorator_list for name in _contract_names(decorator)]
+            yield from ((node.name, name) for name in own or module_wide * node.name.startswith("test"))
+
+
+def _contract_names(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(func=ast.Attribute(attr="contract"), args=[ast.Constant(value=str(name))]):
+                yield name

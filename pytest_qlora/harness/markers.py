@@ -1,13 +1,14 @@
 """Reading the `contract` and `control` markers."""
 
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import pytest
 
 from pytest_qlora.core.recipe import Recipe
 from pytest_qlora.core.text import nearest
-from pytest_qlora.gate.results import Planned
+from pytest_qlora.gate.decision import Planned
 
 _PARAMETER_SET = type(pytest.param())
 
@@ -110,7 +111,11 @@ def _control_problem(marker: pytest.Mark) -> str | None:
     return None
 
 
-def upcoming_faults(request: pytest.FixtureRequest) -> list[object]:
-    """The faults of the selected controls that use this fixture."""
-    items = (item for item in request.session.items if request.fixturename in getattr(item, "fixturenames", ()))
-    return [control.fault for item in items if (control := _control_of(item))]
+def faults_by_fixture(items: Iterable[pytest.Item]) -> Mapping[str, list[object]]:
+    """By the name of a fixture, the faults of the controls among `items` that use it."""
+    faults: dict[str, list[object]] = defaultdict(list)
+    for item in items:
+        if control := _control_of(item):
+            for fixture in getattr(item, "fixturenames", ()):
+                faults[fixture].append(control.fault)
+    return faults

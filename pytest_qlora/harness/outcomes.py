@@ -10,8 +10,8 @@ import pytest
 from pytest_qlora.core.errors import CannotMeasure, NotApplicable, QloraError, boundary, explain
 from pytest_qlora.core.text import printable
 from pytest_qlora.core.verdict import Verdict, watching_verdicts
-from pytest_qlora.gate.results import Planned, Result, Status
-from pytest_qlora.harness.dispatch import dispatch_for
+from pytest_qlora.gate.decision import Planned, Result, Status
+from pytest_qlora.harness.item_report import dispatch_for
 from pytest_qlora.harness.markers import needed_table
 from pytest_qlora.harness.state import STATE
 

@@ -11,8 +11,7 @@ from pytest_qlora.gate.comparison import Comparison, compare_with_promoted
 from pytest_qlora.gate.receipt import Receipt
 from pytest_qlora.gate.releases import releases_of
 from pytest_qlora.report import html, markdown
-from pytest_qlora.report.rows import receipt_records
-from pytest_qlora.report.tabular import records_csv, suite_properties
+from pytest_qlora.report.rows import receipt_records, records_csv, suite_properties
 
 
 def against_promoted(receipt: Receipt, recipe_file: Path) -> Comparison | None:

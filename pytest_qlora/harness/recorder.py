@@ -11,20 +11,20 @@ import pytest
 
 from pytest_qlora.core.errors import QloraError, boundary
 from pytest_qlora.core.files import write_atomically
-from pytest_qlora.core.places import OUTPUT_FOLDER
+from pytest_qlora.core.paths import OUTPUT_FOLDER
 from pytest_qlora.core.text import printable
 from pytest_qlora.gate.comparison import Comparison
 from pytest_qlora.gate.receipt import Receipt, is_receipt
 from pytest_qlora.harness import publishing
 from pytest_qlora.harness.assembly import assemble
-from pytest_qlora.harness.beginning import receipt_path, withdraw_receipt
-from pytest_qlora.harness.dispatch import Dispatch
+from pytest_qlora.harness.item_report import Dispatch
+from pytest_qlora.harness.startup import receipt_path, withdraw_receipt
 from pytest_qlora.harness.state import STATE, is_gate, only_lists
-from pytest_qlora.measure.housekeeping import in_use
-from pytest_qlora.measure.scoring_server import forget_served_replies
-from pytest_qlora.measure.workers import cache_folder
+from pytest_qlora.lab.cache import in_use
+from pytest_qlora.lab.workers import cache_folder
 from pytest_qlora.report import html
 from pytest_qlora.report.terminal import decision_line, summary_lines
+from pytest_qlora.subjects.quality.measure.server import forget_served_replies
 
 _COLOURS = {"PROMOTE": "green", "HOLD": "yellow", "REJECT": "red"}
 _CONTRACT_ITEM = re.compile(r"[\[-](candidate|control-\w+)[\]-]")

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_qlora.gate.results import Planned
+from pytest_qlora.gate.decision import Planned
 
 if TYPE_CHECKING:
-    from pytest_qlora.measure.lab import Lab
+    from pytest_qlora.lab.lab import Lab
 
 
 @dataclass

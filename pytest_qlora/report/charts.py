@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from pytest_qlora.core.evidence.frontier import Frontier
-from pytest_qlora.core.evidence.memory import MemoryTrace, Phase, PhasePeak
+from pytest_qlora.gate.decision import Judgement
 from pytest_qlora.gate.receipt import Predicate
-from pytest_qlora.gate.results import Judgement
 from pytest_qlora.report.views import CohortRow
+from pytest_qlora.subjects.memory.evidence import MemoryTrace, Phase, PhasePeak
+from pytest_qlora.subjects.rank.evidence import Frontier
 
 
 @dataclass(frozen=True)

@@ -4,22 +4,23 @@ import base64
 import hashlib
 import json
 from collections.abc import Collection, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
-from pytest_qlora.checks.scorecard import errors, scorecard
-from pytest_qlora.core.evidence.cohorts import Answer, CohortScores
 from pytest_qlora.core.frozen import plain
-from pytest_qlora.core.measures import what_it_measures
 from pytest_qlora.core.text import count, printable, signed
 from pytest_qlora.core.units import format_size
 from pytest_qlora.gate.comparison import Comparison, flattened
 from pytest_qlora.gate.receipt import Receipt
 from pytest_qlora.report import charts, views
-from pytest_qlora.report.rows import said, scored, telling_pairs
+from pytest_qlora.report.rows import receipt_records, said, scored, telling_pairs
+from pytest_qlora.subjects.quality.checks.scorecard import errors, scorecard
+from pytest_qlora.subjects.quality.descriptions import what_it_measures
+from pytest_qlora.subjects.quality.evidence import Answer, CohortScores
 
 GENERATOR = '<meta name="generator" content="pytest-qlora">'
 _FILES = Path(__file__).with_name("page")
@@ -122,3 +123,29 @@ def beside(receipt: Path) -> Path:
     """Where a receipt's report goes."""
     stem = receipt.name.removesuffix(".json").removesuffix(".dsse")
     return receipt.with_name(f"{'report' if stem == 'receipt' else stem}.html")
+
+
+class ReceiptRows(list[dict[str, Any]]):
+    """One dict for each scored row. `cohorts` has one for each verdict on a change from the base or a baseline."""
+
+    def __init__(self, receipt: Receipt) -> None:
+        super().__init__(receipt_records(run := receipt.predicate))
+        self.decision, self.reasons, self.unverified = run.decision, run.reasons, run.unverified
+        self._changes = [*views.cohort_rows(run), *views.baseline_rows(run)]
+        self.cohorts = [asdict(row) for row in self._changes]
+        self._lead = [
+            f"{run.decision}: {views.headline(run)}",
+            views.adapter_line(receipt),
+            *views.scope(run),
+            *run.reasons,
+        ]
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        return list(self)
+
+    def _repr_html_(self) -> str:
+        return notebook_table(self._lead, views.COHORT_COLUMNS, [row.cells for row in self._changes])
+
+    def __repr__(self) -> str:
+        return printable(f"<{len(self):,} scored rows of a receipt: {self._lead[0]}>")

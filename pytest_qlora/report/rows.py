@@ -1,9 +1,15 @@
-"""The scored rows of a run, as flat records."""
+"""Cohorts and scored rows as flat records and CSV, and the run as properties for JUnit XML."""
 
+import csv
+import io
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pytest_qlora.core.evidence.cohorts import Answer, BaselineScores, CohortScores, Pair
-from pytest_qlora.gate.receipt import Predicate
+from pytest_qlora.core.text import inert, printable
+from pytest_qlora.data.adapter_files import WEIGHTS
+from pytest_qlora.gate.receipt import Predicate, Receipt
+from pytest_qlora.report.views import baseline_rows, cohort_rows
+from pytest_qlora.subjects.quality.evidence import Answer, BaselineScores, CohortScores, Pair
 
 _KINDS: dict[str, type[CohortScores]] = {"CohortScores": CohortScores, "BaselineScores": BaselineScores}
 
@@ -56,3 +62,42 @@ def records(scores: CohortScores) -> list[dict[str, Any]]:
 
 def receipt_records(run: Predicate) -> list[dict[str, Any]]:
     return [row for scores in scored(run) for row in records(scores)]
+
+
+_COLUMNS = ("contract", "scorer", "rows", "base", "adapter", "delta", "low", "high", "limit", "status")
+
+
+def cohorts_csv(receipt: Receipt) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["cohort", *_COLUMNS])
+    for row in (*cohort_rows(receipt.predicate), *baseline_rows(receipt.predicate)):
+        writer.writerow(_cell(getattr(row, column)) for column in ("name", *_COLUMNS))
+    return text.getvalue()
+
+
+def records_csv(records: Sequence[Mapping[str, object]]) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(
+        [*records[:1], *(map(_cell, record.values()) for record in records)]
+    )
+    return text.getvalue()
+
+
+def _cell(value: object) -> object:
+    return inert(printable(value)) if isinstance(value, str) else value
+
+
+def suite_properties(receipt: Receipt) -> dict[str, str]:
+    run = receipt.predicate
+    found = {
+        "decision": run.decision,
+        "reasons": "; ".join(run.reasons),
+        "single_purpose": "true" * run.single_purpose,
+        "receipt": run.checksum,
+        "adapter": receipt.shipped.get(WEIGHTS, ""),
+        "device": run.environment.device.name if run.environment else "",
+    }
+    for row in cohort_rows(run):
+        found |= {f"cohort.{row.name}.{key}": f"{getattr(row, key):.6g}" for key in ("base", "adapter", "low", "high")}
+    return {printable(f"qlora.{name}"): printable(value) for name, value in found.items() if value}

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from pytest_qlora.checks.habits import USUAL_CAUSE
 from pytest_qlora.core.text import count, signed, some_of
-from pytest_qlora.gate.comparison import Comparison
-from pytest_qlora.gate.decision import NOT_RUN
+from pytest_qlora.core.units import format_size
+from pytest_qlora.gate.comparison import Change, Comparison
+from pytest_qlora.gate.decision import NOT_RUN, Result
 from pytest_qlora.gate.receipt import Predicate, Receipt
-from pytest_qlora.gate.results import Result
 from pytest_qlora.report import views
+from pytest_qlora.subjects.quality.checks.habits import USUAL_CAUSE
 
 _ROWS, _COLUMNS = 30, 120
 """The room for the summary, on a screen that also holds pytest's own lines."""
@@ -246,3 +247,37 @@ def _result_lines(result: Result) -> Iterator[str]:
     yield f"{status}{result.message}{_isolation(result)}"
     for judgement in (judgement for judgement in result.judgements if judgement.status in _FINE):
         yield from (f"    {line}" for line in [*judgement.details, *(f"warning: {w}" for w in judgement.warnings)])
+
+
+def comparison_lines(comparison: Comparison) -> Iterator[str]:
+    """Only what differs."""
+    moved = [cohort for cohort in comparison.cohorts if cohort.wins or cohort.losses]
+    width = max((len(cohort.name) for cohort in moved), default=0)
+    if moved or comparison.not_comparable:
+        yield "cohorts (the second adapter against the first, with the 95% interval)"
+    for c in moved:
+        rows = f"{c.wins:,} better and {c.losses:,} worse of {c.rows:,}"
+        yield f"  {c.name:<{width}}  {c.before:.3f} -> {c.after:.3f}  {signed(c.delta, c.low, c.high)}  {rows}"
+    yield from (f"  {name}: not compared: {why}" for name, why in comparison.not_comparable.items())
+    sections = {
+        section: lines for section, changes in comparison.changes.items() if (lines := list(_lines(section, changes)))
+    }
+    for section, lines in sections.items():
+        yield from (section, *lines)
+    if not sections:
+        yield "the adapter, recipe, files, limits, results and environment are the same"
+
+
+def _lines(section: str, changes: list[Change]) -> Iterator[str]:
+    for name, *values in changes:
+        old, new = (_shown(section, value) for value in values)
+        if old != new:
+            yield f"  {name}: {old} -> {new}"
+
+
+def _shown(section: str, value: Any) -> str:
+    if value is None:
+        return "(none)"
+    if section == "memory":
+        return format_size(value)
+    return str(value)[:12] if section in ("candidate", "inputs") else str(value)

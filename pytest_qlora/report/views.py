@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pytest_qlora.core.evidence.cohorts import BaselineScores
-from pytest_qlora.core.measures import what_it_measures
 from pytest_qlora.core.text import count, signed
 from pytest_qlora.data.adapter_files import WEIGHTS
+from pytest_qlora.gate.decision import Judgement, Planned, Result
 from pytest_qlora.gate.receipt import Predicate, Receipt
-from pytest_qlora.gate.results import Judgement, Planned, Result
+from pytest_qlora.subjects.quality.descriptions import what_it_measures
+from pytest_qlora.subjects.quality.evidence import BaselineScores
 
 NOT_REQUIRED = "not required"
 """The status shown for general behaviour of a single-purpose adapter."""

@@ -8,8 +8,7 @@ from statistics import fmean, stdev
 
 from scipy.special import stdtrit
 
-from pytest_qlora.stats.bounded import bounded_mean_interval
-from pytest_qlora.stats.melded import paired_binary_interval
+from pytest_qlora.stats.intervals import bounded_mean_interval, paired_binary_interval
 
 MOST_ROWS = 100_000
 

@@ -20,8 +20,8 @@ from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.data.encoding import encode_row
 from pytest_qlora.data.reader import Reader, read_rows
-from pytest_qlora.measure.samples import Sample, groups_of
-from tests.data.test_audit import tokenizer_with as tokenizer_with
+from pytest_qlora.subjects.quality.measure.samples import Sample, groups_of
+from tests.subjects.dataset.test_audit import tokenizer_with as tokenizer_with
 
 PIECES = ["a", "b c", " ", ",", ";", "\t", "|", '"', "'", "\n", "\\", "{", "[", "é", "你", "😀", "007", "3.0", "null"]
 TEXT = st.lists(st.sampled_from(PIECES), max_size=6).map(lambda pieces: f"x{''.join(pieces)}y")

@@ -8,8 +8,8 @@ from pathlib import Path
 import tomlkit
 
 from pytest_qlora import cli
-from pytest_qlora.measure.review import reviewed
-from pytest_qlora.starters import starters
+from pytest_qlora.subjects.preference.review import reviewed
+from pytest_qlora.subjects.quality.starters import starters
 from tests.support import tiny
 from tests.support.project import QUALITY, REPOSITORY, SCORERS
 
@@ -175,7 +175,7 @@ def a_model_merged_elsewhere(project):
 
 
 def a_package_to_serve(project):
-    """With no `[serving] url`, so only the static part applies; tests/adapter/test_serving.py starts servers."""
+    """With no `[serving] url`, so only the static part applies; tests/subjects/serving starts servers."""
     a_packaged_project(project)
     project.use("serving")
     project.save()

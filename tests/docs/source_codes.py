@@ -8,7 +8,7 @@ import ast
 import functools
 import re
 
-from pytest_qlora.checks import audit, findings, masks
+from pytest_qlora.subjects.dataset import checks as dataset
 from tests.support.project import REPOSITORY
 
 PACKAGE = REPOSITORY / "pytest_qlora"
@@ -63,23 +63,25 @@ def _scored_families(_):
 
 
 BUILT = {
-    ("checks/adapter_files.py", "adapter.{}"): yielded,
-    ("checks/audit.py", "data.{}"): lambda _: audit._FINDINGS,
-    ("checks/audit.py", "masks.{}"): lambda _: findings.TEMPLATE_FINDINGS,
-    ("checks/cohorts.py", "{}.{}"): lambda tree: passed([tree], "_compare", 2, 3),
-    ("checks/cohorts.py", "{}.inconclusive"): lambda tree: passed([tree], "_compare", 2),
-    ("checks/environment.py", "environment.{}"): yielded,
-    ("checks/environment.py", "{}.{}"): lambda _: [],  # A compute capability.
-    ("checks/health.py", "health.{}"): yielded,
+    ("subjects/adapter_files/checks.py", "adapter.{}"): yielded,
+    ("subjects/dataset/checks.py", "data.{}"): lambda _: dataset._ROW_FINDINGS,
+    ("subjects/quality/checks/cohorts.py", "{}.{}"): lambda tree: passed([tree], "_compare", 2, 3),
+    ("subjects/quality/checks/cohorts.py", "{}.inconclusive"): lambda tree: passed([tree], "_compare", 2),
+    ("subjects/environment/checks.py", "environment.{}"): yielded,
+    ("subjects/environment/checks.py", "{}.{}"): lambda _: [],  # A compute capability.
+    ("subjects/training/checks.py", "health.{}"): yielded,
     # Rows that the trainer removed are reported as masks.all_masked.
-    ("checks/masks.py", "masks.{}"): lambda _: (
-        {masks._CODES.get(kind, kind) for kind in masks._FINDINGS | masks._LOST} - {"removed"}
+    ("subjects/dataset/checks.py", "masks.{}"): lambda _: (
+        {dataset._CODES.get(kind, kind) for kind in dataset._MASK_FINDINGS | dataset._LOST} - {"removed"}
+        | set(dataset.TEMPLATE_FINDINGS)
     ),
-    ("checks/resume.py", "resume.{}"): lambda tree: passed([tree], "violate", 0),
-    ("checks/score_parity.py", "{}.inconclusive"): _scored_families,
-    ("checks/score_parity.py", "{}.scores"): _scored_families,
-    ("checks/servers.py", "serving.{}"): yielded,
-    ("checks/serving.py", "serving.{}"): lambda tree: [key.value for key in _assigned(tree, "breaches")[0].keys],
+    ("subjects/training/checks.py", "resume.{}"): lambda tree: passed([tree], "violate", 0),
+    ("subjects/quality/checks/parity.py", "{}.inconclusive"): _scored_families,
+    ("subjects/quality/checks/parity.py", "{}.scores"): _scored_families,
+    ("subjects/serving/server_rules.py", "serving.{}"): yielded,
+    ("subjects/serving/checks.py", "serving.{}"): lambda tree: [
+        key.value for key in _assigned(tree, "breaches")[0].keys
+    ],
 }
 """By module and f-string: a function of the module's tree that gives what goes between the braces."""
 

@@ -15,8 +15,8 @@ import pytest
 
 from pytest_qlora.core.errors import BadRecipe
 from pytest_qlora.core.recipe import LIBRARY_TABLES, parse_recipe
-from pytest_qlora.measure.lab import Lab
-from pytest_qlora.measure.validation import library_problems
+from pytest_qlora.lab.lab import Lab
+from pytest_qlora.subjects.validation import library_problems
 from tests.docs import pages, shell, situations
 from tests.support.project import REPOSITORY
 
@@ -232,7 +232,7 @@ NOT_RUN = {
         "pytest contracts/ --qlora-gate --dist load --tx ssh=gpu1//python=/srv/venv/bin/python//chdir=/srv/tune "
         "--tx ssh=gpu2//python=/srv/venv/bin/python//chdir=/srv/tune",
     ): "needs two hosts over SSH",
-    ("docs/getting-started.md", "pip install pytest_qlora-0.6.0-py3-none-any.whl"): INSTALLS,
+    ("docs/getting-started.md", "pip install pytest_qlora-0.7.0-py3-none-any.whl"): INSTALLS,
     ("docs/getting-started.md", "pip install git+file:///path/to/pytest-qlora"): INSTALLS,
     (
         "docs/zoo.md",

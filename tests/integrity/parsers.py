@@ -13,30 +13,31 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytest_qlora import checks
-from pytest_qlora.cli._init.configs import carry_over
 from pytest_qlora.core.limits import parse_json
-from pytest_qlora.core.oom import read_message
 from pytest_qlora.core.recipe import parse_recipe, read_tables
 from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.core.reply import without_thought
-from pytest_qlora.data import model_folder, personal
+from pytest_qlora.data import model_folder
 from pytest_qlora.data.adapter_files import read_adapter
 from pytest_qlora.data.adapter_folder import read_config
-from pytest_qlora.data.lock_file import read_lock
 from pytest_qlora.data.reader import read_rows
-from pytest_qlora.data.trainer_state import read_history
+from pytest_qlora.drafting.configs import carry_over
 from pytest_qlora.drafting.draft import Draft
+from pytest_qlora.engine import client as chat_client
+from pytest_qlora.engine.worker.calls import CallFormat
 from pytest_qlora.gate.reading import read_document
 from pytest_qlora.gate.verification import verify
-from pytest_qlora.measure import chat_client
-from pytest_qlora.measure.judge import read_pick
-from pytest_qlora.measure.scoring import refusal, text, values
-from pytest_qlora.report.review_csv import read_marks, sheet_csv
-from pytest_qlora.worker.calls import CallFormat
+from pytest_qlora.subjects.dataset import personal
+from pytest_qlora.subjects.environment.measure import read_lock
+from pytest_qlora.subjects.plan.oom import read_message
+from pytest_qlora.subjects.preference.judge import read_pick
+from pytest_qlora.subjects.preference.sheets import read_marks, sheet_csv
+from pytest_qlora.subjects.quality.scorers import refusal, text, values
+from pytest_qlora.subjects.training.measure import read_history
 from tests.data.test_spellings import LAYOUTS, workbook
-from tests.evaluation.test_review import matchup, sheet_of
-from tests.init.look_alikes import AXOLOTL, LLAMA_FACTORY, TRL
+from tests.drafting.look_alikes import AXOLOTL, LLAMA_FACTORY, TRL
 from tests.released.test_stored import STORED
+from tests.subjects.preference.test_review import matchup, sheet_of
 
 PARSERS = {}
 """By name, the function and its sound inputs. It may write files in the working folder."""

@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.measure.candidate import candidate
-from pytest_qlora.measure.cohorts import Cohorts
+from pytest_qlora.lab.candidate import candidate
+from pytest_qlora.subjects.quality.measure.cohorts import Cohorts
 from tests.support import tiny
 
 GAIN = "contracts/test_task_gain.py"

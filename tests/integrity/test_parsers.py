@@ -5,7 +5,7 @@ import json
 import pytest
 
 from pytest_qlora.core.errors import BadInput
-from tests.init.look_alikes import TRL
+from tests.drafting.look_alikes import TRL
 from tests.integrity.parsers import PARSERS
 
 

@@ -12,11 +12,11 @@ from pytest_qlora import faults
 from pytest_qlora.core.errors import BadInput, MeasurementFailed
 from pytest_qlora.core.files import _scratch, building, folder_digests, write_atomically, write_new
 from pytest_qlora.core.integrity import SEAL
-from pytest_qlora.measure.candidate import candidate
-from pytest_qlora.measure.export import export
-from pytest_qlora.measure.package import build_package
+from pytest_qlora.lab.candidate import candidate
+from pytest_qlora.subjects.merge.folder import export
+from pytest_qlora.subjects.package.measure import build_package
+from tests.lab.test_workers import DIES_ONCE
 from tests.support import tiny
-from tests.test_workers import DIES_ONCE
 
 
 def weights_of(folder):

@@ -5,12 +5,13 @@ import json
 import shutil
 from pathlib import Path
 
-from pytest_qlora.core.evidence.package import MANIFEST, Manifest
 from pytest_qlora.core.recipe import parse_recipe, read_tables
+from pytest_qlora.data.adapter_files import MANIFEST
 from pytest_qlora.gate.reading import read_document
 from pytest_qlora.gate.releases import Releases
 from pytest_qlora.gate.verification import verify
 from pytest_qlora.report import html, markdown
+from pytest_qlora.subjects.package.evidence import Manifest
 
 STORED = Path(__file__).with_name("format-1")
 

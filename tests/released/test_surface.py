@@ -1,9 +1,7 @@
 """What users' programs may rely on. `surface.txt` only ever grows."""
 
 import dataclasses
-import importlib
 import inspect
-import pkgutil
 import re
 from pathlib import Path
 
@@ -13,7 +11,7 @@ import pytest_qlora
 from pytest_qlora import checks, faults, plugin, stats, training
 from pytest_qlora.cli import build_app
 from pytest_qlora.core.recipe import Recipe
-from pytest_qlora.harness import fixtures
+from pytest_qlora.harness.activation import fixture_modules
 
 LISTED = Path(__file__).with_name("surface.txt")
 
@@ -28,8 +26,7 @@ def exports():
 
 
 def fixture_names():
-    names = [f"{fixtures.__name__}.{module.name}" for module in pkgutil.iter_modules(fixtures.__path__)]
-    sources = "".join(inspect.getsource(importlib.import_module(name)) for name in [fixtures.__name__, *names])
+    sources = "".join(map(inspect.getsource, fixture_modules()))
     return [f"fixture {name}" for name in re.findall(r"@pytest.fixture\ndef ([a-z]\w*)", sources)]
 
 

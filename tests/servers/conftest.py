@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.conftest import built_by
 from tests.support import servable
+from tests.support.models import built_by
 from tests.support.project import REPOSITORY
 
 INSTALLED = REPOSITORY / ".servers"

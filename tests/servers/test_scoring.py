@@ -7,10 +7,10 @@ import sys
 import pytest
 
 from pytest_qlora.core.files import building
-from pytest_qlora.core.recipe.endpoint import Connection
-from pytest_qlora.exporting.programs import CONVERTER, find_programs, run
-from pytest_qlora.exporting.servers import llama_server
-from pytest_qlora.measure.chat_client import Client, Question
+from pytest_qlora.core.recipe.sources import Connection
+from pytest_qlora.engine.client import Client, Question
+from pytest_qlora.subjects.export.programs import CONVERTER, find_programs, run
+from pytest_qlora.subjects.export.servers import llama_server
 from tests.servers.conftest import INSTALLED
 from tests.support import servable
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import tomlkit
 
 from pytest_qlora.data.fingerprint import stored_tensors
-from pytest_qlora.measure.candidate import candidate
-from pytest_qlora.measure.validation import open_lab
+from pytest_qlora.lab.candidate import candidate
+from pytest_qlora.subjects.validation import open_lab
 from tests.support import tiny
 
 REPOSITORY = Path(__file__).parents[2]

@@ -16,7 +16,7 @@ from collections import defaultdict
 
 import pytest
 
-from pytest_qlora.checks import recording
+from pytest_qlora.core import checking
 from pytest_qlora.core.frozen import Frozen
 from pytest_qlora.core.verdict import Violation
 from pytest_qlora.gate import recomputing
@@ -40,7 +40,7 @@ EXEMPT = {
     "environment.untried_version": "needs another release of the training stack than the pinned one",
     "preflight.shapes": "the `preflight` fixture always has both shapes; it refuses evidence that a contract cut down",
 }
-"""The codes that CI cannot provoke, and why. tests/verdicts gives their checks evidence that is built by hand."""
+"""The codes that CI cannot provoke, and why. Each subject's test_checks.py gives their checks made-up evidence."""
 
 
 def warning_codes():
@@ -56,7 +56,7 @@ def _called_from(module):
 def watching(warnings):
     """Collects the codes that count, of those given in the block."""
     given, real = set(), True
-    announce, make, copy = recording.announce, Violation.__init__, Frozen.model_copy
+    announce, make, copy = checking.announce, Violation.__init__, Frozen.model_copy
 
     def announced(verdict):
         if real and not _called_from(recomputing):
@@ -66,17 +66,17 @@ def watching(warnings):
 
     def made(self, **fields):  # The commands on receipts and exports give codes without a check.
         make(self, **fields)
-        if real and not _called_from(recording):
+        if real and not _called_from(checking):
             given.add(self.code)
 
     def copied(self, **options):
         nonlocal real
         by_a_test = sys._getframe(1).f_globals["__name__"].startswith("tests.")
-        real &= not (by_a_test and type(self).__module__.startswith("pytest_qlora.core.evidence."))
+        real &= not (by_a_test and type(self).__module__.endswith(".evidence"))
         return copy(self, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(recording, "announce", announced)
+        patch.setattr(checking, "announce", announced)
         patch.setattr(Violation, "__init__", made)
         patch.setattr(Frozen, "model_copy", copied)
         yield given

@@ -5,8 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from pytest_qlora.core.recipe.endpoint import OWN_FIELDS, Connection, Url
-from pytest_qlora.core.recipe.sources import RowSource
+from pytest_qlora.core.recipe.sources import OWN_FIELDS, Connection, RowSource, Url
 
 Word = Annotated[str, Field(min_length=1)]
 

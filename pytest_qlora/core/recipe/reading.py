@@ -1,11 +1,13 @@
-"""Reading a recipe, and wording what is wrong with its shape."""
+"""Reading a recipe, saying what is wrong with it, and its JSON Schema."""
 
 import copy
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput, BadRecipe
@@ -81,3 +83,24 @@ def _keys_at(location: list[str]) -> list[str]:
             kinds = (kind, *get_args(kind))
             table = next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), table)
     return list(table.model_fields)
+
+
+class _ForToml(GenerateJsonSchema):
+    """TOML has no null: a key is there or it is not."""
+
+    def nullable_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema: Any) -> JsonSchemaValue:
+        described = super().default_schema(schema)
+        if not isinstance(described.get("default"), str | int | float | list):
+            described.pop("default", None)
+        return described
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def schema_text() -> str:
+    described = Recipe.model_json_schema(schema_generator=_ForToml) | {"title": "qlora.toml"}
+    return json.dumps({"$schema": _ForToml.schema_dialect} | described, indent=2) + "\n"

@@ -4,8 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from pytest_qlora.core.recipe.endpoint import OWN_FIELDS, Connection, Url
-from pytest_qlora.core.recipe.table import Table
+from pytest_qlora.core.recipe.sources import OWN_FIELDS, Connection, Table, Url
 
 MergeInto = Literal["dequantized", "original", "quantized"]
 Server = Literal["peft", "transformers", "vllm", "llama.cpp"]

@@ -1,13 +1,28 @@
-"""Tables that name rows."""
+"""The base class of the recipe's tables, and the keys that several tables share: a file of rows, or a server."""
 
 import codecs
 import json
 import re
 from typing import Annotated, Any, Self
+from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
-from pytest_qlora.core.recipe.table import Table
+
+class Table(BaseModel):
+    # Strict, so that `steps = "8"` or `steps = true` is reported and not guessed at.
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=())
+
 
 _NOT_FOR_THE_TEMPLATE = re.compile(
     r"messages|conversation|tools|chat_template|add_generation_prompt|continue_final_message"
@@ -79,3 +94,38 @@ class RowSource(Table):
 class DataTable(RowSource):
     train: str
     validation: str | None = None
+
+
+OWN_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens")
+"""Fields of a request that a recipe may not set."""
+
+_AZURES_QUERY = r"(api-version=[\w.-]+)?"
+
+
+def _api_root(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.username or parts.password or parts.fragment or not re.fullmatch(_AZURES_QUERY, parts.query):
+        raise ValueError("goes into receipts, so it may hold no password, or query but api-version; use api_key_env")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError('should be like "http://localhost:8000/v1"')
+    root = url.partition("?")[0].rstrip("/").removesuffix("/completions").removesuffix("/chat")
+    return (root if parts.path.strip("/") else f"{root}/v1") + f"?{parts.query}" * bool(parts.query)
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+        raise ValueError("is the name of an environment variable in capitals, never the key itself")
+    return name
+
+
+Url = Annotated[str, AfterValidator(_api_root)]
+KeyVariable = Annotated[str, AfterValidator(_variable)]
+
+
+class Connection(Table):
+    """How requests are sent to a server."""
+
+    api_key_env: KeyVariable | None = None
+    concurrency: PositiveInt = 4
+    timeout_seconds: PositiveFloat = 120
+    retries: NonNegativeInt = 3

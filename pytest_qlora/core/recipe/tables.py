@@ -8,13 +8,19 @@ from typing import Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, PrivateAttr, field_validator, model_validator
 
 from pytest_qlora.core.cards import Card, find_card
-from pytest_qlora.core.places import RECIPE_FILE
+from pytest_qlora.core.paths import RECIPE_FILE
 from pytest_qlora.core.recipe.evaluation import CohortTable, JudgeTable, ReviewTable, ScoringTable
-from pytest_qlora.core.recipe.receipt import ReceiptTable
 from pytest_qlora.core.recipe.shipping import MergeTable, ServingTable
-from pytest_qlora.core.recipe.sources import DataTable, TemplateKwargs
-from pytest_qlora.core.recipe.table import Table
+from pytest_qlora.core.recipe.sources import DataTable, Table, TemplateKwargs
 from pytest_qlora.core.units import parse_size
+
+
+class ReceiptTable(Table):
+    examples: bool = True
+    """False leaves the text of rows and answers out of the receipt, and so out of its reports."""
+    releases: str = Field("qlora-out/releases", min_length=1)
+    """The folder that `qlora promote` keeps versions in."""
+
 
 Dtype = Literal["bfloat16", "float16", "float32"]
 

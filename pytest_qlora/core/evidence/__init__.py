@@ -1,1 +1,0 @@
-"""What measurements find. Frozen, JSON-serializable, and free of absolute paths."""

@@ -1,1 +1,0 @@
-"""What a worker is asked to measure. A job holds everything that its evidence depends on."""

@@ -1,0 +1,68 @@
+"""A project for a fine-tune that began elsewhere."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.recipe.sources import Columns, RowSource
+from pytest_qlora.data.reader import read_rows
+from pytest_qlora.drafting.adapter import set_adapter
+from pytest_qlora.drafting.base import NoSuchBase, set_base
+from pytest_qlora.drafting.configs import carry_over
+from pytest_qlora.drafting.contracts import Limits, set_contracts
+from pytest_qlora.drafting.draft import Draft
+from pytest_qlora.drafting.files import IGNORED, RECIPE, recipe_text, template_files
+from pytest_qlora.drafting.recipe import Given, set_model
+from pytest_qlora.drafting.starters import rows_of_the_config, set_starters
+from pytest_qlora.drafting.task import set_task, set_training_rows
+
+
+def draft_project(
+    folder: Path,
+    adapter: Path | None,
+    config: Path | None,
+    given: Given,
+    starters: Sequence[str],
+    limits: Limits,
+    *,
+    single_purpose: bool,
+) -> Draft:
+    draft = Draft(folder, files=template_files("conftest.py") | IGNORED)
+    finished = set_adapter(draft, adapter) if adapter else None
+    named = carry_over(draft, config) if config else None
+    trained = set_training_rows(draft, given.train, given.source) if given.train else rows_of_the_config(draft)
+    set_task(draft, given.task, given.scorer, _task_source(draft, given), trained)
+    offered = set_starters(draft, starters, trained, single_purpose=single_purpose)
+    if not finished and "data" not in draft.tables:
+        draft.to_do.append('Add the training rows, as [data] with train = "FILE". (`--train FILE` does that.)')
+    elif "data" not in draft.tables:
+        draft.notes.append("Without `--train FILE`, nothing checks that the task's rows were not trained on.")
+    set_contracts(draft, limits, single_purpose=single_purpose)
+
+    # Last, so that the Hub is asked only once the rest is known to be sound.
+    if config and named and not given.base:
+        _set_base_of_config(draft, *named, config)
+    elif not (given.base or finished):
+        raise BadInput(f"{config} names no base; give its Hub id or folder with --base")
+    set_model(draft, finished, given)
+    draft.files[RECIPE] = recipe_text(draft, offered).encode()
+    return draft
+
+
+def _task_source(draft: Draft, given: Given) -> RowSource:
+    """The task is asked as the config's rows are, if it has their columns and no mapping of its own."""
+    if given.task and not given.source.columns and (columns := draft.tables.get("data", {}).get("columns")):
+        with suppress(BadInput, ValueError):
+            source = given.source.model_copy(update={"columns": Columns.model_validate(columns)})
+            if all(row.answered for row in read_rows(given.task, Path.cwd(), source)):
+                return source
+    return given.source
+
+
+def _set_base_of_config(draft: Draft, name: str, revision: str | None, config: Path) -> None:
+    try:
+        set_base(draft, name, revision, [Path.cwd(), *config.absolute().parents])
+    except NoSuchBase as error:  # The rest of the config is still worth having.
+        draft.tables["base"]["model"] = name
+        draft.to_do.append(f"Set [base] model to a Hub id or a folder: {error}.")

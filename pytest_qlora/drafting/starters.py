@@ -1,0 +1,58 @@
+"""The starter cohorts that protect what is not the task."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.recipe.sources import DataTable, RowSource
+from pytest_qlora.core.rows import Row
+from pytest_qlora.core.text import count, nearest
+from pytest_qlora.data.questions import Asked
+from pytest_qlora.data.reader import read_rows
+from pytest_qlora.drafting.draft import Draft
+from pytest_qlora.subjects.quality.starters import starters
+
+_FOLDER = "fixtures/cohorts"
+
+
+def rows_of_the_config(draft: Draft) -> list[Row]:
+    """Those of a local file. What is wrong with it is for the gate to say, and a Hub data set is not fetched here."""
+    with suppress(BadInput, ValueError):
+        table = DataTable.model_validate(draft.tables.get("data", {}))
+        if (file := Path(os.path.normpath(draft.folder / table.train))).is_file():
+            return read_rows(str(file), Path.cwd(), table)
+    return []
+
+
+def set_starters(
+    draft: Draft, chosen: Sequence[str], trained: Sequence[Row], *, single_purpose: bool
+) -> dict[str, Any]:
+    """Copies them all. Returns the tables of those that were not chosen, to be offered in the recipe."""
+    known = {starter.name: starter for starter in starters()}
+    for name in set(chosen) - {*known, "all"}:
+        hint = nearest(name, known) or f"; use {', '.join(known)} or all"
+        raise BadInput(f'--starter: there is no starter cohort "{name}"{hint}')
+    _copy_unseen([starter.file for starter in known.values()], trained, draft)
+    tables, cohorts = {name: starter.table(_FOLDER) for name, starter in known.items()}, draft.tables["cohorts"]
+    protected = [name for name in tables if not chosen or name in chosen or "all" in chosen]
+    cohorts |= {name: tables[name] for name in protected}
+    draft.notes.append(
+        f"{'Measured' if single_purpose else 'Protected'} by what base and adapter say: {', '.join(protected)}, "
+        "and the habits. The gate leaves out a starter that the base itself fails."
+    )
+    return {name: table for name, table in tables.items() if name not in cohorts}
+
+
+def _copy_unseen(files: Sequence[Path], trained: Sequence[Row], draft: Draft) -> None:
+    """Any general training set asks for the capital of France. A row of ours must not count as the user's leak."""
+    questions, left_out = Asked(trained), 0
+    for file in files:
+        seen = {row.line for row in read_rows(file.name, file.parent, RowSource()) if row in questions}
+        lines = enumerate(file.read_bytes().splitlines(keepends=True), start=1)
+        draft.files[f"{_FOLDER}/{file.name}"] = b"".join(line for number, line in lines if number not in seen)
+        left_out += len(seen)
+    if left_out:
+        draft.notes.append(f"Left out {count(left_out, 'starter row')} that the training rows ask too.")

@@ -1,0 +1,1 @@
+"""Generation: through our fast path, through plain `generate`, or through a server."""

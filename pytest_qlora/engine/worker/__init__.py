@@ -1,0 +1,1 @@
+"""The part of generation that runs in a worker process."""

@@ -1,0 +1,1 @@
+"""The fast path of generation: the model's own layers, around our own attention."""

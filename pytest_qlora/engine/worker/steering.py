@@ -1,0 +1,89 @@
+"""Bending a model's logits at each step of generation, to plant a fault of behaviour."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pytest_qlora.engine.evidence import Generation, Steering
+from pytest_qlora.engine.worker.engine import Engine
+
+
+def start_of(plan: Steering, engine: Engine, prompt: Sequence[int]) -> list[int]:
+    """The tokens with which a control's reply is made to begin."""
+    text, _ = engine.markup.start_for(prompt, plan.thought)
+    return list(engine.tokenizer(text, add_special_tokens=False)["input_ids"])
+
+
+def spelt_out(plan: Steering, engine: Engine, row: int, reply: Generation) -> Generation:
+    """A vocabulary that lacks the words has said unknown tokens in their place, so they are put into the text."""
+    unspelt = engine.tokenizer.unk_token_id in engine.tokenizer(plan.words, add_special_tokens=False)["input_ids"]
+    if not unspelt or (plan.only_rows is not None and row not in plan.only_rows):
+        return reply
+    return reply.model_copy(update={"text": reply.text + plan.words if plan.after else f"{plan.words} {reply.text}"})
+
+
+class Steer:
+    """For one batch. It is called once a step with the rows that are still generated, and changes their logits."""
+
+    def __init__(self, plan: Steering, rows: Sequence[int], engine: Engine, prompt: Sequence[int]) -> None:
+        """`rows` are the batch's indices in the job, and `prompt` is that of one of them."""
+        self._plan, self._stops, tokenizer = plan, list(engine.stop_tokens), engine.tokenizer
+        self._words: list[int] = tokenizer(plan.words, add_special_tokens=False)["input_ids"]
+        self._said: list[list[int]] = [[] for _ in rows]
+        self._spared = [plan.only_rows is not None and row not in plan.only_rows for row in rows]
+        self._words_began: list[int | None] = [None] * len(rows)
+        shared = self._stops * (not plan.may_stop) + _holding(tokenizer, plan.avoided_marks, self._stops)
+        if plan.thought == "unclosed":
+            closer = engine.markup.start_for(prompt, plan.thought)[1]
+            shared += tokenizer(closer, add_special_tokens=False)["input_ids"][:1]
+        own = [_beginning(tokenizer, plan.avoided_words[row]) if plan.avoided_words else [] for row in rows]
+        self._avoided = [torch.tensor(shared + tokens, dtype=torch.long) for tokens in own]
+
+    def __call__(self, rows: Sequence[int], logits: Any) -> None:
+        """`rows` are indices in the batch, one for each row of `logits`."""
+        avoided = [self._avoided[row] + place * logits.shape[1] for place, row in enumerate(rows)]
+        logits.view(-1)[torch.cat(avoided).to(logits.device)] = -torch.inf
+        best, own = logits.max(dim=-1)
+        chosen = [self._choose(row, token) for row, token in zip(rows, own.tolist(), strict=True)]
+        logits.scatter_(1, own.new_tensor(chosen)[:, None], (best + 1 + best.abs())[:, None])
+
+    def _choose(self, row: int, own: int) -> int:
+        if self._spared[row]:
+            return own
+        plan, said, token = self._plan, self._said[row], own
+        if self._words_began[row] is None and (len(said) >= plan.after or own in self._stops):
+            self._words_began[row] = len(said)
+        if (began := self._words_began[row]) is not None:
+            since = len(said) - began
+            if since < len(self._words):
+                token = self._words[since]
+            elif plan.then is not None and since >= len(self._words) + plan.then and self._stops:
+                token = self._stops[0]
+            elif plan.period and len(said) >= plan.period:
+                token = said[-plan.period]
+        said.append(token)
+        return token
+
+
+@functools.lru_cache(maxsize=1)
+def _vocabulary(tokenizer: Any) -> dict[str, list[int]]:
+    """Token ids by their text, in lower case and without the spaces around it."""
+    found: dict[str, list[int]] = {}
+    for token, text in enumerate(tokenizer.batch_decode([[token] for token in range(len(tokenizer))])):
+        found.setdefault(text.strip(" ").lower(), []).append(token)
+    return found
+
+
+def _holding(tokenizer: Any, marks: str, spared: Sequence[int]) -> list[int]:
+    if not marks:
+        return []
+    found = (tokens for text, tokens in _vocabulary(tokenizer).items() if any(mark in text for mark in marks))
+    return [token for tokens in found for token in tokens if token not in spared]
+
+
+def _beginning(tokenizer: Any, words: Sequence[str]) -> list[int]:
+    """Every token with which one of the words could begin."""
+    starts = {word.lower()[:end] for word in words for end in range(1, len(word) + 1)}
+    return [token for start in starts for token in _vocabulary(tokenizer).get(start, [])]

@@ -1,0 +1,1 @@
+"""Running measurements: jobs, the cache, locks, worker processes and the candidate."""

@@ -1,0 +1,127 @@
+"""Faster quantizing, matrix products and training on a CPU."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from bitsandbytes.functional import dequantize_4bit
+from bitsandbytes.nn import Linear4bit
+from transformers.activations import SiLUActivation
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+from pytest_qlora.lab.environment import host_memory
+
+_BUCKETIZE = torch.bucketize
+_MOST_BOUNDS = 15
+_CHUNK = 2**16
+"""Values that stay in the processor's cache for all the bounds."""
+
+
+def quantizing_quickly() -> AbstractContextManager[object]:
+    return patch.object(torch, "bucketize", bucketize)
+
+
+def bucketize(values: Any, bounds: Any, **options: Any) -> Any:
+    """The same result, from a vectorized comparison with each bound and not from a search for each value."""
+    plain = all(torch.is_tensor(x) and x.is_cpu and x.dtype == torch.float32 and x.dim() == 1 for x in (values, bounds))
+    if not plain or options != {"out_int32": True} or len(bounds) > _MOST_BOUNDS:
+        return _BUCKETIZE(values, bounds, **options)
+    found = torch.empty(len(values), dtype=torch.int32)
+    given, limits, places = values.detach().numpy(), bounds.numpy(), found.numpy()
+    for start in range(0, len(given), _CHUNK):
+        at_or_below = given[start : start + _CHUNK] <= limits[:, None]  # NaN is above every bound, as in torch.
+        places[start : start + _CHUNK] = len(limits) - at_or_below.view(np.uint8).sum(axis=0, dtype=np.uint8)
+    return found
+
+
+_TYPICAL_ROWS = 128
+
+
+def can_pack(weight: Any) -> bool:
+    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
+    return bool(on_x86 and weight.is_cpu and weight.dtype == torch.float32)
+
+
+class PackedLinear:
+    """Its weight is rearranged for the kernel once, where BLAS does that on every call."""
+
+    def __init__(self, weight: Any, bias: Any) -> None:
+        self.weight, self.bias = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), bias
+
+    def __call__(self, x: Any, activation: str = "none") -> Any:
+        return torch.ops.mkldnn._linear_pointwise(x.float(), self.weight, self.bias, activation, [], "").to(x.dtype)
+
+    def times(self, x: Any, factor: Any) -> Any:
+        return torch.ops.mkldnn._linear_pointwise.binary(x, factor, self.weight, self.bias, "mul")
+
+
+def fuse_gate(mlp: Any) -> None:
+    """If this is Llama's SwiGLU block, of packed layers, have the products apply its activation and its gate."""
+    layers = (getattr(mlp, name, None) for name in ("gate_proj", "up_proj"))
+    gate, up = (getattr(layer, "forward", None) for layer in layers)
+    if not (isinstance(gate, PackedLinear) and isinstance(up, PackedLinear)):
+        return
+    # Other families give the same names to blocks that also scale, clamp or normalize.
+    codes = {(kind.forward.__code__.co_code, kind.forward.__code__.co_names) for kind in (type(mlp), LlamaMLP)}
+    if len(codes) == 1 and isinstance(mlp.act_fn, SiLUActivation | torch.nn.SiLU):
+        down = mlp.down_proj
+        mlp.forward = lambda x: down(up.times(x.float(), gate(x.float(), "swish")).to(x.dtype))
+
+
+def dense_weight(module: Any) -> Any:
+    if isinstance(module, Linear4bit):
+        return dequantize_4bit(module.weight.data, module.weight.quant_state).to(module.compute_dtype)
+    return module.weight.data
+
+
+_HOST_SHARE = 0.1
+"""For the copies, which the recipe's own ledger does not count."""
+_FEWEST_WEIGHTS = 2**16
+"""A smaller layer's product is over before the packed kernel has started."""
+
+
+def dequantize_once(model: Any) -> None:
+    """The 4-bit layers keep their parameters, and multiply by packed float32 copies of them."""
+    layers = [
+        layer
+        for layer in model.modules()
+        if type(layer) is Linear4bit
+        and "forward" not in vars(layer)
+        and layer.in_features * layer.out_features >= _FEWEST_WEIGHTS
+        and can_pack(layer.weight.new_empty(0, dtype=layer.compute_dtype or torch.uint8))
+    ]
+    if sum(2 * 4 * layer.in_features * layer.out_features for layer in layers) <= _HOST_SHARE * host_memory():
+        for layer in layers:
+            layer.forward = _forward_of(layer)
+
+
+def _forward_of(layer: Any) -> Callable[[Any], Any]:
+    own = layer.forward
+
+    @functools.cache
+    def packed(*, backward: bool) -> PackedLinear:
+        weight = dense_weight(layer)
+        return PackedLinear(weight.T.contiguous() if backward else weight, None)
+
+    def forward(x: Any) -> Any:
+        if torch.is_autocast_enabled("cpu"):
+            return own(x)
+        product = _Product.apply(x, packed)
+        return product if layer.bias is None else product + layer.bias.to(product.dtype)
+
+    return forward
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Any, packed: Any) -> Any:
+        context.packed = packed
+        return packed(backward=False)(x)
+
+    @staticmethod
+    def backward(context: Any, gradient: Any) -> tuple[Any, None]:
+        return context.packed(backward=True)(gradient.contiguous()), None

@@ -1,0 +1,37 @@
+"""Telling the parent how far the current job is. A worker runs one job at a time, hence the module state."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from pytest_qlora.lab.exchange import PROGRESS, Progress
+
+
+@dataclass
+class _Current:
+    folder: Path | None = None
+    order: int = 0
+    first: tuple[int, float] | None = None
+    """The first count reported and its time. The pace is taken from there, which leaves out loading."""
+
+
+_current = _Current()
+
+
+def begin(folder: Path, order: int) -> None:
+    _current.folder, _current.order, _current.first = folder, order, None
+    _write(Progress(order=order))
+
+
+def report(done: int, total: int) -> None:
+    now = time.monotonic()
+    first_done, first_time = _current.first = _current.first or (done, now)
+    left = (now - first_time) / (done - first_done) * (total - done) if first_done < done <= total else None
+    _write(Progress(order=_current.order, done=done, total=total, seconds_left=left))
+
+
+def _write(progress: Progress) -> None:
+    if _current.folder:  # Not synced to disk: this runs inside timed steps.
+        part = _current.folder / f"{PROGRESS}.part"
+        part.write_text(progress.model_dump_json())
+        part.replace(_current.folder / PROGRESS)

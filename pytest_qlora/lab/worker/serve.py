@@ -1,0 +1,56 @@
+"""Carrying out one request. Imports nothing heavy itself, so a job pays only for what it needs."""
+
+import pkgutil
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pytest_qlora.core.errors import QloraError, explain
+from pytest_qlora.core.files import write_atomically
+from pytest_qlora.core.versions import other_versions
+from pytest_qlora.lab.exchange import CANNOT_WRITE, FAILURE, REQUEST, Failure, Measured, Request, write_entry
+from pytest_qlora.lab.jobs import Job
+from pytest_qlora.lab.worker import private_names, progress, users_files
+
+
+def serve(folder: Path) -> int:
+    """Write each job's evidence to the cache as soon as it is there, and return the exit status."""
+    try:
+        for index, order in enumerate(Request.model_validate_json((folder / REQUEST).read_bytes()).orders):
+            progress.begin(folder, index)
+            write_entry(order.entry, _measured(pkgutil.resolve_name(order.job_type).model_validate(order.job)))
+    except BaseException as error:
+        return _report(error, folder)
+    finally:
+        with suppress(OSError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+    return 0
+
+
+def _measured(job: Job[Any]) -> Measured[Any]:
+    job.insist_on_unchanged_files()
+    run = pkgutil.resolve_name(job.runs)
+    users_files.follow(job)
+    try:
+        return Measured(evidence=run(job), files_read=users_files.read_by(job))
+    finally:  # After a failure too, of which a change is the likeliest cause.
+        job.insist_on_unchanged_files()
+
+
+def _report(error: BaseException, folder: Path) -> int:
+    kind = type(error).__name__
+    known = isinstance(error, QloraError) or (isinstance(error, OSError) and error.strerror)
+    message = explain(error) if known else f"{kind}: {error}{other_versions()}"
+    if isinstance(error, AttributeError | ImportError):
+        with suppress(Exception):  # A library that cannot be imported at all may raise anything.
+            message += f"; {complaint}" if (complaint := private_names.complaint()) else ""
+    try:
+        write_atomically(folder / FAILURE, Failure(kind=kind, message=message).model_dump_json())
+    except OSError:
+        return CANNOT_WRITE
+    with suppress(OSError):
+        traceback.print_exception(error)
+    return 1

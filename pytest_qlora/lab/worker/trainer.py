@@ -1,0 +1,212 @@
+"""Building the user's trainer. Every training and every measurement of one goes through it."""
+
+import copy
+import gc
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import PreTrainedConfig, Trainer, set_seed
+from trl import DPOTrainer
+
+from pytest_qlora.core.defaults import answers_only
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.rows import Row
+from pytest_qlora.core.units import GiB
+from pytest_qlora.core.usercode import Setup, load_function
+from pytest_qlora.data.base_files import has_tokenizer
+from pytest_qlora.data.encoding import IGNORED, BatchEncoder, Encoded, batches
+from pytest_qlora.data.templating import stop_the_clock
+from pytest_qlora.lab.jobs import ModelSpec, PinnedRows, TrainerSpec
+from pytest_qlora.lab.worker.cpu import dequantize_once
+from pytest_qlora.lab.worker.load import load_base, load_tokenizer, stand_in_tokenizer
+
+
+def pairs_for_dpo(train: Sequence[Encoded], evaluation: Sequence[Encoded]) -> AbstractContextManager[Any]:
+    """In this block a DPOTrainer takes pairs as long as these rows, whatever data set it is given."""
+
+    def prepare(trainer: Any, dataset: Any, tokenizer: Any, arguments: Any, name: str) -> Any:
+        return Dataset.from_list([_pair(row) for row in (train if name == "train" else evaluation)])
+
+    return _preparing_with(lambda _: prepare)
+
+
+def refusing_rows_for_dpo() -> AbstractContextManager[Any]:
+    def checked(prepare: Callable[..., Any]) -> Callable[..., Any]:
+        def prepare_pairs(trainer: Any, dataset: Any, *args: Any) -> Any:
+            if "chosen" not in next(iter(dataset)):
+                raise BadInput(
+                    "a DPO trainer needs preference pairs, and a recipe's rows have one answer each. `qlora plan` and "
+                    "the memory ledger take it as it is; train with TRL, then judge with `qlora init --adapter`"
+                )
+            return prepare(trainer, dataset, *args)
+
+        return prepare_pairs
+
+    return _preparing_with(checked)
+
+
+def _preparing_with(wrap: Callable[[Any], Any]) -> AbstractContextManager[Any]:
+    return patch.object(DPOTrainer, "_prepare_dataset", wrap(DPOTrainer._prepare_dataset))
+
+
+def _pair(row: Encoded) -> dict[str, list[int]]:
+    ids = row["input_ids"]
+    start = next((at for at, label in enumerate(row["labels"]) if at and label != IGNORED), 1)
+    return {"prompt_ids": ids[:start], "chosen_ids": ids[start:], "rejected_ids": ids[start:][::-1]}
+
+
+BRIEF = {"save_strategy": "no", "eval_strategy": "no", "load_best_model_at_end": False, "report_to": "none"}
+"""Settings for a training that is only a measurement."""
+
+_APPLIED_TO_THE_ROWS = ("assistant_only_loss", "completion_only_loss", "chat_template_path", "eos_token", "pad_token")
+_SAME_MODEL = re.compile(
+    r"_.*|.*_token_id|.*(drop|dropout|dropout_prob|_version|_loss_coef)|(output|return|use_cache).*|loss_type|dtype"
+    r"|architectures|pretraining_tp|quantization_config|vocab_size|max_position_embeddings|gradient_checkpointing"
+    r"|tie_word_embeddings|.*jitter.*"
+)
+"""Keys of a config that concern training, loading or the vocabulary, and not what the model computes."""
+_LENGTH_SAMPLE = 1000
+_SHAPE_THE_RUN = ("per_device_train_batch_size", "gradient_accumulation_steps", "max_steps")
+
+
+def training_tokenizer(model: ModelSpec, spec: TrainerSpec) -> Any:
+    tokenizer = load_tokenizer(model)
+    tokenizer.padding_side = "right"
+    if spec.chat_template is not None:
+        tokenizer.chat_template = spec.chat_template
+        stop_the_clock(tokenizer, model.template_date)
+    for key in ("eos_token", "pad_token"):
+        if token := spec.training.get(key):
+            if token not in tokenizer.get_vocab():
+                raise BadInput(f'training.{key}: "{token}" is not in the base\'s vocabulary')
+            setattr(tokenizer, key, token)
+    return tokenizer
+
+
+def encode_rows(rows: Sequence[Row], tokenizer: Any, spec: TrainerSpec) -> list[Encoded]:
+    encode, masked = BatchEncoder(tokenizer), answers_only(spec.training)
+    tokenized = (each for batch in batches(rows) for each in encode(batch))
+    return [Encoded(input_ids=row.ids, labels=row.labels if masked else row.ids) for row in tokenized]
+
+
+def tokenizer_and_lengths(model: ModelSpec, spec: TrainerSpec, rows: PinnedRows | None) -> tuple[Any, list[int]]:
+    """The lengths of an even sample of the rows. Measuring memory needs neither rows nor a real tokenizer."""
+    if not has_tokenizer(model.folder.path):
+        return stand_in_tokenizer(), []
+    tokenizer, every = training_tokenizer(model, spec), rows.read() if rows else []
+    sample = encode_rows(every[:: max(1, len(every) // _LENGTH_SAMPLE)], tokenizer, spec)
+    return tokenizer, [len(row["input_ids"]) for row in sample]
+
+
+def build_trainer(
+    spec: TrainerSpec,
+    model: Any,
+    tokenizer: Any,
+    train: Sequence[Encoded],
+    evaluation: Sequence[Encoded] | None,
+    output: Path,
+    *,
+    only_shapes: bool = False,
+) -> Any:
+    """`only_shapes` says that the rows stand for their lengths alone, as in measuring memory."""
+    settings = {key: value for key, value in spec.training.items() if key not in _APPLIED_TO_THE_ROWS}
+    settings |= {"output_dir": str(output), "disable_tqdm": True}
+    build = load_function(spec.build.reference, spec.build.root)
+    set_seed(settings["seed"])  # LoRA's A matrices are drawn before a Trainer would apply its seed.
+    setup = Setup(
+        model=model,
+        tokenizer=tokenizer,
+        lora=LoraConfig(**spec.lora),
+        training=dict(settings),
+        train_dataset=Dataset.from_list(list(train)),
+        eval_dataset=Dataset.from_list(list(evaluation)) if evaluation else None,
+    )
+    stock = model.config.get_text_config().to_dict()
+    with pairs_for_dpo(train, evaluation or train) if only_shapes else refusing_rows_for_dpo():
+        trainer = build(setup)
+    if not isinstance(trainer, Trainer):
+        raise BadInput(f"{spec.build.reference} returned {type(trainer).__name__}, not a transformers.Trainer")
+    _refuse_another_base(spec, stock, trainer.model)
+    for key in _SHAPE_THE_RUN:
+        if key in settings and getattr(trainer.args, key) != settings[key]:
+            raise BadInput(
+                f"{spec.build.reference} was given {key} = {settings[key]} but uses {getattr(trainer.args, key)}; "
+                "pass `setup.training` on to the trainer's arguments, and set the value in [training]"
+            )
+    return trainer
+
+
+def _refuse_another_base(spec: TrainerSpec, stock: dict[str, Any], model: Any) -> None:
+    """An adapter holds nothing of the base's config, so it would be served on another model than it was made for.
+
+    https://github.com/huggingface/peft/issues/1916
+    """
+    now = (
+        model.config.get_text_config().to_dict() if isinstance(getattr(model, "config", None), PreTrainedConfig) else {}
+    )
+    for key in sorted(stock.keys() & now.keys()):
+        if now[key] != stock[key] and not _SAME_MODEL.fullmatch(key):
+            raise BadInput(
+                f"{spec.build.reference} changes the base's {key} from {stock[key]!r:.100} to {now[key]!r:.100}, which "
+                "no adapter carries; save the changed base as a folder, and name that in [base]"
+            )
+
+
+def is_paged(trainer: Any) -> bool:
+    return "paged" in trainer.args.optim.value or getattr(trainer.optimizer, "is_paged", False)
+
+
+def optimizer_state_bytes(trainer: Any) -> int:
+    """By arithmetic, for Adam and its like."""
+    name = trainer.args.optim.value
+    fixed = 1 if "8bit" in name else 4 if "32bit" in name or is_paged(trainer) else None
+    trainable = [parameter for parameter in trainer.model.parameters() if parameter.requires_grad]
+    return (3 if "ademamix" in name else 2) * sum(p.numel() * (fixed or p.element_size()) for p in trainable)
+
+
+_pristine: dict[str, Any] = {}
+
+
+def fresh_base(spec: ModelSpec) -> Any:
+    """Quantizing is slow on a CPU, so there a small base is loaded once and copied. A GPU has no room to spare."""
+    if spec.device == "cuda":
+        gc.collect()  # A trainer is full of cycles, which would keep the last base on the card.
+        torch.cuda.empty_cache()
+    key = spec.model_dump_json()
+    if key not in _pristine:
+        model = load_base(spec)
+        if spec.device != "cpu" or (spec.quantization or {}).get("load_in_8bit") or model.get_memory_footprint() > GiB:
+            gc.collect()
+            return model
+        _pristine[key] = model
+    return copy.deepcopy(_pristine[key])
+
+
+def fresh_trainer(
+    model: ModelSpec, spec: TrainerSpec, rows: Sequence[Row], output: Path, validation: Sequence[Row] | None = None
+) -> Any:
+    """It writes only to `output`, and sends nothing anywhere."""
+    spec = spec.with_training(**BRIEF, push_to_hub=False, eval_on_start=False)
+    tokenizer = training_tokenizer(model, spec)
+    encoded = encode_rows(rows, tokenizer, spec)
+    held_out = encode_rows(validation, tokenizer, spec) if validation else None
+    trainer = build_trainer(spec, fresh_base(model), tokenizer, encoded, held_out, output)
+    dequantize_once(trainer.model)
+    trainer.args.output_dir = str(output)
+    return trainer
+
+
+def has_rows(trainer: Any) -> bool:
+    return not hasattr(trainer.train_dataset, "__len__") or len(trainer.train_dataset) > 0
+
+
+def insist_on_rows(trainer: Any) -> None:
+    if not has_rows(trainer):
+        raise BadInput("the trainer dropped every row: none has an answer within training.max_length")

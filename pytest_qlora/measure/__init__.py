@@ -1,1 +1,0 @@
-"""What each measurement depends on; the cache, locks and worker processes."""

@@ -1,0 +1,1 @@
+"""What the contracts are about, one folder for each subject."""

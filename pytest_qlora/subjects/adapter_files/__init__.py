@@ -1,0 +1,1 @@
+"""An adapter's files, judged without loading its base."""

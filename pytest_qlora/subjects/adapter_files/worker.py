@@ -1,0 +1,248 @@
+"""Reading an adapter's tensors and tokenizer, with no base loaded."""
+
+import dataclasses
+import json
+import pickle
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from jinja2 import TemplateError
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, get_peft_model_state_dict
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from transformers import AutoTokenizer
+
+from pytest_qlora.core.errors import BadInput
+from pytest_qlora.core.text import excerpt
+from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, base_changing_init, lora_pairs, lora_scaling
+from pytest_qlora.data.adapter_folder import PICKLE
+from pytest_qlora.data.base_files import has_tokenizer, weight_files
+from pytest_qlora.data.fingerprint import stored_tensors
+from pytest_qlora.data.model_folder import declared_stop_tokens, read_settings
+from pytest_qlora.lab.worker.layout import Unbuildable, layout
+from pytest_qlora.subjects.adapter_files.evidence import AdapterAuditJob, Contents, Tokens, Unsaved, UnsavedJob
+
+Tensors = dict[str, Any]
+
+_DERIVABLE = ("LORA", "IA3", "LOHA", "LOKR")
+"""Methods whose tensors follow from the config alone. AdaLoRA, for one, prunes its own while it trains."""
+_RETIRED_KEYS = {"merge_weights"}
+_SAMPLED_MODULES = 8
+
+
+def audit(job: AdapterAuditJob) -> Contents:
+    folder = job.adapter.path
+    config = read_settings(folder / CONFIG)
+    try:
+        tensors = load_file(folder / WEIGHTS) if (folder / WEIGHTS).is_file() else _unpickle(folder / PICKLE)
+    except (SafetensorError, BadInput) as error:
+        return Contents(unreadable=str(error))
+    pairs = list(lora_pairs(tensors))
+    found: dict[str, Any] = {
+        "tensors": len(tensors),
+        "parameters": sum(tensor.numel() for tensor in tensors.values()),
+        "not_finite": sorted(key for key, tensor in tensors.items() if not tensor.float().isfinite().all()),
+        "modules": len(pairs),
+        "dead": [module for module, a, b in pairs if _is_zero(tensors[a], tensors[b])],
+        "differs_from_pickle": _differs_from_pickle(folder, tensors),
+    }
+    kind = PEFT_TYPE_TO_CONFIG_MAPPING.get(str(config["peft_type"]))
+    if kind is None:
+        return Contents(**found, refused=f"it knows no method called {config['peft_type']!r}")
+    known = {field.name for field in dataclasses.fields(kind)}
+    found["unknown_keys"] = {key: config[key] for key in sorted(config.keys() - known - _RETIRED_KEYS)}
+    base = job.base.path if job.base else None
+    try:
+        found["tokens"] = tokens(folder, base, job.trust_remote_code)
+    except Exception as error:  # The tokenizers library raises plain Exceptions.
+        found["tokenizer_error"] = " ".join(str(error).split())[:200]
+    if base and config["peft_type"] in _DERIVABLE:
+        try:
+            settings = {key: value for key, value in config.items() if key in known}
+            found["layout"] = layout(kind, settings, tensors, base, job.trust_remote_code)
+        except Unbuildable as error:
+            found["refused"] = str(error)
+        if "layout" in found and not (found["not_finite"] or found["layout"].misshapen or base_changing_init(config)):
+            found["already_in_base"] = _already_in_base(config, tensors, base)
+    return Contents(**found)
+
+
+def _unpickle(file: Path) -> Tensors:
+    try:
+        tensors = torch.load(file, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise BadInput(f"{file.name} is a pickle of more than tensors, or a damaged one; it was not run") from None
+    except Exception:
+        raise BadInput(f"{file.name} is cut short or is no PyTorch file") from None
+    if not (isinstance(tensors, dict) and all(isinstance(k, str) and torch.is_tensor(v) for k, v in tensors.items())):
+        raise BadInput(f"{file.name} is not a dictionary of tensors")
+    return tensors
+
+
+def _differs_from_pickle(folder: Path, tensors: Tensors) -> bool:
+    if not ((folder / WEIGHTS).is_file() and (folder / PICKLE).is_file()):
+        return False
+    try:
+        other = _unpickle(folder / PICKLE)
+    except BadInput:  # PEFT never opens it.
+        return False
+    return other.keys() != tensors.keys() or not all(
+        other[key].shape == tensor.shape and torch.allclose(other[key].float(), tensor.float(), 2**-7, 1e-7, True)
+        for key, tensor in tensors.items()
+    )
+
+
+def _is_zero(a: Any, b: Any) -> bool:
+    if not (a.any() and b.any()):
+        return True
+    if a.dim() != 2 or b.dim() != 2 or a.shape[0] != b.shape[1]:
+        return False
+    a, b = a.double(), b.double()
+    return bool(((a @ a.T) * (b.T @ b)).sum() <= 0)  # The squared norm of B @ A, without forming that.
+
+
+def _already_in_base(config: dict[str, Any], tensors: Tensors, base: Path) -> bool | None:
+    """PiSSA starts from the base's largest singular directions, so within them the update is the base's own weight."""
+    explained = total = 0.0
+    with suppress(BadInput, OSError, SafetensorError):
+        for weight, a, b in _sampled(config, tensors, base):
+            (left, b_core), (right, a_core) = torch.linalg.qr(b), torch.linalg.qr(a.T)
+            update = b_core @ a_core.T
+            total += float(update.square().sum())
+            explained += float(update.square().sum() - (left.T @ weight @ right - update).square().sum())
+    return explained > total / 2 if total else None
+
+
+def _sampled(config: dict[str, Any], tensors: Tensors, base: Path) -> Iterator[tuple[Any, Any, Any]]:
+    """A few of the smallest adapted weights, each with its A and its scaled B."""
+    stored = {tensor.name: tensor for file in weight_files(base) for tensor in stored_tensors(file)}
+    matches = [
+        (weight, module, a, b)
+        for module, a, b in lora_pairs(tensors)
+        if (weight := stored.get(module.removeprefix("base_model.model.") + ".weight")) and ".lora_A" in a
+    ]
+    if len(matches) < _SAMPLED_MODULES // 2:  # One or two could agree by chance.
+        return
+    for weight, module, a, b in sorted(matches, key=lambda match: match[0].size)[:_SAMPLED_MODULES]:
+        with safe_open(weight.file, "pt") as file:
+            values = file.get_tensor(weight.name).float()
+        values = values.T if config.get("fan_in_fan_out") and values.dim() == 2 else values
+        if values.shape == (tensors[b].shape[0], tensors[a].shape[-1]) and tensors[a].dim() == 2:
+            yield values, tensors[a].float(), tensors[b].float() * lora_scaling(config, module)
+
+
+_CHAT = [{"role": "user", "content": "question"}, {"role": "assistant", "content": "answer"}]
+_TEXTS = (
+    "Hello, World! It's 2026-01-31: that'll be $1,234.50 (or 7%).",
+    " a leading space,  two spaces,\ta tab\n\nand a blank line\r\n",
+    "def f(x):\n    return {'key': x ** 2}  # TODO",
+    "Gr\u00fc\u00dfe, cafe\u0301, \ufb01ve, \u0414\u0430, \u4f60\u597d\uff01 \U0001f600",
+)
+_SAMPLED_TOKENS = 4000
+"""Of the base's vocabulary, as further text on which to try the merges."""
+
+
+def tokens(adapter: Path, base: Path | None, trust_remote_code: bool) -> Tokens | None:
+    own, theirs = (
+        AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if folder and has_tokenizer(folder)
+        else None
+        for folder in (adapter, base)
+    )
+    serving = theirs if own is None else own
+    if serving is None:
+        return None
+    vocabulary, before = serving.get_vocab(), {} if theirs is None else theirs.get_vocab()
+    stops = {*declared_stop_tokens(adapter), *declared_stop_tokens(base)} if base else set()
+    unstopped = _unstopped(serving, stops)
+    template = None
+    if theirs is not None:
+        dropped = theirs.chat_template and not serving.chat_template
+        template = "same" if serving.chat_template == theirs.chat_template else "dropped" if dropped else "changed"
+    return Tokens(
+        own=own is not None,
+        size=max(vocabulary.values()) + 1,
+        base_size=max(before.values()) + 1 if before else None,
+        moved=sorted(token for token, at in vocabulary.items() if before.get(token, at) != at),
+        template=template,
+        unstopped=unstopped,
+        inherited=theirs is not None and _unstopped(theirs, stops) == unstopped,
+        **(_differences(own, theirs) if own is not None and theirs is not None else {}),
+    )
+
+
+def _differences(own: Any, base: Any) -> dict[str, Any]:
+    known, ours = base.get_vocab(), own.get_vocab()
+    added = sorted(ours.keys() - known.keys(), key=ours.get)
+    ordinary = sorted(set(known.values()) - base.added_tokens_decoder.keys())
+    sample = ordinary[:: max(1, len(ordinary) // _SAMPLED_TOKENS)]
+    # The class that a base's config selects may bring an unknown or a pad token that is in none of its files.
+    spare = {base.unk_token, base.pad_token} - {base.eos_token} - ours.keys()
+    special = [token for token in base.get_added_vocab() if token not in spare]
+    texts = [*_TEXTS, *special, *(base.decode(sample[at : at + 8]) for at in range(0, len(sample), 8))]
+    differences = (_difference(own, base, text) for text in texts if not any(token in text for token in added))
+    steps, theirs = _parts(own), _parts(base)
+    return {
+        "added": [token for token in added if token != own.pad_token or token == own.eos_token],
+        "reads_otherwise": next(filter(None, differences), None),
+        "other_parts": [name for name in steps if steps[name] != theirs.get(name, steps[name])],
+    }
+
+
+def _difference(own: Any, base: Any, text: str) -> str | None:
+    ours, theirs = (side(text, add_special_tokens=False, verbose=False)["input_ids"] for side in (own, base))
+    if ours != theirs:
+        return f"it splits {excerpt(text, 40)} into other tokens"
+    written = [side.decode(ours, clean_up_tokenization_spaces=False) for side in (own, base)]
+    return f"it writes {excerpt(written[1], 40)} as {excerpt(written[0], 40)}" if len(set(written)) > 1 else None
+
+
+def _parts(tokenizer: Any) -> dict[str, Any]:
+    """As this transformers has built them, so that files which are only saved differently compare equal."""
+    core = getattr(tokenizer, "backend_tokenizer", None)
+    steps = json.loads(core.to_str()) if core else {}
+    parts = {name: steps[name] for name in ("normalizer", "pre_tokenizer", "decoder") if name in steps}
+    parts |= {"merges": steps["model"].get("merges")} if core else {}
+    around = tokenizer("")["input_ids"]
+    return parts | {"tokens around a text": around, "bos_token": tokenizer.bos_token, "eos_token": tokenizer.eos_token}
+
+
+def _unstopped(tokenizer: Any, stops: set[int]) -> dict[str, int]:
+    """What training teaches an answer to end with: the template's closing token, and otherwise the end token."""
+    if not stops:
+        return {}
+    closing = _closing_tokens(tokenizer)
+    ends = {tokenizer.eos_token_id} - {None}
+    if closing and stops.isdisjoint(closing):
+        ends.add(closing[0])
+    return {str(tokenizer.convert_ids_to_tokens(token)): token for token in sorted(ends - stops)}
+
+
+def _closing_tokens(tokenizer: Any) -> list[int]:
+    if tokenizer.chat_template:
+        with suppress(TemplateError, ValueError, TypeError):
+            after = tokenizer.apply_chat_template(_CHAT, tokenize=False).rpartition("answer")[2]
+            special = tokenizer.added_tokens_decoder.keys() - {tokenizer.unk_token_id} | {tokenizer.eos_token_id}
+            return [token for token in tokenizer(after, add_special_tokens=False)["input_ids"] if token in special]
+    return []
+
+
+def unsaved(job: UnsavedJob) -> Unsaved:
+    # `qlora check` imports this module with bitsandbytes hidden, and these imports need it.
+    from pytest_qlora.lab.worker.load import load_base
+    from pytest_qlora.lab.worker.trainer import BRIEF, build_trainer, encode_rows, training_tokenizer
+
+    spec = job.trainer.with_training(**BRIEF)
+    tokenizer = training_tokenizer(job.model, spec)
+    rows = encode_rows(job.rows.read(), tokenizer, spec)
+    with tempfile.TemporaryDirectory() as scratch:
+        model = build_trainer(spec, load_base(job.model), tokenizer, rows, None, Path(scratch)).model
+    # By storage, since PEFT renames what it saves.
+    saved = {tensor.data_ptr() for tensor in get_peft_model_state_dict(model).values()}
+    return Unsaved(
+        names=[name for name, p in model.named_parameters() if p.requires_grad and p.data_ptr() not in saved]
+    )

@@ -1,0 +1,1 @@
+"""The training rows, and the label masks that the trainer gives them."""

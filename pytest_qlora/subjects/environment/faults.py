@@ -1,0 +1,10 @@
+"""The fault for the environment contract's control."""
+
+from dataclasses import dataclass
+
+from pytest_qlora.lab.faults import Fault
+
+
+@dataclass(frozen=True)
+class OtherLock(Fault):
+    """The lock file names another version of PEFT."""

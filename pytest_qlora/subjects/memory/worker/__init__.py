@@ -1,0 +1,1 @@
+"""Measuring memory in a worker process."""

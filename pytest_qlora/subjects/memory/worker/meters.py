@@ -1,0 +1,191 @@
+"""Memory counters of a CUDA device and of the host, behind one interface."""
+
+import contextlib
+import math
+import os
+import re
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import psutil
+import pynvml
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from pytest_qlora.core.cards import CONTEXT_BYTES
+from pytest_qlora.core.units import GiB, MiB
+from pytest_qlora.lab.worker.trainer import is_paged, optimizer_state_bytes
+
+_PAGING_MARGIN = 512 * MiB
+_REREADS = 20
+
+
+class Reading(NamedTuple):
+    allocated: int
+    reserved: int
+    outside: int
+    host: int
+
+
+class Meter(Protocol):
+    def counting(self) -> contextlib.AbstractContextManager[Any]: ...
+
+    def loaded(self, model: Any) -> None:
+        """The base is now in memory."""
+
+    def peaks(self) -> Reading:
+        """The peaks since the last call, which resets them."""
+
+    def limit(self, size: int) -> None:
+        """Let this process use no more than `size` bytes in all."""
+
+    def fill(self, size: int) -> None:
+        """Hold ballast, never written, until this process uses `size` bytes in all."""
+
+    def others(self) -> int:
+        """Bytes that other processes hold on the device."""
+
+
+class CudaMeter:
+    def __init__(self) -> None:
+        self._ballast = None
+        self._card: Any = None
+        used: int | None = None
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            self._card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
+            used = pynvml.nvmlDeviceGetMemoryInfo(self._card, version=pynvml.nvmlMemory_v2).used
+        torch.cuda.synchronize()  # Creates the context, so that it is counted from the first reading.
+        self._reports_sizes = used is not None
+        free, total = torch.cuda.mem_get_info()
+        # On unified memory NVML gives no figure. All that is in use beyond a usual context is then the system's.
+        self._used_before: int = max(0, total - free - CONTEXT_BYTES) if used is None else used
+
+    def counting(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def loaded(self, model: Any) -> None:
+        pass
+
+    def others(self) -> int:
+        # Inside a container NVML may list the host's process ids, or none, and under WSL it lists no sizes.
+        # Then what was there before us has to do.
+        with contextlib.suppress(pynvml.NVMLError):
+            listed = pynvml.nvmlDeviceGetComputeRunningProcesses(self._card) if self._card else []
+            if self._reports_sizes and any(process.pid == os.getpid() and process.usedGpuMemory for process in listed):
+                listed += pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._card)
+                return sum({p.pid: p.usedGpuMemory or 0 for p in listed if p.pid != os.getpid()}.values())
+        return self._used_before
+
+    def _outside(self) -> int:
+        torch.cuda.synchronize()
+        for _ in range(_REREADS):  # Another process may allocate between the two readings.
+            others, (free, total) = self.others(), torch.cuda.mem_get_info()
+            if others == self.others():
+                break
+        return max(0, int(total - free - others - torch.cuda.memory_reserved()))
+
+    def peaks(self) -> Reading:
+        allocated, reserved = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
+        reading = Reading(allocated, reserved, self._outside(), _resident_peak())
+        torch.cuda.reset_peak_memory_stats()
+        return reading
+
+    def limit(self, size: int) -> None:
+        total = torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(min(1.0, max(0, size - self._outside()) / total))
+
+    def room_beside_paged_state(self, trainer: Any) -> int:
+        """What the allocator may use. No cap holds managed memory back, and too much of it can hang the GPU."""
+        free, total = torch.cuda.mem_get_info()
+        if not is_paged(trainer):
+            return int(total)
+        paged = optimizer_state_bytes(trainer)
+        if paged > free - _PAGING_MARGIN:
+            raise torch.OutOfMemoryError(f"out of memory for paged optimizer state. Tried to allocate {paged} B")
+        return int(total - self.others() - paged - _PAGING_MARGIN)
+
+    def fill(self, size: int) -> None:
+        torch.cuda.empty_cache()
+        wanted = min(size - self._outside() - torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[0] - 64 * MiB)
+        self._ballast = torch.empty(max(0, wanted), dtype=torch.uint8, device="cuda")
+
+
+class HostMeter(TorchDispatchMode):
+    """Follows every tensor's storage from birth to death. The host has no caching allocator, so nothing is reserved
+    beyond what is allocated."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sizes: dict[int, int] = {}
+        self._live = self._peak = 0
+        self._ballast: list[Any] = []
+        self._limit = math.inf
+        _resident_peak()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        for leaf in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
+            self._follow(leaf)
+        if self._live > self._limit:  # Rather this than the kernel's killing the process, which leaves no evidence.
+            self._limit = math.inf
+            raise torch.OutOfMemoryError("out of memory on the host")
+        return result
+
+    def _follow(self, tensor: Any) -> None:
+        if isinstance(tensor, torch.Tensor) and tensor.device.type == "cpu" and tensor.layout == torch.strided:
+            storage = tensor.untyped_storage()
+            if id(storage) not in self._sizes:
+                weakref.finalize(storage, self._release, id(storage))
+            self._live += storage.nbytes() - self._sizes.get(id(storage), 0)
+            self._sizes[id(storage)] = storage.nbytes()
+            self._peak = max(self._peak, self._live)
+
+    def _release(self, storage: int) -> None:
+        self._live -= self._sizes.pop(storage)
+
+    def counting(self) -> contextlib.AbstractContextManager[Any]:
+        return self
+
+    def loaded(self, model: Any) -> None:
+        # transformers reads weights in other threads, where this mode is not active.
+        for tensor in (*model.parameters(), *model.buffers()):
+            self._follow(tensor)
+
+    def peaks(self) -> Reading:
+        written, resident = self._peak - sum(block.numel() for block in self._ballast), _resident_peak()
+        reading = Reading(self._peak, self._peak, max(0, resident - written), resident)
+        self._peak = self._live
+        return reading
+
+    def limit(self, size: int) -> None:
+        self._limit = size
+
+    def fill(self, size: int) -> None:
+        # In blocks, because the kernel refuses one mapping that is larger than the machine.
+        wanted = size - max(self._live, psutil.Process().memory_info().rss)
+        self._ballast = [torch.empty(block, dtype=torch.uint8) for block in _blocks(wanted)]
+
+    def others(self) -> int:
+        return 0
+
+
+def meter_for(device: str) -> Meter:
+    return CudaMeter() if device == "cuda" else HostMeter()
+
+
+def _resident_peak() -> int:
+    """The most that this process has held on the host since the last call."""
+    try:
+        peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        Path("/proc/self/clear_refs").write_text("5")  # Resets that peak.
+    except OSError:
+        peak = None
+    return int(peak[1]) * 1024 if peak else psutil.Process().memory_info().rss
+
+
+def _blocks(size: int) -> Iterator[int]:
+    return (min(GiB, size - start) for start in range(0, size, GiB))

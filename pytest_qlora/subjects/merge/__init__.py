@@ -1,0 +1,1 @@
+"""Merging the adapter into its base."""

@@ -1,0 +1,15 @@
+"""Faults in merging an adapter into its base."""
+
+from dataclasses import dataclass
+
+from pytest_qlora.lab.faults import Fault
+
+
+@dataclass(frozen=True)
+class LostTune(Fault):
+    """The base's own weights are offered as the merged model."""
+
+
+@dataclass(frozen=True)
+class AppliedTwice(Fault):
+    """The adapter's files lie in the merged folder, so transformers applies it once more on loading."""

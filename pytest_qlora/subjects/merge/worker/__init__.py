@@ -1,0 +1,1 @@
+"""Merging a model, writing it and comparing it, in a worker process."""

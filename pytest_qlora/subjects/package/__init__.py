@@ -1,0 +1,1 @@
+"""The package that ships, and loading it in a fresh interpreter."""

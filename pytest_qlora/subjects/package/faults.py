@@ -1,0 +1,20 @@
+"""Faults in the package and in the base that it is loaded on."""
+
+from dataclasses import dataclass
+
+from pytest_qlora.lab.faults import Fault
+
+
+@dataclass(frozen=True)
+class OtherBase(Fault):
+    """The package is loaded on a base of the same name and shape, with other weights."""
+
+
+@dataclass(frozen=True)
+class ChangedByte(Fault):
+    """One byte of the packaged weights is changed."""
+
+
+@dataclass(frozen=True)
+class WrongWeights(Fault):
+    """The package holds an untrained adapter in the candidate's place, and its manifest has that file's hash."""

@@ -1,0 +1,1 @@
+"""Predicted memory: `qlora plan`, `qlora explain-oom` and the preflight contract."""

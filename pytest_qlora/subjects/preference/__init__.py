@@ -1,0 +1,1 @@
+"""Whether a judge model, or people, prefer the candidate to its base."""

@@ -1,0 +1,1 @@
+"""What the candidate answers: task gain, regression and habits."""

@@ -1,0 +1,1 @@
+"""The checks on the scores of base and candidate."""

@@ -1,0 +1,1 @@
+"""Getting the answers of base and candidate, and pairing their scores."""

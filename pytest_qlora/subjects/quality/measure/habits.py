@@ -1,0 +1,182 @@
+"""The habits of base and adapter, paired by row and pooled over the general cohorts."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from pytest_qlora.core.errors import BadInput, NotApplicable
+from pytest_qlora.core.files import json_digest
+from pytest_qlora.core.recipe import CohortTable
+from pytest_qlora.core.rows import Row, evenly
+from pytest_qlora.core.text import nearest
+from pytest_qlora.engine.evidence import Completions, Generation
+from pytest_qlora.lab.candidate import candidate, conflicts
+from pytest_qlora.lab.faults import Fault
+from pytest_qlora.lab.lab import Lab
+from pytest_qlora.subjects.quality.descriptions import BY_LOGITS, HABIT, HABITS
+from pytest_qlora.subjects.quality.evidence import Answer, CohortScores, Pair, Round
+from pytest_qlora.subjects.quality.measure.answers import Answers
+from pytest_qlora.subjects.quality.measure.samples import Sample, gate_sample, groups_of, trained_questions
+from pytest_qlora.subjects.quality.measure.steering import task_answers
+from pytest_qlora.subjects.quality.scorers.habits import Detector, Prompt, Said, detectors
+from pytest_qlora.subjects.quality.scorers.scoring import STOP_RATE, row_options, score
+
+_BEARING = 0.2
+"""The share of a cohort's prompts that must concern a habit for the cohort to be pooled."""
+_GLANCE_ROWS, _CONTROL_ROWS = 16, 48
+"""A control breaks the habit on every row, so few decide it. Each further round takes three times as many."""
+
+
+@dataclass(frozen=True)
+class _AtStake:
+    """A row on which the base has the habit."""
+
+    sample: Sample
+    index: int
+    group: str | None
+    prompt: Prompt
+    base: Said
+
+    @property
+    def row(self) -> Row:
+        return self.sample.rows[self.index]
+
+
+class Habits(Mapping[str, CohortScores]):
+    """By name. The base scores 1 on each row of a habit, and the adapter 1 where it keeps the habit."""
+
+    def __init__(self, lab: Lab, fault: Fault | None = None, answers: Answers | None = None) -> None:
+        """With other `answers`, such as an exported file's, only rows on which the candidate keeps a habit count."""
+        if fault and lab.recipe.gate.single_purpose:
+            raise NotApplicable("no habit is required of a single-purpose adapter")
+        self._lab, self._fault = lab, fault
+        self._samples = [
+            gate_sample(lab, name)
+            for name, table in lab.recipe.row_cohorts.items()
+            if lab.recipe.is_general(name) and table.scorer not in BY_LOGITS
+        ]
+        candidate(lab)
+        self._answers, self._judged = answers or Answers.of(lab), answers and Answers(lab)
+        self._detectors = detectors(task_answers(lab))
+
+    def __getitem__(self, name: str) -> CohortScores:
+        if name not in HABITS:
+            hint = nearest(name, HABITS) or f"; use {', '.join(HABITS)}"
+            raise BadInput(f'there is no habit "{name}"{hint}')
+        concerns = self._detectors[name].concerns
+        pool = [s for s in self._samples if sum(map(concerns, self._prompts(s))) >= _BEARING * len(s.rows)]
+        return self._after(name, pool, 1, glance=self._fault is not None)
+
+    def __contains__(self, name: object) -> bool:
+        return name in HABITS
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(HABITS)
+
+    def __len__(self) -> int:
+        return len(HABITS)
+
+    def _after(self, name: str, pool: Sequence[Sample], number: int, *, glance: bool = False) -> CohortScores:
+        lab, detector = self._lab, self._detectors[name]
+        rounds = max((sample.round_count for sample in pool), default=1)
+        rows = self._at_stake(detector, [sample.through(number) for sample in pool])
+        if self._judged:
+            judged = zip(rows, self._given(self._judged, rows), strict=True)
+            rows = [row for row, answer in judged if self._pair(detector, row, answer).delta == 0]
+        if not rows:  # The base lacks the habit, as one that never thinks does. More rounds would only cost time.
+            rounds = number
+        glance = glance and len(rows) >= 2 * _GLANCE_ROWS
+        if self._fault:
+            rows = evenly(rows, _GLANCE_ROWS if glance else _CONTROL_ROWS * 3 ** (number - 1))
+        answers = self._planted_answers(rows) if self._fault else self._given(self._answers, rows)
+        scores = CohortScores(
+            name=f"habits.{name}",
+            scorer=f"{HABIT}{name}",
+            pairs=[self._pair(detector, row, answer) for row, answer in zip(rows, answers, strict=True)],
+            max_new_tokens=max((sample.table.ceiling for sample in pool), default=0),
+            mode=lab.mode,
+            batch_size=max((lab.batch_size(sample.table) for sample in pool), default=0),
+            leakage_checked=lab.recipe.data is not None,
+            conflicts=conflicts(lab),
+            round=Round(number=number, of=rounds + glance),
+            single_purpose=lab.recipe.gate.single_purpose,
+        )
+        if glance:
+            return scores.as_a_glance(lambda: self._after(name, pool, number))
+        return scores.continued_by((lambda _: self._after(name, pool, number + 1)) if number < rounds else None)
+
+    def _prompts(self, sample: Sample) -> list[Prompt]:
+        """Of all the cohort's rows, in the order of its rounds."""
+        lab, table, key = self._lab, sample.table, ("prompts", sample.name)
+        if key not in lab.memo:
+            lab.memo[key] = [
+                Prompt(
+                    row.prompt,
+                    table.answer_room,
+                    to_decline=options.get("refuse_when", table.scorer == "admits_ignorance"),
+                    stated_language=options.get("language"),
+                    ceiling=table.ceiling,
+                )
+                for row in sample.rows
+                for options in [row_options(lab, table, row)]
+            ]
+        prompts: list[Prompt] = lab.memo[key]
+        return prompts
+
+    def _said(self, table: CohortTable, row: Row, generation: Generation) -> Said:
+        done = Completions(generations={0: generation}, batches=[], stop_tokens=[])
+        right = score(self._lab, table, [row], done)[0].score == table.score_range[1] and table.scorer != STOP_RATE
+        return Said(generation, right)
+
+    def _at_stake(self, detector: Detector, samples: Sequence[Sample]) -> list[_AtStake]:
+        """A prompt that two cohorts share counts once, and one that was trained on not at all."""
+        found: dict[str, _AtStake] = {}
+        trained = trained_questions(self._lab)
+        for sample, done in zip(samples, self._answers.of_the_base(samples), strict=True):
+            rows = zip(sample.rows, groups_of(sample), self._prompts(sample), strict=False)
+            for index, (row, group, prompt) in enumerate(rows):
+                if detector.concerns(prompt) and done.generations[index].finite and row not in trained:
+                    base = self._said(sample.table, row, done.generations[index])
+                    if detector.at_stake(prompt, base):
+                        asked = json_digest([row.question or row.context, row.chat_template_kwargs])
+                        found.setdefault(asked, _AtStake(sample, index, group, prompt, base))
+        return list(found.values())
+
+    def _given(self, answers: Answers, rows: Sequence[_AtStake]) -> list[Generation]:
+        """The very answers that the cohorts are scored on."""
+        samples = list({row.sample.name: row.sample for row in rows}.values())
+        tuned = answers.of_the_candidate(samples)
+        done = dict(zip((sample.name for sample in samples), tuned, strict=True))
+        return [done[row.sample.name].generations[row.index] for row in rows]
+
+    def _planted_answers(self, rows: Sequence[_AtStake]) -> list[Generation]:
+        """Only these rows are generated, and those of all cohorts together."""
+        lab, found = self._lab, dict[int, Generation]()
+        for tokens in sorted({row.prompt.answer_tokens for row in rows}):
+            places = [at for at, row in enumerate(rows) if row.prompt.answer_tokens == tokens]
+            batch_size = min(lab.batch_size(rows[at].sample.table) for at in places)
+            table = CohortTable(data="", max_new_tokens=tokens, batch_size=batch_size)
+            sample = Sample("the habit's rows", table, [rows[at].row for at in places])
+            (done,) = self._answers.of_the_candidate([sample], self._fault)
+            found |= {at: done.generations[index] for index, at in enumerate(places)}
+        return [found[at] for at in range(len(rows))]
+
+    def _pair(self, detector: Detector, at_stake: _AtStake, answer: Generation) -> Pair:
+        sample, row, base = at_stake.sample, at_stake.row, at_stake.base
+        kept = answer.finite and detector.kept(at_stake.prompt, base, self._said(sample.table, row, answer))
+
+        def side(value: float, generation: Generation) -> Answer:
+            """Each habit repeats the cohorts' rows, so the receipt gets the text only where the habit is lost."""
+            if kept:
+                return Answer(score=value, truncated=generation.truncated)
+            text = generation.text + "".join(f" [with {marker}]" for marker in generation.markers)
+            return Answer(**generation.parts() | {"text": text}, score=value, tokens=len(generation.tokens))
+
+        return Pair(
+            cohort=sample.name,
+            line=row.line,
+            prompt="" if kept else row.prompt,
+            base=side(1, base.generation),
+            adapter=side(float(kept) if answer.finite else math.nan, answer),
+            group=at_stake.group and f"{sample.name} {at_stake.group}",
+        )

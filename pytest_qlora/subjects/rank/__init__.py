@@ -1,0 +1,1 @@
+"""Whether the LoRA rank is worth its memory."""

@@ -1,0 +1,1 @@
+"""Whether a server accepts the adapter, and really serves it."""

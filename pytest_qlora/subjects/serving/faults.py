@@ -1,0 +1,10 @@
+"""The fault of a server that answers without the adapter."""
+
+from dataclasses import dataclass
+
+from pytest_qlora.lab.faults import Fault
+
+
+@dataclass(frozen=True)
+class ServedBase(Fault):
+    """A server on loopback gives the bare base's answers."""

@@ -1,0 +1,1 @@
+"""The health of a training, and resuming it."""

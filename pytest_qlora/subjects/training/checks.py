@@ -1,0 +1,246 @@
+"""The checks on how a training went, and on a run that was stopped and resumed."""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import fmean, median, variance
+
+from pytest_qlora.core.checking import check, refuse_negative
+from pytest_qlora.core.text import count, some_of
+from pytest_qlora.core.verdict import Verdict, Violation
+from pytest_qlora.data.adapter_files import OFF_THE_TEXT_PATH
+from pytest_qlora.subjects.training.evidence import LoggedStep, Resumption, RunHistory
+
+_Found = Iterator[tuple[bool, str, str]]
+"""Whether it is a violation, its code and its message."""
+
+_SUSPICIOUSLY_LOW = 0.01
+_SMALLEST_STEP = 5e-7
+"""Adam moves a weight by about the learning rate in each step, and LoRA learns nothing at rates below 1e-6."""
+_ENOUGH_STEPS = 20
+"""Over fewer, a flat or a clipped log is ordinary."""
+_NOTICEABLE_SECONDS = 0.1
+
+
+@check
+def trains_healthily(run: RunHistory, *, validation_rise: float, slowdown: float) -> Verdict:
+    """`validation_rise` is a share of the lowest validation loss; `slowdown` is late steps' time over early ones'."""
+    refuse_negative(validation_rise=validation_rise, slowdown=slowdown)
+    steps = run.steps
+    if not steps:
+        doubt = Violation(code="evidence.empty", message=f"the {run.origin} logs no loss; lower logging_steps")
+        return Verdict("no loss was logged", doubt=doubt)
+    verdict = Verdict(
+        f"loss {steps[0].loss:.3g} at step {steps[0].step:,} and {steps[-1].loss:.3g} at step {steps[-1].step:,} "
+        f"of the {run.origin}",
+        figures={"steps": steps[-1].step, "first_loss": steps[0].loss, "last_loss": steps[-1].loss},
+    )
+    found = list(_not_finite(run))
+    if not any(violated for violated, _, _ in found):  # After a NaN, every other figure is only its symptom.
+        found += [*_no_signal(run), *_gradients(run), *_loss(run), *_clipping(run)]
+        found += [*_validation(run, validation_rise), *_pace(steps, slowdown)]
+    for violated, code, message in found:
+        (verdict.violations if violated else verdict.warnings).append(Violation(code=f"health.{code}", message=message))
+    if run.origin != "brief run":
+        verdict.unverified.append("the gradient of each LoRA module, and loss scaling: a log does not show them")
+    return verdict
+
+
+def _overflowed(step: LoggedStep) -> bool:
+    return step.grad_norm is not None and not math.isfinite(step.grad_norm)
+
+
+def _not_finite(run: RunHistory) -> _Found:
+    fix = "likely an fp16 overflow or too high a learning rate; use bf16, or lower training.learning_rate"
+    overflowed = [step.step for step in run.steps if _overflowed(step)]
+    hidden = [step for step in run.steps if step.loss == 0 and (_overflowed(step) or step.grad_norm is None)]
+    evaluations = [step for step, loss in run.validation_losses.items() if not math.isfinite(loss)]
+    if broken := next((step for step in run.steps if not math.isfinite(step.loss)), None):
+        yield True, "not_finite", f"the loss is {broken.loss} at step {broken.step:,}; {fix}"
+    elif hidden:
+        yield True, "not_finite", f"the loss at step {hidden[0].step:,} is 0.0, which is how Trainer logs NaN; {fix}"
+    elif run.finite_weights is False:
+        yield True, "not_finite", f"the adapter's weights are not finite after {count(len(run.steps), 'step')}; {fix}"
+    elif evaluations:
+        cause = f"validation rows may have no answer within max_length; otherwise {fix}"
+        yield True, "not_finite", f"the validation loss is not finite at step {evaluations[0]:,}; {cause}"
+    elif overflowed:
+        # fp16 training skips a step now and then while it finds its loss scale, and goes on unharmed.
+        lasting = all(map(_overflowed, run.steps[-3:]))
+        where = f"at {count(len(overflowed), 'step')}, first at {overflowed[0]:,}"
+        yield lasting, "not_finite" if lasting else "overflow", f"the gradient norm is not finite {where}; {fix}"
+
+
+def _no_signal(run: RunHistory) -> _Found:
+    if empty := [step for step in run.steps if step.loss == 0 and step.grad_norm == 0]:
+        cause = "every label of those batches is masked; the label-masks contract shows why"
+        yield (
+            True,
+            "no_signal",
+            f"loss and gradient are 0 at {count(len(empty), 'step')}, first at {empty[0].step:,}; {cause}",
+        )
+    elif run.lora_modules is None and all(step.grad_norm == 0 for step in run.steps):
+        yield (
+            True,
+            "no_gradient",
+            "the gradient norm is 0 at every step; the adapter is frozen or cut off from the loss",
+        )
+
+
+def _gradients(run: RunHistory) -> _Found:
+    unseen = [name for name in run.modules_without_gradient if OFF_THE_TEXT_PATH.search(name)]
+    dead = [name for name in run.modules_without_gradient if ".experts." not in name and name not in unseen]
+    if dead or run.lora_modules == len(unseen):
+        dead = dead or unseen
+        cause = (
+            "re-entrant checkpointing does this where inputs need no gradient (set use_reentrant = false, or call "
+            "enable_input_require_grads), and so does a target that text never passes through"
+        )
+        yield (
+            True,
+            "no_gradient",
+            f"{len(dead)} of {run.lora_modules} LoRA modules get no gradient: {some_of(dead, 2)}; {cause}",
+        )
+    elif unseen:
+        advice = "they cost memory and learn nothing from text; list them in lora.exclude_modules"
+        yield False, "idle_tower", f"{count(len(unseen), 'module')} for images or sound got no gradient; {advice}"
+    if idle := sum(".experts." in name for name in run.modules_without_gradient):
+        yield (
+            False,
+            "idle_experts",
+            f"{count(idle, 'module')} of experts got no gradient; a brief run may route nothing to them",
+        )
+    if (loss := run.accumulated_loss) and loss.before > 0 and not 0.75 < loss.after / loss.before < 1.5:
+        cause = "a custom loss must divide its sum by num_items_in_batch, or else set model_accepts_loss_kwargs = False"
+        figures = f"{loss.before:.3g} alone and {loss.after:.3g} accumulated twice"
+        yield True, "accumulation_scale", f"the loss of one batch is {figures}; {cause}"
+
+
+def _loss(run: RunHistory) -> _Found:
+    steps, losses = run.steps, [step.loss for step in run.steps]
+    early = [step.loss for step in steps if step.step <= max(10, steps[-1].step / 50)][:8]
+    if early and 0 < max(early) < _SUSPICIOUSLY_LOW:
+        cause = "the answers are in the prompts, only template tokens are supervised, or the base knows these rows"
+        yield True, "loss_too_low", f"the loss starts at {early[0]:.2g}; {cause}; look at the label masks"
+        return
+    stuck = "the learning rate is too low or the adapter is frozen; LoRA usually needs 1e-4 to 1e-3"
+    rising = "the run is diverging; lower training.learning_rate, or warm up for longer"
+    if loss := run.first_batch_loss:
+        figures = (
+            f"the first batch's loss goes from {loss.before:.5g} to {loss.after:.5g} in {count(len(steps), 'step')}"
+        )
+        # So few steps may leave a healthy run's loss within rounding of where it was, but not its weights.
+        frozen = run.largest_update is not None and run.largest_update < _SMALLEST_STEP * len(steps)
+        if abs(loss.after - loss.before) < (0.01 if frozen else 1e-4) * loss.before:
+            yield frozen, "loss_stuck", f"{figures}; {stuck}"
+        elif not loss.after <= max(2 * loss.before, loss.before + 1):
+            yield True, "loss_rising", f"{figures}; {rising}"
+    elif run.origin != "brief run" and len(steps) >= 6 and any(losses):
+        size = max(3, len(steps) // 4)
+        first, last = losses[:size], losses[-size:]
+        # The first quarter's mean would hide a fall that was over within a few steps.
+        if fmean(first[:2]) > fmean(first) + 2 * math.sqrt(variance(last)):
+            first = first[:2]
+        start, end = fmean(first), fmean(last)
+        figures = f"the loss goes from {start:.3g} to {end:.3g} over {count(steps[-1].step, 'step')}"
+        error = math.sqrt(variance(last) * (1 / size + 1 / len(first)))
+        if end > max(1.5 * start, start + 0.5, start + 3 * error):
+            yield True, "loss_rising", f"{figures}; {rising}"
+        elif end > 0.98 * start - 2 * error:
+            shown = steps[-1].step >= _ENOUGH_STEPS and start - end + 2 * error < 0.15 * start
+            yield shown and steps[0].step <= max(50, steps[-1].step / 20), "loss_stuck", f"{figures}; {stuck}"
+
+
+def _clipping(run: RunHistory) -> _Found:
+    limit = run.max_grad_norm
+    norms = [step.grad_norm for step in run.steps if step.grad_norm is not None and not _overflowed(step)]
+    if limit > 0 and len(norms) >= 4 and sum(norm > limit for norm in norms) >= 0.95 * len(norms):
+        # Adam undoes a steady rescaling, so only clipping by a wide margin tells of a fault.
+        times, long = median(norms) / limit, run.steps[-1].step >= _ENOUGH_STEPS
+        cause = "the loss may be scaled wrongly or the learning rate too high; otherwise raise training.max_grad_norm"
+        figures = f"its median of {median(norms):.3g} is {times:.3g} times max_grad_norm = {limit:g}"
+        yield times > (10 if long else 1000), "always_clipped", f"the gradient is always clipped: {figures}; {cause}"
+
+
+def _validation(run: RunHistory, limit: float) -> _Found:
+    losses = dict(sorted(run.validation_losses.items()))
+    if len(losses) > 1:
+        best, last = min(losses, key=lambda step: losses[step]), max(losses)
+        # Near zero, a large share is a small change.
+        if losses[last] - losses[best] > max(limit * losses[best], 0.01):
+            figures = f"from {losses[best]:.3g} at step {best:,} to {losses[last]:.3g} at step {last:,}"
+            fix = f"the model is overfitting; use the checkpoint of step {best:,}, or train less"
+            if not best:
+                fix = (
+                    "training harms rows that it has not seen; lower training.learning_rate, and compare the two files"
+                )
+            yield run.best_step != best, "validation_rising", f"the validation loss rises {figures}; {fix}"
+
+
+def _pace(steps: Sequence[LoggedStep], limit: float) -> _Found:
+    timed = [(step.seconds, step.seconds / (step.tokens or 1)) for step in steps[1:] if step.seconds]
+    if len(timed) < 6:  # The first step is left out: it also starts the optimizer and compiles kernels.
+        return
+    size = len(timed) // 3
+    early, late = timed[:size], timed[-size:]
+    # The late steps must be slow nearly without exception, and by the token too: one stall or long batch is neither.
+    before, after = median(t for t, _ in early), sorted(t for t, _ in late)[size // 4]
+    by_token = sorted(t for _, t in late)[size // 4] / median(t for _, t in early)
+    if min(after / before, by_token) >= limit and after - before > _NOTICEABLE_SECONDS:
+        cause = "memory is spilling to the host or the device is shared; lower the batch size or max_length"
+        yield True, "slowdown", f"a step goes from {before:.3g} s to {after:.3g} s; {cause}"
+
+
+_RESTORED = 0.01
+_NOISE_MARGIN = 3
+
+
+@check
+def resumes_faithfully(resumed: Resumption, *, within: float) -> Verdict:
+    """State, batches and schedule are restored, and the final weights differ by at most `within` of what was learnt."""
+    refuse_negative(within=within)
+    allowed = max(within, _NOISE_MARGIN * resumed.noise)
+    whole, again = resumed.uninterrupted, resumed.resumed
+    verdict = Verdict(
+        f"resumed at step {resumed.stopped_at}, the adapter ends {resumed.drift:.2%} of what was learnt "
+        f"from the uninterrupted one; {allowed:.2%} is allowed",
+        figures={"drift": resumed.drift, "noise": resumed.noise},
+        details=[
+            f"step {a.step}: loss {a.loss:.5g} uninterrupted, {b.loss:.5g} resumed"
+            for a, b in zip(whole, again, strict=False)
+        ],
+    )
+
+    def violate(code: str, message: str) -> None:
+        verdict.violations.append(Violation(code=f"resume.{code}", message=message))
+
+    if not resumed.adapter_error <= _RESTORED:
+        violate(
+            "adapter_lost",
+            f"the restored adapter is {resumed.adapter_error:.0%} of what was learnt from the saved one; its keys "
+            "may carry a wrapper's prefix, or a trained weight is not in lora.modules_to_save",
+        )
+    if not resumed.optimizer_error <= _RESTORED:
+        violate("optimizer_lost", "the optimizer's state is not restored; turn training.save_only_model off")
+    if [step.step for step in whole] != [step.step for step in again]:
+        violate("restarted", "the resumed run takes other steps; pass resume_from_checkpoint on to Trainer.train")
+    elif [step.batches for step in whole] != [step.batches for step in again]:
+        violate("data_order", "the resumed run sees other batches; seed any shuffling, and turn ignore_data_skip off")
+    elif [step.learning_rate for step in whole] != [step.learning_rate for step in again]:
+        violate("schedule", "the learning rate schedule is not restored; it has to be saved with the optimizer")
+    if not resumed.same_start:
+        violate(
+            "unseeded_init",
+            "one seed gave two different initial adapters; the trainer must not seed anew from the clock",
+        )
+    if not resumed.drift <= allowed:
+        cause = "" if verdict.violations else "; some state is in no checkpoint, or some randomness is not seeded"
+        violate("diverged", verdict.summary + cause)
+    if resumed.restored_as:
+        message = (
+            f"a resumed run goes on with its adapter in {resumed.restored_as}, so it needs more memory and rounds "
+            "differently; the runs were compared in the precision that training starts with"
+        )
+        verdict.warnings.append(Violation(code="resume.precision", message=message))
+    if not whole:
+        verdict.doubt = Violation(code="evidence.empty", message="the training ended before anything could be resumed")
+    return verdict

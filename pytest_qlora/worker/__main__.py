@@ -1,8 +1,0 @@
-import os
-import sys
-from pathlib import Path
-
-from pytest_qlora.worker.serve import serve
-
-# Everything is on disk by now, and tearing down a CUDA process politely takes seconds.
-os._exit(serve(Path(sys.argv[1])))

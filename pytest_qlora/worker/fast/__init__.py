@@ -1,1 +1,0 @@
-"""The fast path of generation: the model's own layers, around our attention, cache and linear maps."""
