@@ -2,7 +2,7 @@
 
 import difflib
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 def count(number: int, noun: str) -> str:
@@ -17,6 +17,18 @@ def some_of(items: Iterable[str], most: int = 3) -> str:
     """The first few items, with a count of the rest."""
     listed = list(items)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def table_lines(rows: Iterable[Sequence[object]], headers: Sequence[str] = (), *, align: str = "") -> list[str]:
+    """Rows in aligned columns. `align` has "<" or ">" for each of the first columns; the rest are aligned left."""
+    from tabulate import tabulate  # Most commands print no table, and should not wait for this import.
+
+    cells = [[str(cell) for cell in row] for row in rows]
+    if not cells:
+        return []
+    sides = ["right" if side == ">" else "left" for side in align]
+    text: str = tabulate(cells, headers, tablefmt="plain", disable_numparse=True, colalign=sides)
+    return text.split("\n")
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

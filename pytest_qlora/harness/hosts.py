@@ -170,7 +170,7 @@ class Worker:
         if not self.relay or not (lab := self.state.lab):
             return
         folders = {Path(name).parent for name in lab.subjects if name.startswith("packages/")}
-        if (candidate := lab.memo.get("candidate")) and candidate.path.parent == lab.output / "candidates":
+        if (candidate := lab.candidate) and candidate.path.parent == lab.output / "candidates":
             folders.add(candidate.path.relative_to(lab.output))
         for folder in sorted(folders):
             if not self.relay.claim([str(folder)]):

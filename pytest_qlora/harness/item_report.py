@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -10,7 +11,6 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import json_digest
 from pytest_qlora.core.frozen import Frozen, plain
 from pytest_qlora.core.integrity import changed_meanwhile
-from pytest_qlora.core.rows import Row
 from pytest_qlora.core.tracking import Tracker
 from pytest_qlora.core.verdict import Verdict
 from pytest_qlora.gate.decision import Judgement, Planned, Result
@@ -22,7 +22,7 @@ from pytest_qlora.harness.startup import tracker_of
 from pytest_qlora.harness.state import STATE, State
 from pytest_qlora.lab.environment import CARD_VARIABLES, library_versions, measured_settings
 from pytest_qlora.lab.evidence import BaseIdentity
-from pytest_qlora.lab.lab import Lab
+from pytest_qlora.lab.lab import Lab, cached_on_the_lab
 from pytest_qlora.subjects.memory.measure import target_name
 from pytest_qlora.subjects.quality.evidence import CohortScores
 from pytest_qlora.subjects.training.measure import STATE as TRAINER_STATE
@@ -70,7 +70,7 @@ def dispatch_for(config: pytest.Config, result: Result, verdicts: list[Verdict])
         evidence[key := json_digest(item.data)] = item
         judgements.append(Judgement.model_validate(scrub(plain(judgement_of(verdict, key)))))
     message = result.message if lab.recipe.receipt.examples else _quoting_nothing(result, judgements)
-    candidate = lab.memo.get("candidate")
+    candidate = lab.candidate
     _note_inputs(lab, tracker_of(config, lab.recipe.root), state)
     return Dispatch(
         result=result.model_copy(
@@ -94,7 +94,7 @@ def dispatch_for(config: pytest.Config, result: Result, verdicts: list[Verdict])
         subjects=lab.subjects,
         inputs=portable.inputs(lab.inputs) | {BASE_FILE + name: digest for name, digest in lab.base_settings.items()},
         candidate_folder=portable.path(candidate.path) if candidate else None,
-        losses=_losses(lab) if candidate else [],
+        losses=_losses(lab, candidate.path) if candidate else [],
         base=lab.base,
         environment=environment,
     )
@@ -134,14 +134,11 @@ def _environment(lab: Lab) -> Environment:
     )
 
 
+@cached_on_the_lab
 def _rows_text(lab: Lab) -> set[str]:
     """Every turn and column of the rows that the run has read."""
-    if "rows' text" not in lab.memo:
-        rows = [row for kept in lab.memo.values() if isinstance(kept, list) for row in kept if isinstance(row, Row)]
-        texts = [[[turn.get("content") for turn in row.messages], list(row.columns.values())] for row in rows]
-        lab.memo["rows' text"] = set(strings_in(texts))
-    found: set[str] = lab.memo["rows' text"]
-    return found
+    texts = [[[turn.get("content") for turn in row.messages], list(row.columns.values())] for row in lab.rows_read]
+    return set(strings_in(texts))
 
 
 def _quoting_nothing(result: Result, judgements: list[Judgement]) -> str:
@@ -157,14 +154,12 @@ def _quoting_nothing(result: Result, judgements: list[Judgement]) -> str:
     return f"{result.violates}: " * (result.status == "caught") + f"{WITHHELD}: see pytest's output]"
 
 
-def _losses(lab: Lab) -> list[tuple[int, float | None]]:
-    if "losses" not in lab.memo:
-        try:
-            log = load_state(lab.memo["candidate"].path / TRAINER_STATE)["log_history"]
-            losses = [(int(entry["step"]), float(entry["loss"])) for entry in log if "loss" in entry]
-        except (BadInput, ValueError, KeyError, TypeError, OverflowError):
-            losses = []
-        kept = losses[:: -max(1, math.ceil(len(losses) / _MOST_LOSSES))][::-1]
-        lab.memo["losses"] = [(step, loss if math.isfinite(loss) else None) for step, loss in kept]
-    found: list[tuple[int, float | None]] = lab.memo["losses"]
-    return found
+@cached_on_the_lab
+def _losses(lab: Lab, candidate_folder: Path) -> list[tuple[int, float | None]]:
+    try:
+        log = load_state(candidate_folder / TRAINER_STATE)["log_history"]
+        losses = [(int(entry["step"]), float(entry["loss"])) for entry in log if "loss" in entry]
+    except (BadInput, ValueError, KeyError, TypeError, OverflowError):
+        losses = []
+    kept = losses[:: -max(1, math.ceil(len(losses) / _MOST_LOSSES))][::-1]
+    return [(step, loss if math.isfinite(loss) else None) for step, loss in kept]

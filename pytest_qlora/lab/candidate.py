@@ -28,11 +28,11 @@ _PEFT_DEFAULTS: dict[str, Any] = {"use_dora": False, "use_rslora": False, "lora_
 
 def candidate(lab: Lab, fault: Fault | None = None) -> Adapter:
     """`[adapter] path` if given, else what the recipe trains; a planted copy if `fault` is one of an adapter."""
-    if "candidate" not in lab.memo:
+    if lab.candidate is None:
         given = lab.recipe.adapter
-        lab.memo["candidate"] = read_adapter(lab.recipe.path(given.path)) if given else trained_candidate(lab)
-        lab.watches.append(lab.memo["candidate"].watch)
-    adapter: Adapter = lab.memo["candidate"]
+        lab.candidate = read_adapter(lab.recipe.path(given.path)) if given else trained_candidate(lab)
+        lab.watches += filter(None, [lab.candidate.watch])
+    adapter = lab.candidate
     lab.subjects |= {f"candidate/{name}": digest for name, digest in adapter.files.items()}
     return planted(lab, adapter, _CHANGES[type(fault)]) if type(fault) in _CHANGES else adapter
 

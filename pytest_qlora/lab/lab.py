@@ -3,11 +3,11 @@
 import json
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from pytest_qlora.core import defaults
 from pytest_qlora.core.errors import BadInput, NotApplicable, QloraError
@@ -20,7 +20,7 @@ from pytest_qlora.core.recipe import CohortTable, Dtype, Recipe
 from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.core.rows import Row
 from pytest_qlora.core.usercode import code_digest
-from pytest_qlora.data.adapter_files import read_adapter
+from pytest_qlora.data.adapter_files import Adapter, read_adapter
 from pytest_qlora.data.base_files import INDEX, SETTINGS_FILES, find_base, is_hub_id, settings_digests, weight_files
 from pytest_qlora.data.fingerprint import weights_fingerprint
 from pytest_qlora.data.model_folder import multimodal_class
@@ -32,6 +32,9 @@ from pytest_qlora.lab.jobs import EvidenceT, Job, ModelSpec, PinnedRows, Trainer
 from pytest_qlora.lab.mode import mode_of
 from pytest_qlora.lab.progress import ProgressLine
 from pytest_qlora.lab.workers import Workers, cache_folder
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def workers_for(
@@ -69,6 +72,10 @@ class Lab:
         self.watches: list[Watch] = []
         """On the folders that are being judged."""
         self._read_twice: set[str] = set()
+        self.candidate: Adapter | None = None
+        """The adapter being judged, once it has been read or trained. `lab.candidate.candidate` sets it."""
+        self._rows: dict[tuple[str, str], list[Row]] = {}
+        self._results: dict[Hashable, Any] = {}
         self.memo: dict[Any, Any] = {}
         """For the modules that build on the lab."""
 
@@ -194,15 +201,19 @@ class Lab:
         return UserFunction(reference=reference, root=self.recipe.root, digest=digest)
 
     def rows(self, location: str, source: RowSource) -> list[Row]:
-        key = ("rows", location, source.model_dump_json(include=set(RowSource.model_fields)))
-        if key not in self.memo:
+        key = (location, source.model_dump_json(include=set(RowSource.model_fields)))
+        if key not in self._rows:
             reader = self.readers[location] = Reader(location, self.recipe.root, source)
             self.note_input(location.rpartition(":")[0] if reader.part else location)
-            self.memo[key] = list(reader)
+            self._rows[key] = list(reader)
             if reader.unread_note and "text" not in reader.formats:
                 self.unverified.append(reader.unread_note)
-        rows: list[Row] = self.memo[key]
-        return rows
+        return self._rows[key]
+
+    @property
+    def rows_read(self) -> list[Row]:
+        """The rows of every file that has been read so far."""
+        return [row for rows in self._rows.values() for row in rows]
 
     @property
     def training_rows(self) -> list[Row]:
@@ -257,6 +268,20 @@ class Lab:
         inputs = [name for name, digest in self.inputs.items() if current_digest(self.recipe.path(name)) != digest]
         watched = [str(file) for watch in (self._base_watch, *self.watches) for file in watch.changed()]
         return sorted({*inputs, *watched, *self._read_twice})
+
+
+def cached_on_the_lab(function: Callable[Concatenate[Lab, P], T]) -> Callable[Concatenate[Lab, P], T]:
+    """Like `cached_property`, for a subject's function of the lab. Its other arguments must be hashable."""
+
+    @wraps(function)
+    def cached(lab: Lab, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        key = (function, args, frozenset(kwargs.items()))
+        if key not in lab._results:
+            lab._results[key] = function(lab, *args, **kwargs)
+        result: T = lab._results[key]
+        return result
+
+    return cached
 
 
 def default_trainer() -> UserFunction:

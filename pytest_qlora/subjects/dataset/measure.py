@@ -8,9 +8,9 @@ from pytest_qlora.core.errors import NotApplicable
 from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.core.rows import Row, sample_of
 from pytest_qlora.data.adapter_files import read_adapter
-from pytest_qlora.lab.lab import Lab, measure_together
+from pytest_qlora.lab.lab import Lab, cached_on_the_lab, measure_together
 from pytest_qlora.subjects.dataset.audit import describe_file
-from pytest_qlora.subjects.dataset.evidence import DataAudit, DataAuditJob, LabelMasks, MasksJob
+from pytest_qlora.subjects.dataset.evidence import DataAudit, DataAuditJob, DataFile, LabelMasks, MasksJob
 from pytest_qlora.subjects.dataset.faults import LeakedRows, MaskedStopToken, OverlongRows, UnmaskedPrompts
 
 _CONTROL_ROWS = 64
@@ -57,9 +57,13 @@ def data_audit(lab: Lab, fault: object = None) -> DataAudit:
         validation={name: lab.pin(lab.rows(name, source)) for name, source in validation.items()},
         cohorts={name: lab.pin(lab.rows(name, source)) for name, source in cohorts.items()},
     )
-    if "data files" not in lab.memo:
-        lab.memo["data files"] = [describe_file(lab.readers[name]) for name in (table.train, *validation | cohorts)]
-    return lab.workers.measure(job).model_copy(update={"files": lab.memo["data files"]})
+    files = [_described(lab, name) for name in (table.train, *validation | cohorts)]
+    return lab.workers.measure(job).model_copy(update={"files": files})
+
+
+@cached_on_the_lab
+def _described(lab: Lab, location: str) -> DataFile:
+    return describe_file(lab.readers[location])
 
 
 def _lengthened(row: Row, tokens: int) -> Row:

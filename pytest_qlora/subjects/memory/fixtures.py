@@ -15,7 +15,7 @@ def memory(_lab: Lab, planted: Fault | None) -> MemoryTrace:
     """The recipe's memory by phase, measured through its own trainer."""
     measured = memory_ledger(_lab, planted)
     pace, forecast = measured.pace, _lab.workers.progress.forecast
-    if forecast and pace and not planted and not _lab.recipe.adapter and "candidate" not in _lab.memo:
+    if forecast and pace and not planted and not _lab.recipe.adapter and _lab.candidate is None:
         forecast.training_ahead = pace.step_seconds * (pace.total_steps or 0)
     return measured if planted else measured.model_copy(update={"predicted": predicted_ledger(_lab)})
 
