@@ -33,11 +33,11 @@ class Question(Frozen):
     body: dict[str, Any]
 
 
-class Refusal(BadInput):
+class RequestRefused(BadInput):
     """The server will not answer this request, however often it is sent."""
 
 
-class _Passing(Exception):
+class _TransientFailure(Exception):
     """A failure that another attempt may not meet."""
 
     def __init__(self, cause: str, wait_seconds: float | None = None) -> None:
@@ -56,7 +56,9 @@ class Client:
         self.url, self._table, self._name = url, table, name
         self._key = os.environ.get(table.api_key_env, "").strip() if table.api_key_env else None
         if table.api_key_env and not (self._key and self._key.isascii() and self._key.isprintable()):
-            raise Refusal(f"{name}.api_key_env: {table.api_key_env} is not set, or holds what no HTTP header can")
+            raise RequestRefused(
+                f"{name}.api_key_env: {table.api_key_env} is not set, or holds what no HTTP header can"
+            )
         root, _, query = url.partition("?")
         http = httpx2.Client(
             # No connection is used twice: llama.cpp may close one after a stream, which would look like a cut reply.
@@ -102,7 +104,7 @@ class Client:
         def ask(question: Question) -> ServedReply:
             try:
                 reply = self._ask(question, stop)
-            except Refusal:
+            except RequestRefused:
                 stop.set()
                 raise
             if reply.answered:
@@ -125,7 +127,7 @@ class Client:
         while not stop.is_set():
             try:
                 return self._attempt(question).model_copy(update={"retried": failures})
-            except _Passing as failure:
+            except _TransientFailure as failure:
                 failures.append(str(failure))
                 if len(failures) > self._table.retries:
                     break
@@ -142,15 +144,15 @@ class Client:
             return self._streamed(question, started) if question.body.get("stream") else self._whole(question, started)
         except openai.APIStatusError as error:
             raise self._status_error(error.response) from None
-        except (openai.APIError, httpx2.StreamError, _Passing) as error:
+        except (openai.APIError, httpx2.StreamError, _TransientFailure) as error:
             if isinstance(error, openai.APITimeoutError) or time.perf_counter() - started > limit:
-                raise _Passing(f"timed out after {limit:g} s ({self._name}.timeout_seconds)") from None
+                raise _TransientFailure(f"timed out after {limit:g} s ({self._name}.timeout_seconds)") from None
             if isinstance(error.__cause__, httpx2.ConnectError):
-                raise _Passing(f"it cannot be reached ({self._hidden(str(error.__cause__))})") from None
+                raise _TransientFailure(f"it cannot be reached ({self._hidden(str(error.__cause__))})") from None
             if isinstance(error, openai.APIConnectionError | httpx2.StreamError):
-                raise _Passing(f"the reply was cut ({type(error.__cause__ or error).__name__})") from None
+                raise _TransientFailure(f"the reply was cut ({type(error.__cause__ or error).__name__})") from None
             if isinstance(error, openai.APIError):
-                raise _Passing(f"the stream reported {excerpt(self._hidden(str(error.body)), 200)}") from None
+                raise _TransientFailure(f"the stream reported {excerpt(self._hidden(str(error.body)), 200)}") from None
             raise
 
     def _streamed(self, question: Question, started: float) -> ServedReply:
@@ -163,10 +165,10 @@ class Client:
         deadline = threading.Timer(started + self._table.timeout_seconds - time.perf_counter(), chunks.close)
         with chunks:
             if "event-stream" not in chunks.response.headers.get("content-type", ""):
-                raise Refusal(f"{self.url} answered without streaming; is it OpenAI-compatible?")
+                raise RequestRefused(f"{self.url} answered without streaming; is it OpenAI-compatible?")
             deadline.start()
             try:
-                return _put_together(chunks, started, self._hidden)
+                return _assemble_reply(chunks, started, self._hidden)
             finally:
                 deadline.cancel()
 
@@ -181,27 +183,27 @@ class Client:
                 raise
             # The error does not say whether the model stopped, so that is not taken for granted.
             cut = {"text": quoted[1], "finish_reason": "length"}
-            return _put_together([{"choices": [cut]}], started, self._hidden)
+            return _assemble_reply([{"choices": [cut]}], started, self._hidden)
         try:
             body = parse_json(text)
             choice = body["choices"][0]
             ended = {"delta": choice.get("message"), "finish_reason": choice.get("finish_reason") or "stop"}
         except (ValueError, LookupError, TypeError, AttributeError):
             said = excerpt(self._hidden(text), 200)
-            raise Refusal(f"{self.url} sent something other than a chat completion: {said}") from None
-        return _put_together([body | {"choices": [choice | ended]}], started, self._hidden)
+            raise RequestRefused(f"{self.url} sent something other than a chat completion: {said}") from None
+        return _assemble_reply([body | {"choices": [choice | ended]}], started, self._hidden)
 
     def _status_error(self, response: Any) -> Exception:
         status, variable = response.status_code, self._table.api_key_env
         cause = f"HTTP {status} {excerpt(self._hidden(response.text), 300)}"
         if status in (408, 429) or status >= 500:
-            return _Passing(cause, asked_wait(response.headers))
+            return _TransientFailure(cause, asked_wait(response.headers))
         if status in (401, 403):  # Without the body, which may quote part of the key.
             advice = f"check {variable}" if variable else f"name a variable in {self._name}.api_key_env"
             cause = f"HTTP {status}; {advice}"
         if status == 404 or response.is_redirect:
             cause += f'; check {self._name}.model and {self._name}.url, which mostly ends in "/v1"'
-        return Refusal(f"{self.url} refused the request with {cause}")
+        return RequestRefused(f"{self.url} refused the request with {cause}")
 
     def _hidden(self, text: str) -> str:
         """Servers quote the key that they refuse."""
@@ -246,7 +248,7 @@ class _Deltas:
         return grew
 
 
-def _put_together(chunks: Iterable[Any], started: float, hidden: Callable[[str], str]) -> ServedReply:
+def _assemble_reply(chunks: Iterable[Any], started: float, hidden: Callable[[str], str]) -> ServedReply:
     def joined(streamed: str) -> str:
         """The halves of a surrogate pair may come in two chunks. UnicodeDecodeError if one is missing."""
         return hidden(streamed.encode("utf-16", "surrogatepass").decode("utf-16"))
@@ -267,9 +269,9 @@ def _put_together(chunks: Iterable[Any], started: float, hidden: Callable[[str],
             ToolCall(name=joined(name), arguments=_arguments(joined(given))) for name, given in said.calls.values()
         ]
     except (ValueError, AttributeError, TypeError, LookupError, OverflowError, RecursionError):
-        raise _Passing("the reply was cut in the middle of a chunk") from None
+        raise _TransientFailure("the reply was cut in the middle of a chunk") from None
     if finish in (None, "abort", "error"):
-        raise _Passing("the reply was cut before the answer had finished")
+        raise _TransientFailure("the reply was cut before the answer had finished")
     return ServedReply(
         text=text,
         reasoning=reasoning,

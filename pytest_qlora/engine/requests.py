@@ -43,7 +43,7 @@ def _as_openai(turn: Message) -> Message:
     return kept | ({"tool_calls": calls} if calls else {})
 
 
-class Kept(Frozen):
+class StoredReply(Frozen):
     question: Question
     reply: ServedReply
 
@@ -57,7 +57,7 @@ def ask_and_keep(
         return folder / json_digest([question.route, question.body | {"model": None}])
 
     def keep(question: Question, reply: ServedReply) -> None:
-        write_entry(entry(question), Kept(question=question, reply=reply))
+        write_entry(entry(question), StoredReply(question=question, reply=reply))
         replies[entry(question)] = reply
         workers.progress.show(f"{label}, {len(replies):,}/{len(wanted):,}")
 
@@ -68,7 +68,7 @@ def ask_and_keep(
         replies = {
             path: kept.reply
             for path in wanted
-            if (kept := read_entry(path, Kept)) and path.stat().st_mtime >= workers.fresh_since
+            if (kept := read_entry(path, StoredReply)) and path.stat().st_mtime >= workers.fresh_since
         }
         if missing := [question for path, question in wanted.items() if path not in replies]:
             with connect() as client:

@@ -58,7 +58,7 @@ _OTHER_SHARES = (2, 1)
 def pytest_collection_finish(session: pytest.Session) -> None:
     lab = session.config.stash[STATE].lab
     if lab and not is_xdist_worker(session.config):  # A worker does not know which items it will get.
-        lab.workers.clean_load_follows = any("package" in getattr(item, "fixturenames", ()) for item in session.items)
+        lab.workers.needs_plain_stack = any("package" in getattr(item, "fixturenames", ()) for item in session.items)
         kinds = {plan.id: (plan.contract, bool(plan.control)) for plan in map(plan_of, session.items) if plan}
         cases = Counter(kinds.values())
         shares = {item: _SHARES.get(kind[0], _OTHER_SHARES)[kind[1]] / cases[kind] for item, kind in kinds.items()}

@@ -48,7 +48,7 @@ class Job(Frozen, Generic[EvidenceT]):
                 pending += [item for _, item in value]
         return found
 
-    def insist_on_unchanged_files(self) -> None:
+    def require_unchanged_files(self) -> None:
         """Evidence is stored under the digests of its files, so it must not come from other bytes."""
         for file in (file for part in self.parts(Pinned) if part.watch for file in part.watch.changed()):
             raise changed_meanwhile(file)
@@ -110,5 +110,5 @@ class FolderJob(Job[EvidenceT]):
     def building(self) -> Iterator[Path]:
         with building(self.output) as folder:
             yield folder
-            self.insist_on_unchanged_files()
+            self.require_unchanged_files()
             seal(folder)

@@ -92,7 +92,7 @@ class Workers:
         """By project, what the user's code read for the evidence that has been handed out."""
         self.keeps_engine = False
         """Whether a worker that has scored stays, model and device in hand, until `release_engine` or other work."""
-        self.clean_load_follows = False
+        self.needs_plain_stack = False
 
     @cached_property
     def machine(self) -> Machine:
@@ -236,7 +236,7 @@ class Workers:
             if kept.worker:
                 kept.worker.dismiss()
             kept.worker = Forked(folder, self.environment, [kept.device_lock], stack, stay=True)
-            if self.clean_load_follows:  # Now, since no time is measured while a model is kept.
+            if self.needs_plain_stack:  # Now, since no time is measured while a model is kept.
                 server_for(self.environment, "plain")
         return kept.worker
 

@@ -141,7 +141,7 @@ def test_a_fused_norm_is_taken_only_where_it_agrees():
 def test_quick_quantizing_gives_the_same_places():
     import torch
 
-    from pytest_qlora.lab.worker.cpu import bucketize
+    from pytest_qlora.lab.worker.patches.torch import bucketize
 
     torch.manual_seed(0)
     bounds = torch.randn(15).sort().values

@@ -206,8 +206,8 @@ DELTA = {"content": "a", "reasoning": "r", "tool_calls": [CALL | {"index": 0}]}
 @parser({"choices": [{"delta": DELTA, "finish_reason": "stop"}], "usage": {"completion_tokens": 1}})
 def stream(data):
     """The `openai` package decodes each chunk's JSON, as `json.loads` does here."""
-    with suppress(chat_client._Passing):
-        chat_client._put_together(map(json.loads, data.splitlines()), time.perf_counter(), str).model_dump_json()
+    with suppress(chat_client._TransientFailure):
+        chat_client._assemble_reply(map(json.loads, data.splitlines()), time.perf_counter(), str).model_dump_json()
 
 
 @parser(

@@ -160,7 +160,7 @@ class Engine:
         return self._base if self._detach() else None
 
     @contextmanager
-    def plainly(self) -> Iterator[None]:
+    def without_fast_path(self) -> Iterator[None]:
         """Be plain transformers and PEFT for a while."""
         self._runner = None
         if self._shortcuts:

@@ -44,7 +44,7 @@ def engine_for(model: ModelSpec, adapter: Pinned | None, *, fast: bool = True) -
     return last.engine
 
 
-def own_base(model: ModelSpec) -> Any:
+def take_base(model: ModelSpec) -> Any:
     """A base that the caller may change: the engine's if that is the same, and else a new one."""
     base = _loaded[0].engine.surrender() if _loaded and _loaded[0].model == model else None
     unload()

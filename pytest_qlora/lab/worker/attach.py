@@ -27,7 +27,7 @@ def attach_adapter(model: Any, folder: Path) -> Any:
     if config.task_type is not None:  # Whatever the label says, the base generates text.
         config.task_type = "CAUSAL_LM"
     config.inference_mode = True
-    ends = tuple(f"base_model.model.{name}." for name in ends_of(model))
+    ends = tuple(f"base_model.model.{name}." for name in embedding_and_head_names(model))
     unbound: list[str] = []  # PEFT drops these without a word.
     watch = model.register_load_state_dict_post_hook(lambda _, keys: unbound.extend(keys.unexpected_keys))
     with torch.random.fork_rng(), watch:
@@ -56,7 +56,7 @@ def saved_vocabulary(model: Any, folder: Path) -> int:
     return vocabulary_in({tensor.name: tensor.shape for tensor in stored_tensors(folder / WEIGHTS)}, model)
 
 
-def ends_of(model: Any) -> list[str]:
+def embedding_and_head_names(model: Any) -> list[str]:
     """The names of the embedding and the head."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     return [name for name, module in model.named_modules() if any(module is end for end in ends)]
@@ -65,7 +65,7 @@ def ends_of(model: Any) -> list[str]:
 def vocabulary_in(shapes: Mapping[str, Sequence[int]], model: Any) -> int:
     keys = [
         f"base_model.model.{name}.{part}"
-        for name in ends_of(model)
+        for name in embedding_and_head_names(model)
         for part in ("weight", "base_layer.weight", "token_adapter.base_layer.weight")
     ]
     return max((shapes[key][0] for key in keys if len(shapes.get(key, ())) == 2), default=0)

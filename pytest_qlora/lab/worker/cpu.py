@@ -2,11 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
-from unittest.mock import patch
 
-import numpy as np
 import torch
 from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn import Linear4bit
@@ -15,30 +12,11 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from pytest_qlora.lab.environment import host_memory
 
-_BUCKETIZE = torch.bucketize
-_MOST_BOUNDS = 15
-_CHUNK = 2**16
-"""Values that stay in the processor's cache for all the bounds."""
-
-
-def quantizing_quickly() -> AbstractContextManager[object]:
-    return patch.object(torch, "bucketize", bucketize)
-
-
-def bucketize(values: Any, bounds: Any, **options: Any) -> Any:
-    """The same result, from a vectorized comparison with each bound and not from a search for each value."""
-    plain = all(torch.is_tensor(x) and x.is_cpu and x.dtype == torch.float32 and x.dim() == 1 for x in (values, bounds))
-    if not plain or options != {"out_int32": True} or len(bounds) > _MOST_BOUNDS:
-        return _BUCKETIZE(values, bounds, **options)
-    found = torch.empty(len(values), dtype=torch.int32)
-    given, limits, places = values.detach().numpy(), bounds.numpy(), found.numpy()
-    for start in range(0, len(given), _CHUNK):
-        at_or_below = given[start : start + _CHUNK] <= limits[:, None]  # NaN is above every bound, as in torch.
-        places[start : start + _CHUNK] = len(limits) - at_or_below.view(np.uint8).sum(axis=0, dtype=np.uint8)
-    return found
-
-
 _TYPICAL_ROWS = 128
+_HOST_SHARE = 0.1
+"""For the copies, which the recipe's own ledger does not count."""
+_FEWEST_WEIGHTS = 2**16
+"""A smaller layer's product is over before the packed kernel has started."""
 
 
 def can_pack(weight: Any) -> bool:
@@ -76,12 +54,6 @@ def dense_weight(module: Any) -> Any:
     if isinstance(module, Linear4bit):
         return dequantize_4bit(module.weight.data, module.weight.quant_state).to(module.compute_dtype)
     return module.weight.data
-
-
-_HOST_SHARE = 0.1
-"""For the copies, which the recipe's own ledger does not count."""
-_FEWEST_WEIGHTS = 2**16
-"""A smaller layer's product is over before the packed kernel has started."""
 
 
 def dequantize_once(model: Any) -> None:

@@ -30,7 +30,7 @@ from pytest_qlora.lab.evidence import (
     Targets,
     TargetsJob,
 )
-from pytest_qlora.lab.worker.load import hollow_adapted_model, load_tokenizer
+from pytest_qlora.lab.worker.load import load_tokenizer, weightless_adapted_model
 
 _NO_EFFECT = {
     "training.model_init_kwargs": "has no effect, since the base is loaded from [base] and [quantization]",
@@ -80,7 +80,7 @@ def targets(job: TargetsJob) -> Targets:
     for settings in job.configs:
         chosen = {key: value for key, value in settings.items() if key in _SELECT_TARGETS}
         try:
-            model = hollow_adapted_model(job.model, chosen)
+            model = weightless_adapted_model(job.model, chosen)
         except ValueError:  # Nothing matches.
             found.append([])
             continue

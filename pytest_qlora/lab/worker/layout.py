@@ -21,7 +21,7 @@ from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS
 from pytest_qlora.data.model_folder import read_settings
 from pytest_qlora.lab.evidence import ClassJob, FittingClass, Layout
 from pytest_qlora.lab.worker.attach import vocabulary_in
-from pytest_qlora.lab.worker.load import hollow_model, load_config, own_class, text_classes
+from pytest_qlora.lab.worker.load import load_config, own_class, text_classes, weightless_model
 
 Tensors = dict[str, Any]
 
@@ -78,7 +78,7 @@ def _skeletons(config: Any, settings: dict[str, Any], trust_remote_code: bool) -
     seen = set()
     if own_class(config) is not transformers.AutoModelForCausalLM:
         for name in (None, *(kind.__name__ for kind in text_classes(config))):
-            seen.add(type(model := hollow_model(config, name, trust_remote_code)))
+            seen.add(type(model := weightless_model(config, name, trust_remote_code)))
             yield model
     for name in (task, recorded, *(config.architectures or ()), "AutoModelForCausalLM"):
         kind: Any = getattr(transformers, name, None) if isinstance(name, str) else None

@@ -25,15 +25,70 @@ from pytest_qlora.data.base_files import has_tokenizer
 from pytest_qlora.data.model_folder import chat_template_of, declared_stop_tokens, end_tokens
 from pytest_qlora.data.templating import stop_the_clock
 from pytest_qlora.lab.jobs import ModelSpec
-from pytest_qlora.lab.worker.cpu import quantizing_quickly
+from pytest_qlora.lab.worker.patches.bitsandbytes import disable_cpu_repacking
+from pytest_qlora.lab.worker.patches.torch import faster_bucketize
 
 _TEXT_PART = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
 
 
-def _text_config(config: Any) -> Any | None:
-    """None unless the checkpoint holds more than a language model."""
-    text = None if config.is_encoder_decoder else config.get_text_config()
-    return None if text is config else text
+def load_base(spec: ModelSpec) -> Any:
+    if spec.only_on_a_server:
+        raise CannotMeasure("this needs the base's weights, which are not on this machine; download them, or waive it")
+    kind, options = class_and_options(load_config(spec), spec.model_class)
+    options |= {"use_kernels": True} if spec.use_kernels else {}
+    if spec.quantization:
+        options["quantization_config"] = BitsAndBytesConfig(**spec.quantization)
+    with faster_bucketize() if spec.device == "cpu" else nullcontext():
+        model, info = kind.from_pretrained(
+            spec.folder.path,
+            dtype=getattr(torch, spec.dtype),
+            device_map={"": 0 if spec.device == "cuda" else "cpu"},
+            attn_implementation=spec.attn_implementation,
+            trust_remote_code=spec.trust_remote_code,
+            use_safetensors=True,
+            output_loading_info=True,
+            **options,
+        )
+    if missing := sorted(info["missing_keys"]):
+        raise BadInput(f"the base's files lack {len(missing)} of its weights, such as {missing[0]}")
+    disable_cpu_repacking(model)
+    return model
+
+
+def load_config(spec: ModelSpec) -> Any:
+    return AutoConfig.from_pretrained(spec.folder.path, trust_remote_code=spec.trust_remote_code)
+
+
+def positions_of(config: Any) -> float:
+    """The most tokens of a prompt and its reply."""
+    return getattr(config.get_text_config(), "max_position_embeddings", math.inf)
+
+
+def weightless_model(config: Any, name: str | None, trust_remote_code: bool, **options: Any) -> Any:
+    """The base in shapes only."""
+    config = copy.deepcopy(config)
+    kind, needed = class_and_options(config, name)
+    with torch.device("meta"):
+        if kind is AutoModelForCausalLM:
+            return kind.from_config(config, trust_remote_code=trust_remote_code, **options)
+        return kind._from_config(needed.get("config", config), **options)
+
+
+def weightless_adapted_model(spec: ModelSpec, lora: dict[str, Any]) -> Any:
+    """The base with LoRA attached, in shapes only."""
+    base = weightless_model(load_config(spec), spec.model_class, spec.trust_remote_code)
+    with torch.device("meta"):
+        return get_peft_model(base, LoraConfig(**lora))
+
+
+def class_and_options(config: Any, name: str | None) -> tuple[Any, dict[str, Any]]:
+    """The class of that name, or else the checkpoint's own, and what its `from_pretrained` needs."""
+    kind = next((kind for kind in text_classes(config) if kind.__name__ == name), None)
+    if kind is None:
+        return own_class(config), {}
+    if kind is MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None):
+        return AutoModelForCausalLM, {}
+    return kind, {"config": config.get_text_config(), "key_mapping": _TEXT_PART}
 
 
 def own_class(config: Any) -> Any:
@@ -53,68 +108,10 @@ def text_classes(config: Any) -> list[Any]:
     return [kind for kind in dict.fromkeys(found) if kind and kind is not own_class(config)]
 
 
-def class_and_options(config: Any, name: str | None) -> tuple[Any, dict[str, Any]]:
-    """The class of that name, or else the checkpoint's own, and what its `from_pretrained` needs."""
-    kind = next((kind for kind in text_classes(config) if kind.__name__ == name), None)
-    if kind is None:
-        return own_class(config), {}
-    if kind is MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None):
-        return AutoModelForCausalLM, {}
-    return kind, {"config": config.get_text_config(), "key_mapping": _TEXT_PART}
-
-
-def hollow_model(config: Any, name: str | None, trust_remote_code: bool, **options: Any) -> Any:
-    """The base in shapes only."""
-    config = copy.deepcopy(config)
-    kind, needed = class_and_options(config, name)
-    with torch.device("meta"):
-        if kind is AutoModelForCausalLM:
-            return kind.from_config(config, trust_remote_code=trust_remote_code, **options)
-        return kind._from_config(needed.get("config", config), **options)
-
-
-def load_config(spec: ModelSpec) -> Any:
-    return AutoConfig.from_pretrained(spec.folder.path, trust_remote_code=spec.trust_remote_code)
-
-
-def positions_of(config: Any) -> float:
-    """The most tokens of a prompt and its reply."""
-    return getattr(config.get_text_config(), "max_position_embeddings", math.inf)
-
-
-def load_base(spec: ModelSpec) -> Any:
-    if spec.only_on_a_server:
-        raise CannotMeasure("this needs the base's weights, which are not on this machine; download them, or waive it")
-    kind, options = class_and_options(load_config(spec), spec.model_class)
-    options |= {"use_kernels": True} if spec.use_kernels else {}
-    if spec.quantization:
-        options["quantization_config"] = BitsAndBytesConfig(**spec.quantization)
-    with quantizing_quickly() if spec.device == "cpu" else nullcontext():
-        model, info = kind.from_pretrained(
-            spec.folder.path,
-            dtype=getattr(torch, spec.dtype),
-            device_map={"": 0 if spec.device == "cuda" else "cpu"},
-            attn_implementation=spec.attn_implementation,
-            trust_remote_code=spec.trust_remote_code,
-            use_safetensors=True,
-            output_loading_info=True,
-            **options,
-        )
-    if missing := sorted(info["missing_keys"]):
-        raise BadInput(f"the base's files lack {len(missing)} of its weights, such as {missing[0]}")
-    for module in model.modules():
-        # Otherwise the first evaluation repacks the weights in place, and later training or merging reads rubbish.
-        # https://github.com/bitsandbytes-foundation/bitsandbytes/issues/2078
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
-    return model
-
-
-def hollow_adapted_model(spec: ModelSpec, lora: dict[str, Any]) -> Any:
-    """The base with LoRA attached, in shapes only."""
-    base = hollow_model(load_config(spec), spec.model_class, spec.trust_remote_code)
-    with torch.device("meta"):
-        return get_peft_model(base, LoraConfig(**lora))
+def _text_config(config: Any) -> Any | None:
+    """None unless the checkpoint holds more than a language model."""
+    text = None if config.is_encoder_decoder else config.get_text_config()
+    return None if text is config else text
 
 
 def load_tokenizer(spec: ModelSpec, adapter: Path | None = None) -> Any:

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS, lora_pairs, lora_rank, lora_scaling, read_adapter
 from pytest_qlora.lab.evidence import Padding, Planted, PlantJob
 from pytest_qlora.lab.jobs import ModelSpec
-from pytest_qlora.lab.worker.load import hollow_adapted_model
+from pytest_qlora.lab.worker.load import weightless_adapted_model
 
 Tensors = dict[str, Any]
 Config = dict[str, Any]
@@ -81,7 +81,7 @@ def _pad(tensors: Tensors, config: Config, padding: Padding) -> None:
 def _layers(base: ModelSpec, config: Config) -> dict[str, tuple[int, float]]:
     """Each module's rank and scaling. A pattern can name a fused expert's parameter, which its keys leave out."""
     settings = {field.name: config[field.name] for field in fields(LoraConfig) if field.name in config}
-    model = hollow_adapted_model(base, copy.deepcopy(settings) | {"init_lora_weights": True})
+    model = weightless_adapted_model(base, copy.deepcopy(settings) | {"init_lora_weights": True})
     layers = ((name, module) for name, module in model.named_modules() if isinstance(module, LoraLayer))
     return {name: (layer.r["default"], layer.scaling["default"]) for name, layer in layers}
 

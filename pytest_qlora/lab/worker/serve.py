@@ -9,10 +9,15 @@ from typing import Any
 
 from pytest_qlora.core.errors import QloraError, explain
 from pytest_qlora.core.files import write_atomically
+from pytest_qlora.core.integrity import Pinned
+from pytest_qlora.core.tracking import Tracker
 from pytest_qlora.core.versions import other_versions
 from pytest_qlora.lab.exchange import CANNOT_WRITE, FAILURE, REQUEST, Failure, Measured, Request, write_entry
-from pytest_qlora.lab.jobs import Job
-from pytest_qlora.lab.worker import private_names, progress, users_files
+from pytest_qlora.lab.jobs import Job, UserFunction
+from pytest_qlora.lab.worker import private_names, progress
+
+_trackers: dict[Path, Tracker] = {}
+"""By project. A module is imported once for all of a worker's jobs, so each job counts what earlier ones read."""
 
 
 def serve(folder: Path) -> int:
@@ -31,13 +36,27 @@ def serve(folder: Path) -> int:
 
 
 def _measured(job: Job[Any]) -> Measured[Any]:
-    job.insist_on_unchanged_files()
+    job.require_unchanged_files()
     run = pkgutil.resolve_name(job.runs)
-    users_files.follow(job)
+    _track_reads(job)
     try:
-        return Measured(evidence=run(job), files_read=users_files.read_by(job))
+        return Measured(evidence=run(job), files_read=files_read_by(job))
     finally:  # After a failure too, of which a change is the likeliest cause.
-        job.insist_on_unchanged_files()
+        job.require_unchanged_files()
+
+
+def _track_reads(job: Job[Any]) -> None:
+    for function in job.parts(UserFunction)[:1]:
+        if function.root in _trackers:
+            _trackers[function.root].stop()
+        tracker = _trackers[function.root] = _trackers.get(function.root) or Tracker(function.root)
+        tracker.ignored |= {part.path for part in job.parts(Pinned)}
+        tracker.start()
+
+
+def files_read_by(job: Job[Any]) -> dict[str, str]:
+    """Named from the root of the job's function."""
+    return next((_trackers[function.root].digests() for function in job.parts(UserFunction)), {})
 
 
 def _report(error: BaseException, folder: Path) -> int:

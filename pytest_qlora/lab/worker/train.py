@@ -16,9 +16,10 @@ from pytest_qlora.data.adapter_files import CONFIG, canonical
 from pytest_qlora.data.encoding import IGNORED
 from pytest_qlora.lab.evidence import PROVENANCE, Provenance, TrainingLog, TrainJob
 from pytest_qlora.lab.exchange import write_entry
-from pytest_qlora.lab.worker import progress, users_files
+from pytest_qlora.lab.worker import progress
 from pytest_qlora.lab.worker.cpu import dequantize_once
 from pytest_qlora.lab.worker.load import load_base
+from pytest_qlora.lab.worker.serve import files_read_by
 from pytest_qlora.lab.worker.trainer import BRIEF, build_trainer, encode_rows, training_tokenizer
 
 _CHECKPOINT_SECONDS = 120
@@ -45,7 +46,7 @@ class _Checkpoints(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
-        self.job.insist_on_unchanged_files()
+        self.job.require_unchanged_files()
         _record_provenance(self.job, folder)
         seal(folder)
         self.saved = time.monotonic()
@@ -88,7 +89,7 @@ def train(job: TrainJob) -> TrainingLog:
 
 
 def _record_provenance(job: TrainJob, folder: Path) -> None:
-    write_entry(folder / PROVENANCE, Provenance(files_read=users_files.read_by(job), plain_rows=job.plain_rows))
+    write_entry(folder / PROVENANCE, Provenance(files_read=files_read_by(job), plain_rows=job.plain_rows))
 
 
 def _last_usable_checkpoint(job: TrainJob, folder: Path) -> str | None:

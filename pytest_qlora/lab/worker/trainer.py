@@ -3,17 +3,14 @@
 import copy
 import gc
 import re
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import PreTrainedConfig, Trainer, set_seed
-from trl import DPOTrainer
 
 from pytest_qlora.core.defaults import answers_only
 from pytest_qlora.core.errors import BadInput
@@ -21,46 +18,12 @@ from pytest_qlora.core.rows import Row
 from pytest_qlora.core.units import GiB
 from pytest_qlora.core.usercode import Setup, load_function
 from pytest_qlora.data.base_files import has_tokenizer
-from pytest_qlora.data.encoding import IGNORED, BatchEncoder, Encoded, batches
+from pytest_qlora.data.encoding import BatchEncoder, Encoded, batches
 from pytest_qlora.data.templating import stop_the_clock
 from pytest_qlora.lab.jobs import ModelSpec, PinnedRows, TrainerSpec
 from pytest_qlora.lab.worker.cpu import dequantize_once
 from pytest_qlora.lab.worker.load import load_base, load_tokenizer, stand_in_tokenizer
-
-
-def pairs_for_dpo(train: Sequence[Encoded], evaluation: Sequence[Encoded]) -> AbstractContextManager[Any]:
-    """In this block a DPOTrainer takes pairs as long as these rows, whatever data set it is given."""
-
-    def prepare(trainer: Any, dataset: Any, tokenizer: Any, arguments: Any, name: str) -> Any:
-        return Dataset.from_list([_pair(row) for row in (train if name == "train" else evaluation)])
-
-    return _preparing_with(lambda _: prepare)
-
-
-def refusing_rows_for_dpo() -> AbstractContextManager[Any]:
-    def checked(prepare: Callable[..., Any]) -> Callable[..., Any]:
-        def prepare_pairs(trainer: Any, dataset: Any, *args: Any) -> Any:
-            if "chosen" not in next(iter(dataset)):
-                raise BadInput(
-                    "a DPO trainer needs preference pairs, and a recipe's rows have one answer each. `qlora plan` and "
-                    "the memory ledger take it as it is; train with TRL, then judge with `qlora init --adapter`"
-                )
-            return prepare(trainer, dataset, *args)
-
-        return prepare_pairs
-
-    return _preparing_with(checked)
-
-
-def _preparing_with(wrap: Callable[[Any], Any]) -> AbstractContextManager[Any]:
-    return patch.object(DPOTrainer, "_prepare_dataset", wrap(DPOTrainer._prepare_dataset))
-
-
-def _pair(row: Encoded) -> dict[str, list[int]]:
-    ids = row["input_ids"]
-    start = next((at for at, label in enumerate(row["labels"]) if at and label != IGNORED), 1)
-    return {"prompt_ids": ids[:start], "chosen_ids": ids[start:], "rejected_ids": ids[start:][::-1]}
-
+from pytest_qlora.lab.worker.patches.trl import requiring_dpo_pairs, synthetic_dpo_pairs
 
 BRIEF = {"save_strategy": "no", "eval_strategy": "no", "load_best_model_at_end": False, "report_to": "none"}
 """Settings for a training that is only a measurement."""
@@ -74,6 +37,7 @@ _SAME_MODEL = re.compile(
 """Keys of a config that concern training, loading or the vocabulary, and not what the model computes."""
 _LENGTH_SAMPLE = 1000
 _SHAPE_THE_RUN = ("per_device_train_batch_size", "gradient_accumulation_steps", "max_steps")
+_pristine: dict[str, Any] = {}
 
 
 def training_tokenizer(model: ModelSpec, spec: TrainerSpec) -> Any:
@@ -129,7 +93,7 @@ def build_trainer(
         eval_dataset=Dataset.from_list(list(evaluation)) if evaluation else None,
     )
     stock = model.config.get_text_config().to_dict()
-    with pairs_for_dpo(train, evaluation or train) if only_shapes else refusing_rows_for_dpo():
+    with synthetic_dpo_pairs(train, evaluation or train) if only_shapes else requiring_dpo_pairs():
         trainer = build(setup)
     if not isinstance(trainer, Trainer):
         raise BadInput(f"{spec.build.reference} returned {type(trainer).__name__}, not a transformers.Trainer")
@@ -171,9 +135,6 @@ def optimizer_state_bytes(trainer: Any) -> int:
     return (3 if "ademamix" in name else 2) * sum(p.numel() * (fixed or p.element_size()) for p in trainable)
 
 
-_pristine: dict[str, Any] = {}
-
-
 def fresh_base(spec: ModelSpec) -> Any:
     """Quantizing is slow on a CPU, so there a small base is loaded once and copied. A GPU has no room to spare."""
     if spec.device == "cuda":
@@ -207,6 +168,6 @@ def has_rows(trainer: Any) -> bool:
     return not hasattr(trainer.train_dataset, "__len__") or len(trainer.train_dataset) > 0
 
 
-def insist_on_rows(trainer: Any) -> None:
+def require_rows(trainer: Any) -> None:
     if not has_rows(trainer):
         raise BadInput("the trainer dropped every row: none has an answer within training.max_length")

@@ -13,7 +13,7 @@ from pytest_qlora.core.recipe.tables import BaseTable, Recipe
 from pytest_qlora.core.reply import without_thought
 from pytest_qlora.core.rows import Row
 from pytest_qlora.data.base_files import is_commit, is_hub_id
-from pytest_qlora.engine.client import Client, Question, Refusal
+from pytest_qlora.engine.client import Client, Question, RequestRefused
 from pytest_qlora.engine.requests import ask_and_keep
 from pytest_qlora.lab.candidate import candidate
 from pytest_qlora.lab.faults import Fault, ScrambledAdapter
@@ -134,9 +134,9 @@ def ask_server(workers: Workers, table: JudgeTable, texts: Sequence[str]) -> lis
     try:
         try:
             return ask({"temperature": 0, "max_tokens": table.max_tokens})
-        except Refusal as refusal:  # OpenAI's reasoning models take neither of the usual settings.
+        except RequestRefused as refusal:  # OpenAI's reasoning models take neither of the usual settings.
             if not re.search("max_completion_tokens|temperature", str(refusal)):
                 raise
             return ask({"max_completion_tokens": table.max_tokens})
-    except (Refusal, CannotMeasure) as error:
+    except (RequestRefused, CannotMeasure) as error:
         raise CannotMeasure(f"the judge: {error}") from None

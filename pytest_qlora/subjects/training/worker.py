@@ -18,7 +18,7 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import json_digest
 from pytest_qlora.data.adapter_files import OFF_THE_TEXT_PATH, WEIGHTS
 from pytest_qlora.lab.worker import progress
-from pytest_qlora.lab.worker.trainer import fresh_trainer, insist_on_rows
+from pytest_qlora.lab.worker.trainer import fresh_trainer, require_rows
 from pytest_qlora.subjects.training.evidence import (
     Change,
     HealthJob,
@@ -36,7 +36,7 @@ def run_briefly(job: HealthJob) -> RunHistory:
     with tempfile.TemporaryDirectory() as scratch:
         validation = job.validation.read() if job.validation else None
         trainer = fresh_trainer(job.model, job.trainer, job.rows.read(), Path(scratch), validation)
-        insist_on_rows(trainer)
+        require_rows(trainer)
         modules = _lora_modules(trainer.model)
         _plant(job.plant, trainer, modules)
         # A control is there for one finding, and skips the passes that only others need.
@@ -208,7 +208,7 @@ def stop_and_resume(job: ResumeJob) -> Resumption:
 
 def _train(job: ResumeJob, output: Path, checkpoint: Path | None) -> _Run:
     trainer = fresh_trainer(job.model, job.trainer, job.rows.read(), output)
-    insist_on_rows(trainer)
+    require_rows(trainer)
     watch = _ResumeWatch(trainer, job.stop_at, saves=checkpoint is None)
     trainer.add_callback(watch)
     trainer.training_step = functools.partial(watch.training_step, trainer.training_step)

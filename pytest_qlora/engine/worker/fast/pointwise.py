@@ -1,26 +1,12 @@
 """Norms and rotary positions in fewer passes over memory. Each replaces the model's own only where the two agree."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.nn.functional import rms_norm
-
-_ROTATION = "apply_rotary_pos_emb"
-
-
-def _agree(found: Any, expected: Any) -> bool:
-    tolerance = 4 * torch.finfo(expected.dtype).eps
-    same_kind = (found.shape, found.dtype) == (expected.shape, expected.dtype)
-    return same_kind and torch.allclose(found, expected, rtol=tolerance, atol=tolerance * 1e-2)
-
-
-def _noise(*shape: int) -> Any:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
 @torch.no_grad()
@@ -43,15 +29,8 @@ def fused_norm(module: Any) -> Callable[..., Any] | None:
     return None
 
 
-def _rotated(x: Any, cos: Any, sin: Any) -> Any:
-    half, turned = x.shape[-1] // 2, x * cos
-    turned[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-1)
-    turned[..., half:].addcmul_(x[..., :half], sin[..., half:])
-    return turned
-
-
 @cache
-def _in_place_of(own: Callable[..., Any]) -> Callable[..., Any]:
+def faster_rotation(own: Callable[..., Any]) -> Callable[..., Any]:
     def rotation(*given: Any, **named: Any) -> Any:
         if named or len(given) != 4 or len({(each.shape[-1], each.dtype) for each in given}) > 1:
             return own(*given, **named)
@@ -66,11 +45,18 @@ def _in_place_of(own: Callable[..., Any]) -> Callable[..., Any]:
     return own
 
 
-@contextmanager
-def quick_rotation(model: Any) -> Iterator[None]:
-    """A family's rotation is a function of its source file."""
-    source = sys.modules[type(model.get_decoder()).__module__]
-    with ExitStack() as patches:
-        if own := getattr(source, _ROTATION, None):
-            patches.enter_context(patch.object(source, _ROTATION, _in_place_of(own)))
-        yield
+def _rotated(x: Any, cos: Any, sin: Any) -> Any:
+    half, turned = x.shape[-1] // 2, x * cos
+    turned[..., :half].addcmul_(x[..., half:], sin[..., :half], value=-1)
+    turned[..., half:].addcmul_(x[..., :half], sin[..., half:])
+    return turned
+
+
+def _agree(found: Any, expected: Any) -> bool:
+    tolerance = 4 * torch.finfo(expected.dtype).eps
+    same_kind = (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    return same_kind and torch.allclose(found, expected, rtol=tolerance, atol=tolerance * 1e-2)
+
+
+def _noise(*shape: int) -> Any:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))

@@ -10,16 +10,15 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import AttentionInterface
 
 from pytest_qlora.engine.worker.fast.attention import Decode, Layer, Prefill
-from pytest_qlora.engine.worker.fast.pointwise import quick_rotation
+from pytest_qlora.engine.worker.fast.pointwise import faster_rotation
+from pytest_qlora.lab.worker.patches.transformers import replacing_attention, replacing_rotation
 
 Tokens = Sequence[int]
 Bend = Callable[[Sequence[int], Any], None]
 """Takes some rows of the batch and their next token's logits, which it changes in place."""
 
-_IMPLEMENTATION = "qlora"
 _BEYOND_PLAIN_ATTENTION = ("softcap", "s_aux")
 """Options of a layer: a cap on its scores, and sinks."""
 _WORTH_A_GRAPH = 6
@@ -68,19 +67,16 @@ class Runner:
 
     @contextmanager
     def _attached(self) -> Iterator[None]:
-        # transformers builds no mask for an implementation that it does not know.
-        AttentionInterface.register(_IMPLEMENTATION, self._attend)
-        config = self.model.config  # Its setting passes on to those of its parts.
-        before = [(part, part._attn_implementation) for part in (config, config.get_text_config())]
-        config._attn_implementation = _IMPLEMENTATION
         try:
-            with torch.no_grad(), sdpa_kernel(ATTENTION_KERNELS), quick_rotation(self.model):
+            with (
+                replacing_attention(self.model, self._attend),
+                replacing_rotation(self.model, faster_rotation),
+                torch.no_grad(),
+                sdpa_kernel(ATTENTION_KERNELS),
+            ):
                 yield
         finally:
-            for part, implementation in before:
-                part._attn_implementation = implementation
             self._stage = None
-            AttentionInterface.register(_IMPLEMENTATION, None)  # Or the registry would keep the model alive.
 
     def _stage_for(self, rows: Sequence[Tokens], keep: Sequence[int], slots: int) -> Prefill:
         common = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False)))

@@ -20,7 +20,7 @@ from pytest_qlora.core.integrity import Pinned
 from pytest_qlora.core.units import MiB, format_size, parse_size
 from pytest_qlora.data.adapter_files import WEIGHTS
 from pytest_qlora.lab.worker import progress
-from pytest_qlora.lab.worker.load import hollow_adapted_model, load_base, load_config
+from pytest_qlora.lab.worker.load import load_base, load_config, weightless_adapted_model
 from pytest_qlora.lab.worker.trainer import tokenizer_and_lengths
 from pytest_qlora.subjects.memory.evidence import (
     MemoryJob,
@@ -106,7 +106,7 @@ def measure_merge(job: MergeMemoryJob) -> MemoryTrace:
 
 
 def _save_blank_adapter(job: MergeMemoryJob, folder: Path) -> None:
-    model = hollow_adapted_model(job.model, job.lora | {"init_lora_weights": True})
+    model = weightless_adapted_model(job.model, job.lora | {"init_lora_weights": True})
     shapes = get_peft_model_state_dict(model, save_embedding_layers=False)
     model.peft_config["default"].save_pretrained(folder)
     save_file({name: torch.zeros(tensor.shape) for name, tensor in shapes.items()}, folder / WEIGHTS)

@@ -11,8 +11,8 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.data.base_files import INDEX, side_files, tokenizer_files, weight_files
 from pytest_qlora.data.fingerprint import StoredTensor, stored_tensors
 from pytest_qlora.data.model_folder import is_stored_quantized, read_settings, unjudged_settings
-from pytest_qlora.lab.worker.attach import ends_of
-from pytest_qlora.lab.worker.load import hollow_model, load_config
+from pytest_qlora.lab.worker.attach import embedding_and_head_names
+from pytest_qlora.lab.worker.load import load_config, weightless_model
 from pytest_qlora.subjects.merge.evidence import CompareFolderJob, Differences
 from pytest_qlora.subjects.merge.worker.write import Stored, beside_the_language_model, stored_for
 
@@ -31,7 +31,7 @@ def compare_folder(job: CompareFolderJob) -> Differences:
         ours, theirs = load_config(job.base), load_config(job.merged)
     except (ValueError, OSError, KeyError) as error:
         raise BadInput(f"transformers cannot read the merged folder's config.json: {error}") from None
-    model = hollow_model(ours, None, job.base.trust_remote_code)
+    model = weightless_model(ours, None, job.base.trust_remote_code)
     before, after = stored_for(model, base), stored_for(model, folder)
     tensors = [tensor for file in weight_files(folder) for tensor in stored_tensors(file)]
     unpacked = all(tensor.dtype in _FLOATS and "_scale" not in tensor.name for tensor in tensors)
@@ -85,7 +85,7 @@ def _inventory(model: Any, before: Stored, after: Stored, packed: bool, configs:
         present = {name.rpartition(".")[0] for name in after.parameters} | after.attached.keys()
         parts = beside_the_language_model(model) & before.parameters.keys()
         return sorted(name for name in parts if name.rpartition(".")[0] not in present), []
-    of_ends = tuple(f"{name}." for name in ends_of(model))
+    of_ends = tuple(f"{name}." for name in embedding_and_head_names(model))
     missing = before.parameters.keys() - after.parameters.keys()
     if any(name.startswith(of_ends) for name in after.parameters) and getattr(configs[1], "tie_word_embeddings", False):
         missing = {name for name in missing if not name.startswith(of_ends)}

@@ -84,7 +84,7 @@ def logits(job: LogitsJob) -> Logits:
 
 def _answer_logits(engine: Engine, prompts: Rows, answers: Rows, batch_size: int = _BATCH) -> Iterator[Any]:
     """One vector for each token of each answer, from plain transformers and PEFT."""
-    with engine.plainly():
+    with engine.without_fast_path():
         for start in range(0, len(prompts), batch_size):
             progress.report(start, len(prompts))
             for row in engine.answer_logits(prompts[start : start + batch_size], answers[start : start + batch_size]):

@@ -12,10 +12,10 @@ from transformers.pytorch_utils import Conv1D
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.data.base_files import weight_files
-from pytest_qlora.engine.worker.shared import own_base
+from pytest_qlora.engine.worker.shared import take_base
 from pytest_qlora.lab.worker import progress
 from pytest_qlora.lab.worker.attach import attach_adapter, leaves_the_base_alone
-from pytest_qlora.lab.worker.load import hollow_model, load_config
+from pytest_qlora.lab.worker.load import load_config, weightless_model
 from pytest_qlora.subjects.merge.evidence import MergeJob, Saved
 from pytest_qlora.subjects.merge.worker.write import MergedFolder, beside_the_language_model
 
@@ -36,15 +36,15 @@ def merge(job: MergeJob) -> Saved:
     if job.into == "quantized":
         if not (job.model.quantization or prequantized):
             raise BadInput('merge.into = "quantized" needs a [quantization] table')
-        base = own_base(spec)
+        base = take_base(spec)
     elif job.into == "original" and prequantized:
         raise BadInput('the base is stored quantized, so its original weights are not there; use into = "dequantized"')
     elif job.into == "dequantized" and (job.model.quantization or prequantized):
-        base = own_base(spec)
+        base = take_base(spec)
         # Plain LoRA reads no weight before it is merged, so each can stay on the card until then.
         waiting = _dequantize(base, getattr(torch, dtype), later=on_the_card)
     else:
-        base = own_base(spec.model_copy(update={"quantization": None, "device": "cpu", "dtype": dtype}))
+        base = take_base(spec.model_copy(update={"quantization": None, "device": "cpu", "dtype": dtype}))
 
     output = MergedFolder(job, base, stored, dtype)
     adapted = _language_part(base, job) if job.model.model_class else base
@@ -71,7 +71,7 @@ def merge(job: MergeJob) -> Saved:
 
 def _language_part(base: Any, job: MergeJob) -> Any:
     """A model of the class that the adapter's keys fit, made of the whole model's own modules."""
-    part = hollow_model(load_config(job.model), job.model.model_class, job.model.trust_remote_code)
+    part = weightless_model(load_config(job.model), job.model.model_class, job.model.trust_remote_code)
     part.config = base.config.get_text_config()
     setattr(part, part.base_model_prefix, base.get_decoder())
     part.set_output_embeddings(base.get_output_embeddings())

@@ -17,7 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.integrity import Pinned
 from pytest_qlora.lab.jobs import ModelSpec
-from pytest_qlora.lab.worker.load import hollow_model, load_base, load_config
+from pytest_qlora.lab.worker.load import load_base, load_config, weightless_model
 
 Layout = dict[str, tuple[tuple[int, ...], Any]]
 """The shape and dtype of each tensor in a checkpoint."""
@@ -51,7 +51,7 @@ def staged(spec: ModelSpec, layers: int | None = None) -> Iterator[ModelSpec]:
 def checkpoint_layout(spec: ModelSpec) -> Layout:
     """What `save_pretrained` would write: no tied copies, and experts one by one, to be fused while loading."""
     options = {"dtype": torch.bfloat16, "attn_implementation": "eager"}
-    model = hollow_model(load_config(spec), spec.model_class, spec.trust_remote_code, **options)
+    model = weightless_model(load_config(spec), spec.model_class, spec.trust_remote_code, **options)
     untied = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
     return {name: (tuple(saved.shape), saved.dtype) for name, saved in revert_weight_conversion(model, untied).items()}
 

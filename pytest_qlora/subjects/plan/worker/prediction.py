@@ -10,7 +10,7 @@ from typing import Any
 from pytest_qlora.core.text import count
 from pytest_qlora.data.encoding import IGNORED, Encoded
 from pytest_qlora.lab.jobs import ModelSpec, PinnedRows
-from pytest_qlora.lab.worker.load import hollow_adapted_model, load_config
+from pytest_qlora.lab.worker.load import load_config, weightless_adapted_model
 from pytest_qlora.lab.worker.trainer import encode_rows, training_tokenizer
 from pytest_qlora.subjects.memory.worker.window import run_window, standard_schedule, worst_shape
 from pytest_qlora.subjects.plan.evidence import PlannedRun, PredictedPeak, Prediction, PredictJob, fit_of, highest
@@ -90,7 +90,7 @@ def _with_adapter_of(size_bytes: int, run: PlannedRun, base: ModelSpec) -> Plann
     """The run at the lowest rank whose matrices take `size_bytes` in 16 bits. They are counted without the tracer."""
     # Initializations such as PiSSA's decompose the base's weights, and so allow no rank above their width.
     run = run.changed({"lora.r": 1, "lora.rank_pattern": {}, "lora.init_lora_weights": True, "lora.loftq_config": {}})
-    parameters = hollow_adapted_model(base, copy.deepcopy(run.trainer.lora)).named_parameters()
+    parameters = weightless_adapted_model(base, copy.deepcopy(run.trainer.lora)).named_parameters()
     bytes_per_rank = 2 * sum(tensor.numel() for name, tensor in parameters if _LORA_MATRIX.search(name))
     return run.changed({"lora.r": math.ceil(size_bytes / bytes_per_rank)})
 

@@ -18,7 +18,7 @@ from pytest_qlora.data.base_files import has_tokenizer
 from pytest_qlora.data.model_folder import chat_template_of
 from pytest_qlora.engine.client import Client, Question
 from pytest_qlora.engine.evidence import CompleteJob, Completions, ReadAnswersJob, ServedReply
-from pytest_qlora.engine.requests import Kept, ask_and_keep, question_for
+from pytest_qlora.engine.requests import StoredReply, ask_and_keep, question_for
 from pytest_qlora.lab.candidate import candidate
 from pytest_qlora.lab.exchange import read_entry
 from pytest_qlora.lab.faults import Fault, ScrambledAdapter
@@ -135,7 +135,7 @@ class _RecipesModel(ServedModel):
         """A few are asked again. One may differ, since greedy answers vary with the server's batches."""
         lab, files = self.lab, sorted(self.folder.glob("[0-9a-f]" * 64))
         earlier = [file for file in files if lab.workers.fresh_since <= file.stat().st_mtime < lab.started]
-        sample = [kept for file in earlier[:_SPOT_CHECKS] if (kept := read_entry(file, Kept))]
+        sample = [kept for file in earlier[:_SPOT_CHECKS] if (kept := read_entry(file, StoredReply))]
         with tempfile.TemporaryDirectory(dir=lab.workers.scratch) as scratch:
             questions, label = [kept.question for kept in sample], "checking the answers of the last run"
             again = ask_and_keep(lab.workers, self.connect, questions, Path(scratch, self.folder.name), label)
