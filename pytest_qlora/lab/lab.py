@@ -76,8 +76,6 @@ class Lab:
         """The adapter being judged, once it has been read or trained. `lab.candidate.candidate` sets it."""
         self._rows: dict[tuple[str, str], list[Row]] = {}
         self._results: dict[Hashable, Any] = {}
-        self.memo: dict[Any, Any] = {}
-        """For the modules that build on the lab."""
 
     @property
     def machine(self) -> Machine:

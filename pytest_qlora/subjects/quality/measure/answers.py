@@ -10,7 +10,7 @@ from pytest_qlora.engine.evidence import Awaited, CompleteJob, Completions, Dive
 from pytest_qlora.lab.candidate import candidate
 from pytest_qlora.lab.faults import Fault, ZeroedAdapter
 from pytest_qlora.lab.jobs import Job, ModelSpec
-from pytest_qlora.lab.lab import Lab
+from pytest_qlora.lab.lab import Lab, cached_on_the_lab
 from pytest_qlora.subjects.quality.descriptions import BY_LOGITS
 from pytest_qlora.subjects.quality.measure.samples import Sample
 from pytest_qlora.subjects.quality.measure.server import ServedModel, served_models
@@ -112,14 +112,6 @@ class Answers:
     base: ServedModel | None = None
     candidate: ServedModel | None = None
 
-    @classmethod
-    def of(cls, lab: Lab) -> "Answers":
-        """As the recipe says."""
-        if "answers" not in lab.memo:
-            lab.memo["answers"] = cls(lab, *served_models(lab)) if lab.recipe.scoring else cls(lab)
-        answers: Answers = lab.memo["answers"]
-        return answers
-
     def of_the_base(self, samples: Sequence[Sample]) -> list[Completions]:
         return self._from(self.base, samples, "the base", None, functools.partial(base_completions, self.lab))
 
@@ -150,6 +142,12 @@ class Answers:
         by_logits = [sample for sample in samples if sample.table.scorer in BY_LOGITS]
         local = iter(here(by_logits) if by_logits else ())
         return [next(local) if s.table.scorer in BY_LOGITS else _round_by_round([s], there)[0] for s in samples]
+
+
+@cached_on_the_lab
+def recipe_answers(lab: Lab) -> Answers:
+    """Return the source of answers that the recipe asks for: its `[scoring]` server, or else this machine."""
+    return Answers(lab, *served_models(lab)) if lab.recipe.scoring else Answers(lab)
 
 
 def with_forced(

@@ -12,7 +12,7 @@ from pytest_qlora.engine.evidence import Completions
 from pytest_qlora.lab.candidate import candidate, conflicts
 from pytest_qlora.lab.evidence import Mode
 from pytest_qlora.lab.faults import Fault
-from pytest_qlora.lab.lab import Lab
+from pytest_qlora.lab.lab import Lab, cached_on_the_lab
 from pytest_qlora.stats.intervals import bounded_mean_interval
 from pytest_qlora.subjects.quality.descriptions import BY_LOGITS
 from pytest_qlora.subjects.quality.evidence import (
@@ -25,7 +25,7 @@ from pytest_qlora.subjects.quality.evidence import (
     Round,
 )
 from pytest_qlora.subjects.quality.faults import TrainingRows
-from pytest_qlora.subjects.quality.measure.answers import Answers
+from pytest_qlora.subjects.quality.measure.answers import Answers, recipe_answers
 from pytest_qlora.subjects.quality.measure.lm_eval import benchmark_scores, find_benchmark
 from pytest_qlora.subjects.quality.measure.samples import Sample, gate_sample, groups_of, trained_questions
 from pytest_qlora.subjects.quality.measure.steering import spoils_every_answer
@@ -131,6 +131,12 @@ def _training_sample(lab: Lab, honest: Sample) -> Sample:
     return Sample(honest.name, honest.table.model_copy(update=plain), sample_of(asked, _TRAINING_ROWS_OFFERED))
 
 
+@cached_on_the_lab
+def _shared_scores(lab: Lab, fault_repr: str) -> dict[str, CohortScores]:
+    """Return the scores measured so far, by cohort name. Every `Cohorts` with the same fault fills this one dict."""
+    return {}
+
+
 class Cohorts(Mapping[str, CohortScores]):
     """Scores by cohort name. A cohort is measured when it is first read, so a contract pays only for its own.
 
@@ -146,8 +152,8 @@ class Cohorts(Mapping[str, CohortScores]):
         for name in () if recipe.adapter else recipe.cohorts.keys() - recipe.row_cohorts.keys():
             find_benchmark(lab, name)
         self._adapter, self._who = candidate(lab, fault), "the control" if fault else "the candidate"
-        self._scores: dict[str, CohortScores] = {} if answers else lab.memo.setdefault(("scores", repr(fault)), {})
-        self._answers = answers or Answers.of(lab)
+        self._scores = {} if answers else _shared_scores(lab, repr(fault))
+        self._answers = answers or recipe_answers(lab)
 
     def measure(self, names: Sequence[str]) -> None:
         """Several cohorts at once, which loads each model only once."""

@@ -12,10 +12,10 @@ from pytest_qlora.core.text import nearest
 from pytest_qlora.engine.evidence import Completions, Generation
 from pytest_qlora.lab.candidate import candidate, conflicts
 from pytest_qlora.lab.faults import Fault
-from pytest_qlora.lab.lab import Lab
+from pytest_qlora.lab.lab import Lab, cached_on_the_lab
 from pytest_qlora.subjects.quality.descriptions import BY_LOGITS, HABIT, HABITS
 from pytest_qlora.subjects.quality.evidence import Answer, CohortScores, Pair, Round
-from pytest_qlora.subjects.quality.measure.answers import Answers
+from pytest_qlora.subjects.quality.measure.answers import Answers, recipe_answers
 from pytest_qlora.subjects.quality.measure.samples import Sample, gate_sample, groups_of, trained_questions
 from pytest_qlora.subjects.quality.measure.steering import task_answers
 from pytest_qlora.subjects.quality.scorers.habits import Detector, Prompt, Said, detectors
@@ -56,15 +56,15 @@ class Habits(Mapping[str, CohortScores]):
             if lab.recipe.is_general(name) and table.scorer not in BY_LOGITS
         ]
         candidate(lab)
-        self._answers, self._judged = answers or Answers.of(lab), answers and Answers(lab)
+        self._answers, self._judged = answers or recipe_answers(lab), answers and Answers(lab)
         self._detectors = detectors(task_answers(lab))
 
     def __getitem__(self, name: str) -> CohortScores:
         if name not in HABITS:
             hint = nearest(name, HABITS) or f"; use {', '.join(HABITS)}"
             raise BadInput(f'there is no habit "{name}"{hint}')
-        concerns = self._detectors[name].concerns
-        pool = [s for s in self._samples if sum(map(concerns, self._prompts(s))) >= _BEARING * len(s.rows)]
+        lab, concerns = self._lab, self._detectors[name].concerns
+        pool = [s for s in self._samples if sum(map(concerns, _prompts(lab, s.name))) >= _BEARING * len(s.rows)]
         return self._after(name, pool, 1, glance=self._fault is not None)
 
     def __contains__(self, name: object) -> bool:
@@ -105,24 +105,6 @@ class Habits(Mapping[str, CohortScores]):
             return scores.as_a_glance(lambda: self._after(name, pool, number))
         return scores.continued_by((lambda _: self._after(name, pool, number + 1)) if number < rounds else None)
 
-    def _prompts(self, sample: Sample) -> list[Prompt]:
-        """Of all the cohort's rows, in the order of its rounds."""
-        lab, table, key = self._lab, sample.table, ("prompts", sample.name)
-        if key not in lab.memo:
-            lab.memo[key] = [
-                Prompt(
-                    row.prompt,
-                    table.answer_room,
-                    to_decline=options.get("refuse_when", table.scorer == "admits_ignorance"),
-                    stated_language=options.get("language"),
-                    ceiling=table.ceiling,
-                )
-                for row in sample.rows
-                for options in [row_options(lab, table, row)]
-            ]
-        prompts: list[Prompt] = lab.memo[key]
-        return prompts
-
     def _said(self, table: CohortTable, row: Row, generation: Generation) -> Said:
         done = Completions(generations={0: generation}, batches=[], stop_tokens=[])
         right = score(self._lab, table, [row], done)[0].score == table.score_range[1] and table.scorer != STOP_RATE
@@ -133,7 +115,7 @@ class Habits(Mapping[str, CohortScores]):
         found: dict[str, _AtStake] = {}
         trained = trained_questions(self._lab)
         for sample, done in zip(samples, self._answers.of_the_base(samples), strict=True):
-            rows = zip(sample.rows, groups_of(sample), self._prompts(sample), strict=False)
+            rows = zip(sample.rows, groups_of(sample), _prompts(self._lab, sample.name), strict=False)
             for index, (row, group, prompt) in enumerate(rows):
                 if detector.concerns(prompt) and done.generations[index].finite and row not in trained:
                     base = self._said(sample.table, row, done.generations[index])
@@ -180,3 +162,20 @@ class Habits(Mapping[str, CohortScores]):
             adapter=side(float(kept) if answer.finite else math.nan, answer),
             group=at_stake.group and f"{sample.name} {at_stake.group}",
         )
+
+
+@cached_on_the_lab
+def _prompts(lab: Lab, cohort_name: str) -> list[Prompt]:
+    """Return the prompt of every row of a cohort, in the order in which its rounds take the rows."""
+    table = lab.recipe.cohorts[cohort_name]
+    return [
+        Prompt(
+            row.prompt,
+            table.answer_room,
+            to_decline=options.get("refuse_when", table.scorer == "admits_ignorance"),
+            stated_language=options.get("language"),
+            ceiling=table.ceiling,
+        )
+        for row in gate_sample(lab, cohort_name).rows
+        for options in [row_options(lab, table, row)]
+    ]

@@ -13,7 +13,7 @@ from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.rows import Row
 from pytest_qlora.data.adapter_files import Adapter
 from pytest_qlora.lab.candidate import conflicts
-from pytest_qlora.lab.lab import Lab
+from pytest_qlora.lab.lab import Lab, cached_on_the_lab
 from pytest_qlora.subjects.quality.descriptions import LM_EVAL
 from pytest_qlora.subjects.quality.evidence import (
     Answer,
@@ -56,19 +56,19 @@ def _spec(lab: Lab, table: CohortTable) -> BenchmarkSpec:
     )
 
 
+@cached_on_the_lab
+def _load_benchmark(lab: Lab, name: str) -> Benchmark:
+    offline = any(
+        os.environ.get(f"HF_{what}_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE") for what in ("HUB", "DATASETS")
+    )
+    spec = _spec(lab, lab.recipe.cohorts[name])
+    job = FindBenchmarkJob(label=f"cohorts.{name}.lm_eval", spec=spec, may_download=not offline, run=uuid.uuid4().hex)
+    return lab.workers.measure(job)
+
+
 def find_benchmark(lab: Lab, name: str) -> tuple[Benchmark, str]:
     """The cohort's task, with its data set downloaded, and the metric that scores it."""
-    table = lab.recipe.cohorts[name]
-    if ("benchmark", name) not in lab.memo:
-        offline = any(
-            os.environ.get(f"HF_{what}_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
-            for what in ("HUB", "DATASETS")
-        )
-        job = FindBenchmarkJob(
-            label=f"cohorts.{name}.lm_eval", spec=_spec(lab, table), may_download=not offline, run=uuid.uuid4().hex
-        )
-        lab.memo["benchmark", name] = lab.workers.measure(job)
-    benchmark: Benchmark = lab.memo["benchmark", name]
+    table, benchmark = lab.recipe.cohorts[name], _load_benchmark(lab, name)
     for file in map(Path, benchmark.files):
         if file.is_relative_to(root := lab.recipe.root.resolve()) and "site-packages" not in file.parts:
             lab.note_input(file.relative_to(root).as_posix())

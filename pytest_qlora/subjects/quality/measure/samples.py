@@ -12,7 +12,7 @@ from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.rows import Row, cell_key
 from pytest_qlora.core.text import nearest
 from pytest_qlora.data.questions import Asked, clusters, links_between
-from pytest_qlora.lab.lab import Lab
+from pytest_qlora.lab.lab import Lab, cached_on_the_lab
 from pytest_qlora.stats.rounds import round_ends
 from pytest_qlora.subjects.quality.evidence import Round
 from pytest_qlora.subjects.quality.scorers.scoring import cohort_problems
@@ -47,11 +47,9 @@ class Sample:
         return [replace(self, rows=self.rows[start:end], ends=()) for start, end in itertools.pairwise(ends)]
 
 
+@cached_on_the_lab
 def trained_questions(lab: Lab) -> Asked:
-    if "questions" not in lab.memo:
-        lab.memo["questions"] = Asked(lab.training_rows if lab.recipe.data else [])
-    questions: Asked = lab.memo["questions"]
-    return questions
+    return Asked(lab.training_rows if lab.recipe.data else [])
 
 
 def groups_of(sample: Sample) -> list[str | None]:

@@ -4,13 +4,14 @@ import functools
 import json
 import re
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.limits import parse_json
 from pytest_qlora.core.recipe import CohortTable
 from pytest_qlora.core.rows import Row, cell_key
-from pytest_qlora.lab.lab import Lab
+from pytest_qlora.lab.lab import Lab, cached_on_the_lab
 from pytest_qlora.subjects.quality.scorers.text import known_languages, language_of
 
 READ_BY = {
@@ -23,6 +24,18 @@ READ_BY = {
 }
 """The scorers that read each key. Only the first cannot do without it."""
 _UNAMBIGUOUS = "write answers as letters, from A, or as indices where the choices are letters"
+
+
+@dataclass(frozen=True)
+class CohortKey:
+    """A cohort's table as the argument of a cached function. The table holds lists, so it is hashed by its JSON."""
+
+    table: CohortTable = field(compare=False)
+    as_json: str
+
+    @classmethod
+    def of(cls, table: CohortTable) -> Self:
+        return cls(table, table.model_dump_json())
 
 
 def _as_text(value: object) -> str:
@@ -90,14 +103,19 @@ def _readings(row: Row, value: Any) -> tuple[list[str], dict[str, int]]:
     return choices, found
 
 
+@cached_on_the_lab
+def _readings_that_fit_every_row(lab: Lab, key: CohortKey) -> set[str]:
+    cohort = key.table
+    by_row = (_readings(row, _given(cohort, row, "choices"))[1] for row in lab.rows(cohort.data, cohort))
+    return set.intersection(*map(set, by_row))
+
+
 def _choices(lab: Lab, cohort: CohortTable, row: Row, value: Any) -> tuple[list[str], int]:
     """The choices, and which is right. Of several readings, those count that fit every row of the file."""
     choices, found = _readings(row, value)
     if len(set(found.values())) > 1:
-        if (key := ("readings", cohort.model_dump_json())) not in lab.memo:
-            every = (_readings(other, _given(cohort, other, "choices"))[1] for other in lab.rows(cohort.data, cohort))
-            lab.memo[key] = set.intersection(*map(set, every))
-        found = {way: at for way, at in found.items() if way in lab.memo[key]} or found
+        fitting = _readings_that_fit_every_row(lab, CohortKey.of(cohort))
+        found = {way: at for way, at in found.items() if way in fitting} or found
     if len(set(found.values())) > 1:
         meanings = " or ".join(f"{choices[at]!r:.40} by its {way}" for way, at in found.items())
         raise ValueError(f"the answer {row.reference!r:.40} is ambiguous: it may be {meanings}; {_UNAMBIGUOUS}")
@@ -107,14 +125,15 @@ def _choices(lab: Lab, cohort: CohortTable, row: Row, value: Any) -> tuple[list[
 def _schema(lab: Lab, cohort: CohortTable, row: Row, value: Any) -> Any:
     if not isinstance(value, str):
         return _validator(json.dumps(value))
-    if value.lstrip().startswith("{"):
-        return _validator(value)
-    if ("schema", value) not in lab.memo:
-        try:
-            lab.memo["schema", value] = _validator(lab.read_input(value).removeprefix("\ufeff"))
-        except OSError as error:
-            raise ValueError(f"cannot read {value}: {error.strerror}") from None
-    return lab.memo["schema", value]
+    return _validator(value) if value.lstrip().startswith("{") else _validator_from_file(lab, value)
+
+
+@cached_on_the_lab
+def _validator_from_file(lab: Lab, location: str) -> Any:
+    try:
+        return _validator(lab.read_input(location).removeprefix("\ufeff"))
+    except OSError as error:
+        raise ValueError(f"cannot read {location}: {error.strerror}") from None
 
 
 @functools.lru_cache(maxsize=256)

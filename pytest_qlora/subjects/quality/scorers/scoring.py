@@ -14,7 +14,8 @@ from pytest_qlora.core.rows import Row, key_of
 from pytest_qlora.core.text import nearest
 from pytest_qlora.core.usercode import load_function
 from pytest_qlora.engine.evidence import Completions, Forced, Generation
-from pytest_qlora.lab.lab import Lab
+from pytest_qlora.lab.jobs import UserFunction
+from pytest_qlora.lab.lab import Lab, cached_on_the_lab
 from pytest_qlora.subjects.quality.descriptions import BY_LOGITS
 from pytest_qlora.subjects.quality.evidence import Answer
 from pytest_qlora.subjects.quality.scorers import refusal, text, values
@@ -27,7 +28,7 @@ from pytest_qlora.subjects.quality.scorers.classes import (
     classes_of,
     field_names,
 )
-from pytest_qlora.subjects.quality.scorers.options import READ_BY, cell, options_of
+from pytest_qlora.subjects.quality.scorers.options import READ_BY, CohortKey, cell, options_of
 from pytest_qlora.subjects.quality.scorers.text import contains, exact
 from pytest_qlora.subjects.quality.scorers.values import makes_the_calls
 
@@ -81,18 +82,20 @@ def score(lab: Lab, cohort: CohortTable, rows: Sequence[Row], completions: Compl
             return float(not generation.truncated)
         if cohort.scorer == TOOL_CALLS:
             return float(makes_the_calls(row, generation))
-        return _call(lab, _OF_TEXT.get(cohort.scorer) or _users_scorer(lab, cohort.scorer), cohort, row, generation)
+        scorer = _OF_TEXT.get(cohort.scorer) or _users_scorer(lab, lab.function(cohort.scorer))
+        return _call(lab, scorer, cohort, row, generation)
 
     return [_answer(of_text(row, generations[at]), generations[at]) for at, row in enumerate(rows)]
 
 
 def cohort_classes(lab: Lab, cohort: CohortTable) -> Classes | None:
-    key = ("classes", cohort.model_dump_json())
-    if key not in lab.memo:
-        training = lab.training_rows if lab.recipe.data else []
-        lab.memo[key] = classes_of(cohort.scorer, lab.rows(cohort.data, cohort), training, cohort.class_field)
-    classes: Classes | None = lab.memo[key]
-    return classes
+    return _cached_classes(lab, CohortKey.of(cohort))
+
+
+@cached_on_the_lab
+def _cached_classes(lab: Lab, key: CohortKey) -> Classes | None:
+    cohort, training = key.table, lab.training_rows if lab.recipe.data else []
+    return classes_of(cohort.scorer, lab.rows(cohort.data, cohort), training, cohort.class_field)
 
 
 def described(answer: Answer, row: Row, scorer: str, classes: Classes | None) -> Answer:
@@ -135,12 +138,10 @@ def row_options(lab: Lab, cohort: CohortTable, row: Row) -> dict[str, Any]:
         raise BadInput(f"{cohort.data}, line {row.line}: {error}") from None
 
 
+@cached_on_the_lab
 def cohort_problems(lab: Lab, name: str) -> list[str]:
     """What would keep a cohort's rows from being scored, sliced or grouped. It needs no model."""
-    if ("problems", name) not in lab.memo:
-        lab.memo["problems", name] = [f"cohorts.{name}.{found}" for found in _problems(lab, lab.recipe.cohorts[name])]
-    problems: list[str] = lab.memo["problems", name]
-    return problems
+    return [f"cohorts.{name}.{found}" for found in _problems(lab, lab.recipe.cohorts[name])]
 
 
 def _problems(lab: Lab, cohort: CohortTable) -> Iterator[str]:
@@ -175,12 +176,9 @@ def _problems(lab: Lab, cohort: CohortTable) -> Iterator[str]:
         yield f"refuse_when: no row of {cohort.data} has these values"
 
 
-def _users_scorer(lab: Lab, reference: str) -> Scorer:
-    key = ("scorer", lab.function(reference).digest)
-    if key not in lab.memo:
-        lab.memo[key] = load_function(reference, lab.recipe.root)
-    scorer: Scorer = lab.memo[key]
-    return scorer
+@cached_on_the_lab
+def _users_scorer(lab: Lab, function: UserFunction) -> Scorer:
+    return load_function(function.reference, function.root)
 
 
 def _call(lab: Lab, scorer: Scorer, cohort: CohortTable, row: Row, reply: Reply) -> float:
