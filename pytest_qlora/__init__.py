@@ -1,6 +1,6 @@
 """Prove a QLoRA fine-tune before it ships.
 
-Public: the names here and those that `checks`, `faults`, `stats` and `training` export. The rest may change.
+The public names are the ones exported here and by `checks`, `faults`, `stats` and `training`. All others may change.
 Every pytest run on the machine imports this module, so it must load nothing beyond the standard library.
 """
 

@@ -1,4 +1,4 @@
-"""What notebooks and scripts call. Each function imports its work when it is called."""
+"""The functions that notebooks and scripts call. Their imports are lazy, so that importing the package is cheap."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -10,10 +10,6 @@ if TYPE_CHECKING:
     from pytest_qlora.report.html import ReceiptRows
 
 AnyPath = str | os.PathLike[str]
-
-
-def _paths(given: AnyPath | Iterable[AnyPath]) -> list[str]:
-    return [os.fspath(given)] if isinstance(given, str | os.PathLike) else [os.fspath(path) for path in given]
 
 
 def compare(
@@ -48,7 +44,7 @@ def compare(
 
 
 def load_receipt(path: AnyPath = "qlora-out/receipt.json") -> "ReceiptRows":
-    """The scored rows of a receipt that verifies, as a list of dicts, with its `decision` and `cohorts`."""
+    """Verify a receipt, and return its scored rows as a list of dicts that also has `decision` and `cohorts`."""
     from pytest_qlora.gate.verification import sound_receipt
     from pytest_qlora.report.html import ReceiptRows
 
@@ -56,7 +52,11 @@ def load_receipt(path: AnyPath = "qlora-out/receipt.json") -> "ReceiptRows":
 
 
 def read_recipe(path: AnyPath = "qlora.toml") -> dict[str, Any]:
-    """A recipe's tables as plain data, for a contract file that is parametrized by them."""
+    """Return a recipe's tables as plain, unvalidated data, for example to parametrize a contract."""
     from pytest_qlora.core.recipe import read_tables
 
     return read_tables(Path(path).expanduser())
+
+
+def _paths(given: AnyPath | Iterable[AnyPath]) -> list[str]:
+    return [os.fspath(given)] if isinstance(given, str | os.PathLike) else [os.fspath(path) for path in given]

@@ -1,4 +1,4 @@
-"""The entry point. Every pytest run on the machine loads it, so it loads the rest only where there is a recipe."""
+"""The pytest entry point. Every pytest run loads it, so it imports the rest only if it finds a recipe."""
 
 import os
 import re
@@ -20,7 +20,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
-    """The last moment before the project's own code runs, and can end the run."""
+    """Start the run here, before a conftest.py of the project gets the chance to end it."""
     options, here = early_config.known_args_namespace, early_config.invocation_params.dir
     paths = options.file_or_dir or [str(early_config.rootpath / path) for path in early_config.getini("testpaths")]
     recipe = here / options.qlora_recipe if options.qlora_recipe else _nearest_recipe(early_config, paths)
@@ -43,7 +43,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
-    """One worker for each GPU, in a run of contracts. xdist asks before pytest_configure."""
+    """Make `-n auto` mean one worker per GPU in a run of contracts. xdist calls this before pytest_configure."""
     if "PYTEST_XDIST_AUTO_NUM_WORKERS" in os.environ or not _find_recipe(config):
         return None
     if not config.getoption("qlora_gate") and not _has_contracts(config.invocation_params.dir, config.args):
@@ -55,7 +55,7 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
 
 
 def _has_contracts(here: Path, arguments: Sequence[str]) -> bool:
-    """A guess before collection, from the paths being tested."""
+    """Guess before collection whether the paths being tested contain contracts, by searching their source."""
     paths = [here / argument.partition("::")[0] for argument in arguments]
     folders = filter(os.path.isdir, paths)
     for file in (*paths, *(file for path in folders for file in (*path.glob("*.py"), *path.glob("contracts/*.py")))):
@@ -74,7 +74,7 @@ def _find_recipe(config: pytest.Config) -> Path | None:
 
 
 def _nearest_recipe(config: pytest.Config, arguments: Sequence[str]) -> Path | None:
-    """The nearest qlora.toml at or above the paths being tested, but not above the project."""
+    """Find the nearest qlora.toml at or above the paths being tested, without leaving the project."""
     here = config.invocation_params.dir
     for start in [*(Path(os.path.realpath(here / argument.partition("::")[0])) for argument in arguments), here]:
         for folder in (start, *start.parents):

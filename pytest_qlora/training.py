@@ -1,4 +1,4 @@
-"""For the authors of trainers."""
+"""What the author of a custom trainer imports: `Setup`, and `main` to run the trainer's file as a script."""
 
 import argparse
 import os

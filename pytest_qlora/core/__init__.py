@@ -1,1 +1,1 @@
-"""Plain data that every other layer shares."""
+"""The data types and small helpers that every other layer shares."""

@@ -1,4 +1,4 @@
-"""The cards that a recipe can name as its target. docs/planning.md says where each figure comes from."""
+"""The GPUs that a recipe can name as its target. docs/planning.md says where each figure comes from."""
 
 import re
 from dataclasses import dataclass, replace
@@ -8,26 +8,29 @@ from pytest_qlora.core.text import excerpt
 from pytest_qlora.core.units import GiB, MiB
 
 Architecture = Literal["turing", "ampere", "hopper"]
-"""Cards on which torch picks the same kernels. Volta goes with Turing; Ada and GeForce Blackwell go with Ampere."""
+"""A family of cards on which torch picks the same kernels.
+
+Volta counts as "turing". Ada and GeForce Blackwell count as "ampere".
+"""
 
 CONTEXT_BYTES = 767 * MiB
-"""The CUDA context and kernels of a training process, measured on an H200. Smaller cards need less."""
+"""The memory of a training process's CUDA context and kernels, measured on an H200. Smaller cards need less."""
 NCCL_BYTES = 384 * MiB
-"""What NCCL adds to that under DDP, measured with two processes on an H100."""
+"""The memory that NCCL adds to the context under DDP, measured with two processes on an H100."""
 
 
 @dataclass(frozen=True)
 class Card:
     model: str
     nominal_bytes: int
-    """The size that it is sold by."""
+    """The advertised size."""
     usable_bytes: int
-    """What CUDA reports as the total: the driver's share is gone, a process's context is not."""
+    """The total that CUDA reports. The driver's share is already subtracted, but a process's context is not."""
     architecture: Architecture
     estimated: bool = False
-    """Whether `usable_bytes` was worked out from the nominal size, and not reported by such a card."""
+    """True if `usable_bytes` was computed from the nominal size, and not read from a real card."""
     count: int = 1
-    """How many of them train together under DDP. The sizes are those of one."""
+    """How many such cards train together under DDP. The sizes above are per card."""
 
     @property
     def name(self) -> str:
@@ -43,7 +46,7 @@ def _reported(model: str, gib: int, usable_mib: int, architecture: Architecture 
 
 
 def _estimated(model: str, gib: int, architecture: Architecture = "ampere") -> Card:
-    """The driver is taken to keep 384 MiB and 1.2%, a little more than on any desktop card whose total is known."""
+    """Assume that the driver keeps 384 MiB plus 1.2%, a little more than on any desktop card whose total is known."""
     return Card(model, gib * GiB, round(gib * 1024 * 0.988 - 384) * MiB, architecture, estimated=True)
 
 
@@ -64,7 +67,7 @@ _REPORTED = (
     _reported("H100", 80, 81079, "hopper"),
     _reported("H200", 141, 143155, "hopper"),
 )
-_SOLD_BY = {
+_MODELS_BY_GIB = {
     4: "3050 Laptop-4GB, 3050 Ti Laptop",
     6: "3050-6GB, 3050 Laptop-6GB, 3060 Laptop, 4050 Laptop, A2000-6GB",
     8: "3050-8GB, 3060-8GB, 3060 Ti, 3070, 3070 Ti, 4060, 4060 Ti-8GB, 5050, 5060, 5060 Ti-8GB, 3070 Laptop, "
@@ -80,36 +83,30 @@ _SOLD_BY = {
     72: "PRO 5000-72GB",
     96: "PRO 6000",
 }
-"""GeForce and workstation cards, by their nominal GiB. A model that comes in two sizes is listed with each."""
+"""GeForce and workstation cards, by nominal size in GiB. A model that comes in two sizes is listed under both."""
 _QUADROS = {"Quadro 4000": 8, "Quadro 5000": 16, "Quadro 6000": 24, "Quadro 8000": 48}
 
 _LISTED = (
     *_REPORTED,
-    *(_estimated(model, gib) for gib, models in _SOLD_BY.items() for model in models.split(", ")),
+    *(_estimated(model, gib) for gib, models in _MODELS_BY_GIB.items() for model in models.split(", ")),
     *(_estimated(model, gib, "turing") for model, gib in _QUADROS.items()),
 )
-"""Of a model's sizes, the first here is meant where none is given: the smaller, except for the RTX 3060."""
+"""The order matters: a name without a size means its first entry, the smaller size except for the RTX 3060."""
 CARDS = tuple(sorted(_LISTED, key=lambda card: (card.usable_bytes, card.name)))
 
-_SEVERAL = re.compile(r"^(?P<before>[1-9]\d?) ?[x\u00d7*] ?(?=.)|(?<!rt)(?<!gt)[x\u00d7*] ?(?P<after>[1-9]\d?)$")
-_SIZE = re.compile(r"(?<![a\d.])([1-9]\d{0,2}) ?(?:gi?b|g)\b")  # The "10G" of A10G is no size.
-_FILLER = re.compile(
+_CARD_COUNT = re.compile(r"^(?P<before>[1-9]\d?) ?[x\u00d7*] ?(?=.)|(?<!rt)(?<!gt)[x\u00d7*] ?(?P<after>[1-9]\d?)$")
+_SIZE = re.compile(r"(?<![a\d.])([1-9]\d{0,2}) ?(?:gi?b|g)\b")  # The "10G" in A10G is not a size.
+_IGNORED_WORDS = re.compile(
     r"nvidia|geforce|tesla|rtx|sxm\d?|pcie|hbm[23]e?|generation|blackwell|(workstation|server) edition|max-q|sff|gpu"
     r"|[\s_()-]"
 )
 
 
-def _model_and_size(name: str) -> tuple[str, int | None]:
-    name = name.lower().replace("_", " ")
-    size = _SIZE.search(name)
-    return _FILLER.sub("", name.replace(size[0], "") if size else name), int(size[1]) * GiB if size else None
-
-
 def sizes_sold(name: str) -> list[Card]:
-    """The cards that a name can mean, the usual one first. A bare size means a recent card of that size."""
+    """Return every card that a name can mean, the usual one first. A bare size means a recent card of that size."""
     text = name.strip().lower()
-    several = _SEVERAL.search(text)
-    model, size = _model_and_size(_SEVERAL.sub("", text, count=1))
+    several = _CARD_COUNT.search(text)
+    model, size = _model_and_size(_CARD_COUNT.sub("", text, count=1))
     if size and not model:
         found = [_estimated(f"{size // GiB}GB", size // GiB)]
     else:
@@ -118,12 +115,19 @@ def sizes_sold(name: str) -> list[Card]:
 
 
 def find_card(name: str) -> Card:
-    """The card of that name, however it is spelt ("l4", "RTX 3060 12GB", "2x3090"); ValueError if there is none."""
+    """Return the card of that name in any spelling ("l4", "RTX 3060 12GB", "2x3090"), or raise ValueError."""
     if found := sizes_sold(name):
         return found[0]
-    size = _model_and_size(name)[1]  # A similar name is no guide to the size, so none is suggested.
+    size = _model_and_size(name)[1]  # Cards with similar names differ in size, so the error suggests no other name.
     example = f'"{size // GiB}GB"' if size else "a number with GB"
     raise ValueError(
         f"unknown card {excerpt(name)}; give its size alone ({example}), or set [target] capacity to its usable "
         "memory. `qlora plan --cards` lists the known ones"
     )
+
+
+def _model_and_size(name: str) -> tuple[str, int | None]:
+    """Split a card's name into its normalized model and its size in bytes, if the name gives one."""
+    name = name.lower().replace("_", " ")
+    size = _SIZE.search(name)
+    return _IGNORED_WORDS.sub("", name.replace(size[0], "") if size else name), int(size[1]) * GiB if size else None

@@ -1,4 +1,4 @@
-"""What makes a function a check, and a check for conditions of one's own."""
+"""The `@check` decorator, evidence that grows in rounds, and `that`, the check for a user's own condition."""
 
 import functools
 import inspect
@@ -15,10 +15,40 @@ from pytest_qlora.core.verdict import Verdict, Violation, announce
 P = ParamSpec("P")
 
 
-def check(function: Callable[P, Verdict]) -> Callable[P, Verdict]:
-    """Notes the check's name, evidence (its first argument) and limits (the rest) on the verdict, for the receipt.
+class Growing(Frozen):
+    """Evidence that can measure more rows when a check cannot decide yet. Evidence read from a receipt cannot."""
 
-    Where the evidence comes in rounds, the check is made again on each, until one decides it.
+    _next_round: Callable[[Sequence[str]], Any] | None = PrivateAttr(None)
+    _is_a_glance: bool = PrivateAttr(False)
+
+    def continued_by(self, next_round: Callable[[Sequence[str]], Self] | None) -> Self:
+        """Return a copy that can grow. `next_round` takes the undecided cohorts' names and measures more rows."""
+        copy = self.model_copy()
+        copy._next_round = next_round
+        return copy
+
+    def as_a_glance(self, usual: Callable[[], Self]) -> Self:
+        """Return a copy that is marked as a glance: a quick look at a few of a control's rows.
+
+        A glance is enough to show a violation. If it shows none, the check judges the evidence from `usual` instead.
+        """
+        copy = self.continued_by(lambda _: usual())
+        copy._is_a_glance = True
+        return copy
+
+    @property
+    def is_a_glance(self) -> bool:
+        return self._is_a_glance
+
+    def with_more_rows(self, cohorts: Sequence[str]) -> Self | None:
+        """Measure the next round for these cohorts. Return None if there is no further round."""
+        return self._next_round(cohorts) if self._next_round else None
+
+
+def check(function: Callable[P, Verdict]) -> Callable[P, Verdict]:
+    """Record the check's name, evidence (the first argument) and limits (the rest) on its verdict, for the receipt.
+
+    If the evidence comes in rounds, the check runs again after each round until the verdict is decided.
     """
     signature = inspect.signature(function)
 
@@ -30,7 +60,7 @@ def check(function: Callable[P, Verdict]) -> Callable[P, Verdict]:
             if isinstance(limit, float) and not math.isfinite(limit):
                 raise BadInput(f"{function.__name__}: {name} must be a finite number, not {limit}")
         verdict = function(*args, **kwargs)
-        while _is_open(verdict, evidence) and (more := evidence.with_more_rows(verdict.undecided)):
+        while _needs_more_rows(verdict, evidence) and (more := evidence.with_more_rows(verdict.undecided)):
             bound.arguments[first] = evidence = more
             verdict = function(*bound.args, **bound.kwargs)
         verdict.check, verdict.evidence, verdict.limits = function.__name__, evidence, dict(limits)
@@ -40,45 +70,20 @@ def check(function: Callable[P, Verdict]) -> Callable[P, Verdict]:
     return recorded
 
 
-def _is_open(verdict: Verdict, evidence: object) -> bool:
-    return not verdict.violations and bool(
-        verdict.undecided or (isinstance(evidence, Growing) and evidence.is_a_glance)
-    )
+@check
+def that(evidence: object, *, holds: bool, code: str, claim: str) -> Verdict:
+    """Judge your own condition: give it a violation code that a control can name, and put `evidence` in the receipt."""
+    return Verdict(claim, [] if holds else [Violation(code=code, message=f"not true: {claim}")])
 
 
 def refuse_negative(**limits: float) -> None:
+    """Raise BadInput if one of the limits is negative."""
     for name, limit in limits.items():
         if limit < 0:
             raise BadInput(f"{name} is a size and cannot be negative, but is {limit}")
 
 
-class Growing(Frozen):
-    """A check that cannot decide yet asks this for more rows. Evidence from a receipt has none to give."""
-
-    _next_round: Callable[[Sequence[str]], Any] | None = PrivateAttr(None)
-    _is_a_glance: bool = PrivateAttr(False)
-
-    def continued_by(self, next_round: Callable[[Sequence[str]], Self] | None) -> Self:
-        """The same evidence. `next_round` takes the names of the undecided cohorts, and measures more of their rows."""
-        copy = self.model_copy()
-        copy._next_round = next_round
-        return copy
-
-    def as_a_glance(self, usual: Callable[[], Self]) -> Self:
-        """A few of a control's rows. They can show a violation, and anything else is left to the `usual` evidence."""
-        copy = self.continued_by(lambda _: usual())
-        copy._is_a_glance = True
-        return copy
-
-    @property
-    def is_a_glance(self) -> bool:
-        return self._is_a_glance
-
-    def with_more_rows(self, cohorts: Sequence[str]) -> Self | None:
-        return self._next_round(cohorts) if self._next_round else None
-
-
-@check
-def that(evidence: object, *, holds: bool, code: str, claim: str) -> Verdict:
-    """Gives a condition a violation code that a control can name, and puts `evidence` in the receipt."""
-    return Verdict(claim, [] if holds else [Violation(code=code, message=f"not true: {claim}")])
+def _needs_more_rows(verdict: Verdict, evidence: object) -> bool:
+    return not verdict.violations and bool(
+        verdict.undecided or (isinstance(evidence, Growing) and evidence.is_a_glance)
+    )

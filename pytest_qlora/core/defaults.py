@@ -1,4 +1,4 @@
-"""What a recipe leaves unsaid, filled in to suit the device."""
+"""Defaults for the settings that a recipe leaves out, chosen to suit the device."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,10 @@ DeviceKind = Literal["cpu", "cuda"]
 
 
 def model_dtype(recipe: Recipe, device: DeviceKind, *, bf16: bool) -> Dtype:
-    """`bf16` says whether the GPU has it. Most CPUs only emulate 16-bit arithmetic, many times more slowly."""
+    """Choose the dtype to load the base in. `bf16` says whether the GPU supports bfloat16.
+
+    A CPU gets float32, because most CPUs only emulate 16-bit arithmetic, which is many times slower.
+    """
     training = recipe.training or {}
     if recipe.base.dtype:
         return recipe.base.dtype
@@ -20,7 +23,7 @@ def model_dtype(recipe: Recipe, device: DeviceKind, *, bf16: bool) -> Dtype:
 
 
 def quantization_settings(recipe: Recipe, dtype: Dtype) -> dict[str, Any] | None:
-    """Arguments for BitsAndBytesConfig, whose own compute dtype would be float32 whatever the model's."""
+    """Return the arguments for BitsAndBytesConfig. The compute dtype defaults to the model's, and not to float32."""
     if not recipe.quantization:
         return None
     compute = {"bnb_4bit_compute_dtype": dtype} if recipe.quantization.get("load_in_4bit") else {}
@@ -28,12 +31,12 @@ def quantization_settings(recipe: Recipe, dtype: Dtype) -> dict[str, Any] | None
 
 
 def lora_settings(recipe: Recipe) -> dict[str, Any]:
-    """Arguments for LoraConfig. The rank and alpha are PEFT's defaults, spelt out for the rank frontier."""
+    """Return the arguments for LoraConfig. PEFT's default rank and alpha are spelt out for the rank frontier."""
     return {"task_type": "CAUSAL_LM", "r": 8, "lora_alpha": 8} | (recipe.lora or {})
 
 
 def training_settings(recipe: Recipe, device: DeviceKind, dtype: Dtype) -> dict[str, Any]:
-    """Arguments for SFTConfig."""
+    """Return the arguments for SFTConfig."""
     given = recipe.training or {}
     batch = given.get("per_device_train_batch_size", 8)
     settings = {
@@ -45,7 +48,7 @@ def training_settings(recipe: Recipe, device: DeviceKind, dtype: Dtype) -> dict[
         "bf16": dtype == "bfloat16" and not given.get("fp16"),
         "fp16": dtype == "float16" and not given.get("bf16"),
     } | given
-    if device == "cpu":  # So that a recipe written for a GPU still runs in CI.
+    if device == "cpu":  # These overrides let a recipe that was written for a GPU run in CI.
         settings |= {"use_cpu": True, "fp16": False, "dataloader_pin_memory": False}
         settings.pop("tf32", None)
     return settings
@@ -57,7 +60,7 @@ def answers_only(training: Mapping[str, Any]) -> bool:
 
 
 def total_steps(training: dict[str, Any], rows: float) -> int | None:
-    """The optimizer steps of the whole run, as Trainer counts them; None if that depends on rows that are unknown."""
+    """Count the run's optimizer steps as Trainer does. Return None if that needs the rows, and they are unknown."""
     if training.get("max_steps", -1) > 0:
         return int(training["max_steps"])
     batches = rows / training["per_device_train_batch_size"]
@@ -67,7 +70,7 @@ def total_steps(training: dict[str, Any], rows: float) -> int | None:
 
 
 def bf16_problems(recipe: Recipe, card: str) -> list[str]:
-    """The keys that ask a card without bf16 for it."""
+    """List a problem for each recipe key that asks for bfloat16, given a card that does not support it."""
     asked = {
         'base.dtype: {} has no bfloat16; use "float16"': recipe.base.dtype == "bfloat16",
         'quantization.bnb_4bit_compute_dtype: {} has no bfloat16; use "float16"': (

@@ -10,7 +10,7 @@ from pytest_qlora.core.text import count
 
 
 class QloraError(Exception):
-    """Base of the errors below."""
+    """The base class of every error that is shown without a traceback."""
 
 
 class BadInput(QloraError):
@@ -18,7 +18,7 @@ class BadInput(QloraError):
 
 
 class BadRecipe(BadInput):
-    """Every problem of one recipe."""
+    """An invalid recipe. The message lists all of its problems."""
 
     def __init__(self, name: str, problems: Sequence[str]) -> None:
         self.problems = list(dict.fromkeys(problems))
@@ -31,15 +31,15 @@ class MeasurementFailed(QloraError):
 
 
 class CannotMeasure(QloraError):
-    """This machine cannot make the measurement. The contract is skipped, which holds the adapter back."""
+    """This machine cannot make the measurement. The contract is skipped, so the adapter is not promoted."""
 
 
 class NotApplicable(QloraError):
-    """The recipe gives a contract or control nothing to judge. This blocks nothing."""
+    """The recipe gives a contract or control nothing to judge. This does not block promotion."""
 
 
 def explain(error: BaseException) -> str:
-    """Any error as one message, with its cause and, where there is one, its path."""
+    """Turn any exception into a message that gives its cause and, if it has one, its path."""
     if isinstance(error, QloraError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:
@@ -53,7 +53,7 @@ def explain(error: BaseException) -> str:
 
 @contextmanager
 def boundary() -> Iterator[None]:
-    """Whatever goes wrong in the block leaves it as a QloraError. Every way into the product has one around it."""
+    """Turn any exception raised in the block into a QloraError. Every entry point of the package runs inside this."""
     try:
         yield
     except Exception as error:

@@ -23,7 +23,7 @@ def file_digest(path: Path) -> str:
 
 
 def folder_digests(folder: Path) -> dict[str, str]:
-    """SHA-256 of every file below a folder, by relative path."""
+    """Return the SHA-256 of every file below a folder, by relative path."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): file_digest(path) for path in files}
 
@@ -33,7 +33,7 @@ def text_digest(text: str) -> str:
 
 
 def json_digest(value: object) -> str:
-    """SHA-256 of a canonical JSON form."""
+    """Return the SHA-256 of the value as canonical JSON."""
     return text_digest(json.dumps(value, sort_keys=True, separators=(",", ":")))
 
 
@@ -43,7 +43,7 @@ def decode_text(raw: bytes) -> str:
 
 
 def _remove(path: Path) -> None:
-    """A file, a link or a folder, if it is there."""
+    """Remove a file, a link or a folder, if it exists."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -51,20 +51,58 @@ def _remove(path: Path) -> None:
 
 
 def discard(path: Path) -> None:
-    """Renamed before it is removed, so that a kill cannot leave half a folder under its name."""
+    """Delete a file or folder. It is renamed first, so that a kill cannot leave half a folder under its name."""
     with suppress(FileNotFoundError):
-        _remove(path.rename(_part_of(path)))
+        _remove(path.rename(_new_part_path(path)))
 
 
 def clear_left_overs(folder: Path) -> None:
-    """Removes the parts that killed processes left in a folder. A living process holds a lock on its own."""
+    """Remove the `.part` files and folders of killed writers. A living writer's are locked, and so are kept."""
     for part in folder.glob(".*.part"):
         if _PART.fullmatch(part.name):
             with suppress(OSError), _locked(part, fcntl.LOCK_NB):
                 _remove(part)
 
 
-def _part_of(path: Path) -> Path:
+def write_atomically(path: Path, text: str) -> None:
+    """Replace a file so that readers see all of the old text or all of the new. Its permissions do not widen."""
+    with _written(path, [text.encode()], path.stat().st_mode & 0o777 if path.is_file() else 0o666) as part:
+        part.replace(path)
+
+
+def write_new(files: Mapping[Path, Iterable[bytes]], modes: Mapping[Path, int] | None = None) -> None:
+    """Create all of the files or none of them. Raise BadInput if one exists already."""
+    folders = sorted({parent for path in files for parent in path.parents if not parent.exists()}, reverse=True)
+    with ExitStack() as undo, ExitStack() as parts:
+        undo.callback(_remove_empty, folders)
+        ready = {
+            path: parts.enter_context(_written(path, blocks, (modes or {}).get(path, 0o666)))
+            for path, blocks in files.items()
+        }
+        for path, part in ready.items():
+            if os.path.lexists(path):
+                raise BadInput(f"{path} exists already, and is never overwritten")
+            undo.callback(part.rename(path).unlink)
+        undo.pop_all()
+
+
+@contextmanager
+def building(folder: Path, *, exist_ok: bool = True) -> Iterator[Path]:
+    """Yield a scratch folder, and rename it to `folder` when the block has finished.
+
+    With `exist_ok`, a `folder` that exists by then is kept, on the assumption that another process built the same.
+    """
+    with _scratch(folder, Path.mkdir) as part:
+        yield part
+        try:
+            part.rename(folder)
+        except OSError:
+            if not (exist_ok and folder.is_dir()):
+                raise
+
+
+def _new_part_path(path: Path) -> Path:
+    """Return a new hidden name beside `path`, for content that is not finished yet."""
     return path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex}.part")
 
 
@@ -80,16 +118,17 @@ def _locked(path: Path, flags: int = 0) -> Iterator[None]:
 
 @contextmanager
 def _scratch(path: Path, create: Callable[[Path], object]) -> Iterator[Path]:
-    """A hidden file or folder beside `path`, gone after the block. An error in writing it names `path`."""
+    """Yield a locked, hidden file or folder beside `path`, and remove it afterwards. Write errors name `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     clear_left_overs(path.parent)
-    part = _part_of(path)
+    part = _new_part_path(path)
     try:
         with ExitStack() as held:
-            while not part.exists():  # Another writer may clear it away before it is locked.
-                part = _part_of(path)  # A new name each time: a second writer may be about to clear the last one.
+            while not part.exists():  # Another writer may remove the part before we have locked it.
+                # Each try gets a new name, because a second writer may be about to remove the last one.
+                part = _new_part_path(path)
                 create(part)
-                with suppress(OSError):  # Some file systems have no locks. Then nothing is cleared either.
+                with suppress(OSError):  # A file system without locks is safe too, since no part is ever cleared there.
                     held.enter_context(_locked(part))
             yield part
     except OSError as error:
@@ -103,6 +142,7 @@ def _scratch(path: Path, create: Callable[[Path], object]) -> Iterator[Path]:
 
 @contextmanager
 def _written(path: Path, blocks: Iterable[bytes], mode: int) -> Iterator[Path]:
+    """Yield a scratch file beside `path` that already contains `blocks` and has been synced to disk."""
     with _scratch(path, lambda part: part.touch(mode | 0o600)) as part:
         with part.open("wb") as file:
             file.writelines(blocks)
@@ -111,44 +151,7 @@ def _written(path: Path, blocks: Iterable[bytes], mode: int) -> Iterator[Path]:
         yield part
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, never a part. The new one is no more open than the old."""
-    with _written(path, [text.encode()], path.stat().st_mode & 0o777 if path.is_file() else 0o666) as part:
-        part.replace(path)
-
-
-def write_new(files: Mapping[Path, Iterable[bytes]], modes: Mapping[Path, int] | None = None) -> None:
-    """All the files appear or none does, and nothing is overwritten."""
-    folders = sorted({parent for path in files for parent in path.parents if not parent.exists()}, reverse=True)
-    with ExitStack() as undo, ExitStack() as parts:
-        undo.callback(_remove_empty, folders)
-        ready = {
-            path: parts.enter_context(_written(path, blocks, (modes or {}).get(path, 0o666)))
-            for path, blocks in files.items()
-        }
-        for path, part in ready.items():
-            if os.path.lexists(path):
-                raise BadInput(f"{path} exists already, and is never overwritten")
-            undo.callback(part.rename(path).unlink)
-        undo.pop_all()
-
-
 def _remove_empty(folders: Iterable[Path]) -> None:
     for folder in folders:
         with suppress(OSError):
             folder.rmdir()
-
-
-@contextmanager
-def building(folder: Path, *, exist_ok: bool = True) -> Iterator[Path]:
-    """A scratch folder that becomes `folder` once the block has finished.
-
-    With `exist_ok`, a folder that is there by then is taken to be another process's equal work, and stays.
-    """
-    with _scratch(folder, Path.mkdir) as part:
-        yield part
-        try:
-            part.rename(folder)
-        except OSError:
-            if not (exist_ok and folder.is_dir()):
-                raise

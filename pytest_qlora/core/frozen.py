@@ -1,4 +1,4 @@
-"""The base of everything that is stored or sent to a worker."""
+"""The immutable base model of everything that is stored or sent to a worker, and its conversion to JSON."""
 
 import json
 from typing import Any
@@ -13,10 +13,10 @@ class Frozen(BaseModel):
 
 
 def sparse(default: Any) -> Any:
-    """A field that is stored only where it differs from its default."""
+    """Declare a field that is left out of the JSON when it has its default value."""
     return Field(default, exclude_if=lambda value: value == default)
 
 
 def plain(value: object) -> Any:
-    """As JSON data."""
+    """Convert any value to plain JSON data. An object that has no JSON form becomes its `repr`."""
     return json.loads(to_json(value, inf_nan_mode="strings", fallback=repr))

@@ -1,4 +1,4 @@
-"""How large and how deeply nested a file may be, and reading it within those limits. docs/data.md lists them."""
+"""Limits on a file's size and nesting, and readers that enforce them. docs/data.md lists the limits."""
 
 import json
 import re
@@ -12,23 +12,24 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.units import GiB, MiB, format_size
 
 TYPED = 4 * MiB
-"""Of what people type: a recipe, another trainer's config, a template, a key, a Python file."""
+"""The size limit for hand-written files: a recipe, another trainer's config, a template, a key, a Python file."""
 GENERATED = 256 * MiB
-"""Of what programs write: a model's JSON files, a training log, a lock, a review sheet."""
+"""The size limit for files that programs write: a model's JSON files, a training log, a lock file, a review sheet."""
 RECEIPT = GiB
 MOST_LEVELS = 200
-"""Of nesting. A row has a lower limit, so that a receipt can hold any row."""
+"""The limit on nesting. Rows have a lower limit, so that any row still fits inside a receipt."""
 TOO_DEEP = f"it is nested deeper than the limit of {MOST_LEVELS} levels"
 _DEEP_KEY = re.compile(rf"""(?m)(?:^|[\[{{,])(?:[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.){{{MOST_LEVELS}}}""")
 
 
 def refuse_larger(path: Path, limit: int, read: int = 0) -> None:
+    """Raise BadInput if the file's size, or the number of bytes `read` from it so far, is over `limit`."""
     if max(path.stat().st_size, read) > limit:
         raise BadInput(f"{path} is larger than the limit of {format_size(limit)} for such a file; is it the right one?")
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
-    """BadInput if there is more than `limit`. A pipe or a device has no size, so it is read up to the limit."""
+    """Read a file, or raise BadInput if it has more than `limit` bytes. This also bounds a pipe or a device."""
     refuse_larger(path, limit)
     read = bytearray()
     with path.open("rb") as file:
@@ -57,18 +58,18 @@ def is_too_deep(value: Any, levels: int = MOST_LEVELS) -> bool:
 
 
 def parse_json(text: bytes | str, **options: Any) -> Any:
-    """`json.loads`, with a ValueError for too much nesting too."""
-    return _shallow(lambda: json.loads(text, **options))
+    """Call `json.loads`, and also raise ValueError if the value is nested too deeply."""
+    return _parse_within_depth(lambda: json.loads(text, **options))
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """The same for `tomllib.loads`."""
-    if _DEEP_KEY.search(text):  # Its cost grows with the square of a key's parts.
+    """Call `tomllib.loads`, and also raise ValueError if the value is nested too deeply."""
+    if _DEEP_KEY.search(text):  # tomllib's time grows with the square of the number of parts in a dotted key.
         raise ValueError(TOO_DEEP)
-    return dict(_shallow(lambda: tomllib.loads(text)))
+    return dict(_parse_within_depth(lambda: tomllib.loads(text)))
 
 
-def _shallow(parse: Callable[[], Any]) -> Any:
+def _parse_within_depth(parse: Callable[[], Any]) -> Any:
     with suppress(RecursionError):
         if not is_too_deep(value := parse()):
             return value

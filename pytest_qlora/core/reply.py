@@ -1,4 +1,4 @@
-"""What a model said to one prompt, whether it ran here or behind a server."""
+"""A model's reply to one prompt, in the same form whether it was generated locally or by a server."""
 
 import json
 from collections.abc import Iterable
@@ -7,13 +7,13 @@ from typing import Any, Literal
 from pytest_qlora.core.frozen import Frozen, sparse
 
 USUAL_THOUGHTS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
-"""The tags that hold reasoning in any text. A chat template may add its own."""
+"""The opening and closing tags that mark reasoning in any text. A chat template may add its own."""
 
 
 class ToolCall(Frozen):
     name: str
     arguments: Any
-    """An object, unless the model wrote something else there."""
+    """A JSON object, unless the model wrote some other value as the arguments."""
 
     def __str__(self) -> str:
         return json.dumps({"name": self.name, "arguments": self.arguments}, ensure_ascii=False, default=str)
@@ -25,15 +25,15 @@ class Reply(Frozen):
     reasoning: str = sparse("")
     tool_calls: list[ToolCall] = sparse([])
     call_text: str = sparse("")
-    """The calls as the model wrote them. With no `tool_calls`, it began a call that cannot be read."""
+    """The tool calls as the model wrote them. If `tool_calls` is empty, this text could not be parsed."""
     reasoning_tokens: int = sparse(0)
-    """The tokens before the answer began."""
+    """The number of tokens before the answer began."""
     truncated: bool = False
-    """It reached its budget of tokens without stopping."""
+    """The model reached its token budget without stopping."""
     open_thought: bool = sparse(False)
-    """It stopped, or was cut, before it had closed its thought."""
+    """The reply stopped, or was cut off, before the closing tag of its reasoning."""
     unfinished: bool = sparse(False)
-    """It was cut on its way to an answer, so more tokens could change its score."""
+    """The reply was cut off before it reached an answer, so more tokens could change its score."""
 
     @property
     def finish_reason(self) -> Literal["stop", "length", "tool_calls"]:
@@ -41,27 +41,28 @@ class Reply(Frozen):
 
     @property
     def written(self) -> str:
-        """All that follows the reasoning, with calls in the model's own format."""
+        """The answer, followed by the tool calls in the model's own format."""
         return (self.text or "") + self.call_text
 
     @property
     def spoken(self) -> str:
-        """The same with each call as JSON, which is one form for all models and for references."""
+        """The answer, followed by each tool call as JSON. All models and references share this form."""
         return with_calls((self.text or "").strip(), self.tool_calls) if self.tool_calls else self.written
 
     def parts(self) -> dict[str, Any]:
-        """The fields that every kind of reply has, to make one kind from another."""
+        """Return the fields that `Reply` itself defines, for building one subclass from another."""
         return {name: getattr(self, name) for name in Reply.model_fields}
 
 
 def with_calls(text: str, calls: Iterable[ToolCall]) -> str:
+    """Append each tool call to the text, as a line of JSON."""
     return "\n".join(filter(None, [text, *map(str, calls)]))
 
 
 def without_thought(text: str) -> str:
-    """For text that comes with no template: a row's answer, or a remote judge's.
+    """Strip the reasoning from text that has no chat template, such as a row's answer or a remote judge's reply.
 
-    Where the prompt opens the thought, the text has only the closing tag, at the start of a line.
+    If the prompt opened the reasoning, the text has only the closing tag, at the start of a line.
     """
     for opener, closer in USUAL_THOUGHTS:
         if text.lstrip().startswith(opener) or f"\n{closer}" in text:

@@ -19,72 +19,35 @@ Message = dict[str, Any]
 T = TypeVar("T")
 
 
-def normalized(text: str) -> str:
-    """Without differences of letter case, spacing or Unicode form."""
-    return " ".join(unicodedata.normalize("NFKC", text).replace("\ufeff", "").replace("\u200b", "").casefold().split())
-
-
-@functools.lru_cache(maxsize=1024)
-def key_of(name: str) -> str:
-    """A column's name without the differences that typing makes. Every look-up of a column goes through this."""
-    return normalized(name.replace("-", " ")).replace(" ", "_")
-
-
-def cell_key(value: object) -> str:
-    """The same for a value that names a group or a kind of row: 1, 1.0 and "1" are one, as are true and "TRUE"."""
-    if is_absent(value):
-        return ""
-    text = normalized(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
-    return re.sub(r"^(-?\d+)\.0$", r"\1", text)
-
-
-def evenly(items: Sequence[T], most: int) -> list[T]:
-    """Up to `most`, at even steps."""
-    most = min(most, len(items))
-    return [items[step * len(items) // most] for step in range(most)]
-
-
-def is_absent(value: Any) -> bool:
-    """pandas writes a missing value as NaN."""
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
-def _calls_of(turn: Message) -> list[ToolCall]:
-    return [ToolCall(**call["function"]) for call in turn.get("tool_calls") or ()]
-
-
-def spoken(turn: Message) -> str:
-    """A turn's content, followed by each of its tool calls as JSON."""
-    return with_calls(str(turn["content"]), _calls_of(turn))
-
-
 class Row(Frozen):
     messages: list[Message]
     """The conversation, each turn with a `role` and a string `content`, and perhaps `tool_calls`."""
     plain: bool = False
-    """It came as bare strings, which a base without a chat template reads with no role names added."""
+    """The row came as bare strings, so a base without a chat template reads it with no role names added."""
     tools: list[dict[str, Any]] | None = None
     """The schemas of the tools that the conversation may call."""
     chat_template_kwargs: dict[str, Any] = sparse({})
     columns: dict[str, Any] = Field(default_factory=dict)
-    """The row as the file has it, for users' scorers."""
+    """The row exactly as its file has it, for users' scorers."""
     line: int = 0
 
     def asked_with(self, kwargs: dict[str, Any]) -> Self:
-        """With these chat_template_kwargs, wherever it has none of its own."""
+        """Return the row with these chat_template_kwargs added. The row's own values take precedence."""
         return self.model_copy(update={"chat_template_kwargs": kwargs | self.chat_template_kwargs}) if kwargs else self
 
     @property
     def is_text(self) -> bool:
-        """Plain text: all of it is trained on, or all of it is the prompt, and no chat template is applied."""
+        """Whether the row is plain text, which gets no chat template and is used whole, in training or as a prompt."""
         return self.plain and len(self.messages) == 1 and self.messages[0]["role"] == "assistant"
 
     @property
     def answered(self) -> bool:
+        """Whether the row is a conversation that ends with the assistant's turn."""
         return self.messages[-1]["role"] == "assistant" and not self.is_text
 
     @property
     def has_answer(self) -> bool:
+        """Whether any turn is the assistant's."""
         return any(turn["role"] == "assistant" for turn in self.messages)
 
     @property
@@ -104,7 +67,7 @@ class Row(Frozen):
 
     @property
     def calls(self) -> list[ToolCall]:
-        """Those of the last answer. Rows for a template that has no place for calls hold them in their text."""
+        """The last answer's tool calls, including any that are written in its text as `<tool_call>` tags."""
         if not self.answered:
             return []
         found = _calls_of(self.messages[-1])
@@ -114,21 +77,60 @@ class Row(Frozen):
         return found
 
     def column(self, name: str) -> Any:
-        """Its value, however the file spells the name. None if the row has none."""
+        """Return a column's value, however the file spells its name, or None if the row has no such value."""
         found = next((value for key, value in self.columns.items() if key_of(key) == key_of(name)), None)
         return None if is_absent(found) else found
 
     @property
     def asked(self) -> list[str]:
-        """The user's turns. All of a plain text counts as one."""
+        """The text of each user turn. A plain-text row counts as one user turn."""
         return [turn["content"] for turn in self.context if self.is_text or turn["role"] == "user"]
 
     @property
     def question(self) -> str:
-        """What it asks, whatever its letter case, spacing and system prompt. Rows with equal ones are one question."""
+        """The user's turns, normalized and without the system prompt. Rows that share this ask the same question."""
         return "\n".join(map(normalized, self.asked))
 
 
 def sample_of(rows: Sequence[Row], most: int) -> list[Row]:
-    """Up to `most` rows in their own order, the same ones every time."""
+    """Pick up to `most` rows at random with a fixed seed, and keep them in their original order."""
     return [rows[index] for index in sorted(random.Random(0).sample(range(len(rows)), min(most, len(rows))))]
+
+
+def evenly(items: Sequence[T], most: int) -> list[T]:
+    """Pick up to `most` items, evenly spaced."""
+    most = min(most, len(items))
+    return [items[step * len(items) // most] for step in range(most)]
+
+
+def normalized(text: str) -> str:
+    """Fold letter case, spacing and Unicode form, so that texts which differ only in those compare equal."""
+    return " ".join(unicodedata.normalize("NFKC", text).replace("\ufeff", "").replace("\u200b", "").casefold().split())
+
+
+@functools.lru_cache(maxsize=1024)
+def key_of(name: str) -> str:
+    """Normalize a column name's case, spaces and hyphens. Every look-up of a column goes through this."""
+    return normalized(name.replace("-", " ")).replace(" ", "_")
+
+
+def cell_key(value: object) -> str:
+    """Normalize a cell that names a group or a kind of row. 1, 1.0 and "1" become equal, as do true and "TRUE"."""
+    if is_absent(value):
+        return ""
+    text = normalized(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text)
+
+
+def is_absent(value: Any) -> bool:
+    """Whether a value is missing: None, or the NaN that pandas writes for a missing value."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def spoken(turn: Message) -> str:
+    """Return a turn's content, followed by each of its tool calls as JSON."""
+    return with_calls(str(turn["content"]), _calls_of(turn))
+
+
+def _calls_of(turn: Message) -> list[ToolCall]:
+    return [ToolCall(**call["function"]) for call in turn.get("tool_calls") or ()]

@@ -1,4 +1,4 @@
-"""Wording shared by messages."""
+"""Helpers that format text for messages and reports."""
 
 import difflib
 import unicodedata
@@ -6,21 +6,23 @@ from collections.abc import Iterable, Sequence
 
 
 def count(number: int, noun: str) -> str:
+    """Write a number with its noun, such as "1 row" or "1,200 rows"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def signed(change: float, low: float, high: float) -> str:
+    """Write a change with its interval, such as "+0.120 (+0.050 to +0.190)"."""
     return f"{change:+.3f} ({low:+.3f} to {high:+.3f})"
 
 
 def some_of(items: Iterable[str], most: int = 3) -> str:
-    """The first few items, with a count of the rest."""
+    """Join the first few items with commas, and add a count of the rest."""
     listed = list(items)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
 
 
 def table_lines(rows: Iterable[Sequence[object]], headers: Sequence[str] = (), *, align: str = "") -> list[str]:
-    """Rows in aligned columns. `align` has "<" or ">" for each of the first columns; the rest are aligned left."""
+    """Lay out rows in columns. `align` has "<" or ">" for each of the first columns; the rest are aligned left."""
     from tabulate import tabulate  # Most commands print no table, and should not wait for this import.
 
     cells = [[str(cell) for cell in row] for row in rows]
@@ -32,14 +34,14 @@ def table_lines(rows: Iterable[Sequence[object]], headers: Sequence[str] = (), *
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A "did you mean" clause to append to a message, or nothing when no known word is close."""
+    """Return a "did you mean" clause to append to a message, or "" if no known word is close."""
     by_lower = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.6)
     return f'; did you mean "{by_lower[close[0]]}"?' if close else ""
 
 
 def printable(text: str) -> str:
-    """Text with control characters escaped, so that it cannot drive a terminal or break XML. Line breaks stay."""
+    """Escape control characters other than line breaks, so that the text cannot drive a terminal or break XML."""
     return "".join(
         ascii(char)[1:-1]
         if (char != "\n" and unicodedata.category(char) in {"Cc", "Cf", "Cs", "Zl", "Zp"}) or char in "\ufffe\uffff"
@@ -49,11 +51,11 @@ def printable(text: str) -> str:
 
 
 def excerpt(text: str, width: int = 100) -> str:
-    """Someone else's text on one quoted line."""
+    """Quote untrusted text on one line, escaped and cut to `width` characters."""
     line = printable(text).replace("\n", "\\n")
     return f'"{line}"' if len(line) <= width else f'"{line[: width - 3]}..."'
 
 
 def inert(text: str) -> str:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe stands before it."""
+    """Put an apostrophe before a cell that begins like a formula, so that a spreadsheet does not run it."""
     return f"'{text}" if unicodedata.normalize("NFKC", text).lstrip().startswith(tuple("=+-@")) else text

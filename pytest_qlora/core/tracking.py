@@ -1,6 +1,6 @@
-"""Which files the user's code imports and reads, as Python's audit events report it.
+"""Recording which files the user's code imports and reads, from Python's audit events.
 
-Reading its source would miss a module that is found through `sys.path` or imported by name, and every data file.
+Parsing the source instead would miss every data file, and any module found through `sys.path` or imported by name.
 """
 
 import functools
@@ -19,40 +19,43 @@ from pytest_qlora.core.integrity import current_digest
 from pytest_qlora.core.paths import OUTPUT_FOLDER, template_folder
 
 _PACKAGE = Path(__file__).parents[1]
-_OF_THE_SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr", "/lib", "/run")
+_SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr", "/lib", "/run")
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "XDG_CACHE_HOME", "QLORA_CACHE_DIR")
-_NEVER_THE_USERS = {"site-packages", "dist-packages", OUTPUT_FOLDER}
+_FOREIGN_FOLDER_NAMES = {"site-packages", "dist-packages", OUTPUT_FOLDER}
 _IMPORTERS = ("importlib._bootstrap_external", "_frozen_importlib_external", "_pytest.assertion.rewrite")
-_CALLERS = ("pytest_qlora", "_pytest", "pluggy")
+_FRAMEWORK_PACKAGES = ("pytest_qlora", "_pytest", "pluggy")
 
 _active: list["Tracker"] = []
-_noting = threading.local()
+_in_hook = threading.local()
 
 
 class Tracker:
-    """A file's digest is taken when it is first opened. Hidden files, and data that this process writes, stay out."""
+    """Records the digest of each of the user's files when it is first opened.
+
+    Hidden files, and data files that this process writes, are left out.
+    """
 
     def __init__(self, root: Path, ignored: Iterable[Path] = ()) -> None:
-        """A data file is also left out if it is one of `ignored`, or lies directly in one."""
+        """`ignored` lists further data files to leave out, or folders whose direct children are left out."""
         self.root, self.ignored = Path(os.path.abspath(root)), set(ignored)
         self._read: dict[Path, str] = {}
         self._written: set[Path] = set()
         self._foreign = _foreign_folders(self.root)
-        self._is_the_users = functools.cache(self._belongs)
+        self._is_user_file = functools.cache(self._belongs_to_user)
 
     def start(self) -> None:
-        _listen()
+        _install_audit_hook()
         _active.append(self)
 
     def stop(self) -> None:
         _active.remove(self)
 
     def note(self, file: Path) -> None:
-        if file not in self._read and self._is_the_users(file) and (digest := current_digest(file)):
+        if file not in self._read and self._is_user_file(file) and (digest := current_digest(file)):
             self._read[file] = digest
 
     def digests(self) -> dict[str, str]:
-        """By path from the root, or by the whole path where the two have no folder in common."""
+        """Return each file's digest, by its path from the root, or its absolute path if they share no folder."""
         return {
             os.path.relpath(file, self.root) if file.parts[:2] == self.root.parts[:2] else str(file): digest
             for file, digest in sorted(self._read.items())
@@ -62,9 +65,10 @@ class Tracker:
     def _is_an_input(self, file: Path) -> bool:
         return file not in self._written and self.ignored.isdisjoint((file, file.parent)) and file.exists()
 
-    def _belongs(self, file: Path) -> bool:
+    def _belongs_to_user(self, file: Path) -> bool:
+        """Whether a file is the user's, and not a hidden, temporary, installed, cached or system file."""
         own = file.relative_to(os.path.commonpath([file, self.root])).parts
-        if any(part.startswith(".") or part in _NEVER_THE_USERS for part in own):
+        if any(part.startswith(".") or part in _FOREIGN_FOLDER_NAMES for part in own):
             return False
         scratch = Path(tempfile.tempdir or os.environ.get("TMPDIR") or "/tmp")  # gettempdir() would write a file.
         if file.is_relative_to(scratch) and len(file.relative_to(scratch).parts) == len(own) and self.root != scratch:
@@ -74,31 +78,35 @@ class Tracker:
     def _opened(self, file: Path, *, writing: bool, caller: FrameType | None) -> None:
         if writing:
             self._written.add(file)
-        elif file.suffix == ".pyc" and file.parent.name == "__pycache__" and self._is_the_users(file):
-            # Compiled code is trusted by its source's size and whole seconds, and so can outlive an edit.
+        elif file.suffix == ".pyc" and file.parent.name == "__pycache__" and self._is_user_file(file):
+            # Python checks a .pyc only against its source's size and mtime in whole seconds, so it can be stale. This
+            # error makes the import read the source.
             raise FileNotFoundError(file)
-        elif file not in self._read and self._is_the_users(file) and self._is_for_the_user(file, caller):
+        elif file not in self._read and self._is_user_file(file) and self._is_opened_by_user(file, caller):
             self.note(file)
 
-    def _is_for_the_user(self, file: Path, frame: FrameType | None) -> bool:
-        """Whether it is being imported, or the user's code is nearer on the stack than ours or pytest's."""
+    def _is_opened_by_user(self, file: Path, frame: FrameType | None) -> bool:
+        """Whether the file is being imported, or the user's code is nearer on the stack than ours or pytest's."""
         while frame:
             module, source = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
             if file.suffix == ".py" and module in (*_IMPORTERS, "pytest_qlora.core.usercode"):
                 return True
-            if module.partition(".")[0] in _CALLERS:
+            if module.partition(".")[0] in _FRAMEWORK_PACKAGES:
                 return False
-            if os.path.isabs(source) and self._is_the_users(Path(os.path.normpath(source))):
+            if os.path.isabs(source) and self._is_user_file(Path(os.path.normpath(source))):
                 return True
             frame = frame.f_back
         return False
 
 
 def _foreign_folders(root: Path) -> set[Path]:
-    """With the packages that are already imported from outside the project, such as an editable transformers."""
+    """Return the folders that are not the user's: the system's, caches and installed packages.
+
+    A package that is already imported from outside the project, such as an editable transformers, counts as installed.
+    """
     installed = [*map(sysconfig.get_path, ("stdlib", "platstdlib")), *site.getsitepackages(), str(_PACKAGE)]
     caches = filter(None, map(os.environ.get, _CACHE_VARIABLES))
-    around = map(os.path.abspath, [*_OF_THE_SYSTEM, *caches, str(template_folder())])
+    around = map(os.path.abspath, [*_SYSTEM_FOLDERS, *caches, str(template_folder())])
     packages = (getattr(module, "__dict__", {}) for name, module in sys.modules.copy().items() if "." not in name)
     files = {str(names.get("__file__")) for names in packages}
     imported = {Path(file).parent for file in files if file.endswith("__init__.py")}
@@ -111,19 +119,19 @@ def _foreign_folders(root: Path) -> set[Path]:
 
 
 @functools.cache
-def _listen() -> None:
-    sys.addaudithook(_heard)  # It cannot be removed, so it is added once.
+def _install_audit_hook() -> None:
+    sys.addaudithook(_on_audit_event)  # An audit hook cannot be removed, so it is added only once.
 
 
-def _heard(event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in ("open", "os.rename") or not _active or getattr(_noting, "now", False):
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in ("open", "os.rename") or not _active or getattr(_in_hook, "now", False):
         return
     name = arguments[0] if event == "open" else arguments[1]
     if not isinstance(name, str | bytes | os.PathLike):
         return
     writing = event != "open" or bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
-    _noting.now = True
+    _in_hook.now = True
     try:
         _active[-1]._opened(Path(os.path.abspath(os.fsdecode(name))), writing=writing, caller=sys._getframe().f_back)
     finally:
-        _noting.now = False
+        _in_hook.now = False

@@ -1,4 +1,4 @@
-"""Sizes are integer bytes until printed."""
+"""Parsing and formatting sizes and durations. Everywhere else, a size is an integer number of bytes."""
 
 import re
 
@@ -10,7 +10,7 @@ _UNITS = {"b": 1, "kib": KiB, "mib": MiB, "gib": GiB, "tib": 1024 * GiB, "kb": 1
 
 
 def parse_size(text: str) -> int:
-    """Bytes in a size such as "16 GiB" or "24GB". The unit is required, since the two differ by 7%."""
+    """Convert a size such as "16 GiB" or "24GB" to bytes. The unit is required, since GiB and GB differ by 7%."""
     match = re.fullmatch(r"\s*(\d{1,20}(?:\.\d+)?)\s*([a-z]+)\s*", text.lower())
     if not match or match[2] not in _UNITS:
         raise ValueError(f'"{text}" is not a size; write a number and a unit, such as "16 GiB"')

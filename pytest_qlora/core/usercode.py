@@ -24,15 +24,15 @@ class Setup:
     lora: Any
     """A `peft.LoraConfig`."""
     training: dict[str, Any]
-    """Arguments for `trl.SFTConfig`. Pass them all on: probes set the steps, order and output folder here."""
+    """Arguments for `trl.SFTConfig`. Pass them all on, since probes set the steps, order and output folder here."""
     train_dataset: Any
     """A `datasets.Dataset` of `input_ids` and `labels`, not yet cut to `max_length`."""
     eval_dataset: Any
-    """The same, or None."""
+    """The validation rows in the same form, or None."""
 
 
 def locate(reference: str, root: Path) -> tuple[Path, str]:
-    """The file and function name, checked without running the file."""
+    """Split `path.py:function` into the file and the name, and check that both exist without running the file."""
     file, _, name = reference.rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
         raise BadInput(f'"{reference}" is not of the form "path.py:function"')
@@ -43,7 +43,7 @@ def locate(reference: str, root: Path) -> tuple[Path, str]:
         nodes = list(ast.walk(ast.parse(limits.read_bytes(path, limits.TYPED))))
     except SyntaxError as error:
         raise BadInput(f"{file}, line {error.lineno}: {error.msg}") from None
-    except (RecursionError, MemoryError):  # Both are how Python's parser says so.
+    except (RecursionError, MemoryError):  # Python's parser raises either of these for code that is nested too deeply.
         raise BadInput(f"{file} is nested too deeply for Python") from None
     names = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     names |= {node.asname or node.name for node in nodes if isinstance(node, ast.alias)}
@@ -54,27 +54,27 @@ def locate(reference: str, root: Path) -> tuple[Path, str]:
 
 
 def load_function(reference: str, root: Path) -> Callable[..., Any]:
-    """Run the file as a script would be run: its folder and the project's are importable."""
+    """Run the file and return the function. The file's folder and the project's are made importable first."""
     path, name = locate(reference, root)
     sys.path.extend(folder for folder in (str(path.parent), str(root)) if folder not in sys.path)
     spec = importlib.util.spec_from_file_location(f"qlora_user_{file_digest(path)[:16]}", path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # Compiled here because a .pyc is trusted by size and whole seconds, and so can outlive an edit.
+    # The source is compiled here because a .pyc can be stale: Python checks only the size and whole seconds.
     exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
     function: Callable[..., Any] = getattr(module, name)
     return function
 
 
 def code_digest(reference: str, root: Path) -> str:
-    """A digest of the function's file and of every project file that it imports, however indirectly."""
+    """Return a digest of the function's file and of every project file that it imports, directly or not."""
     path, name = locate(reference, root)
     digests = {file: file_digest(file) for file in _source_files(path, root)}
     return json_digest([name, digests[path], sorted(digests.values())])
 
 
 def names_used(reference: str, root: Path) -> set[str]:
-    """The packages and names that those same files import, and the attributes that they use, as ".name"."""
+    """Return the packages and names that the function's project files import, and their attributes as ".name"."""
     names: set[str] = set()
     for node in (node for file in _source_files(locate(reference, root)[0], root) for node in _nodes(file)):
         if isinstance(node, ast.alias):
@@ -92,6 +92,7 @@ def builds_dpo(reference: str, root: Path) -> bool:
 
 
 def _source_files(path: Path, root: Path) -> set[Path]:
+    """Return `path` and every project file that it imports, directly or not."""
     files: set[Path] = set()
     pending = [path]
     while pending:

@@ -1,4 +1,4 @@
-"""What a check says of its evidence."""
+"""The verdict that a check returns, and the violations in it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,23 +22,24 @@ class Violation(Frozen):
 
 @dataclass(repr=False)
 class Verdict:
-    """True if there is no violation, and no doubt."""
+    """The result of one check. It is truthy unless it is violated or inconclusive, so a contract can assert it."""
 
     summary: str
     """The figures on one line."""
     violations: list[Violation] = field(default_factory=list)
     doubt: Violation | None = None
-    """Why the evidence cannot tell."""
+    """Why the evidence cannot decide, if the verdict is inconclusive."""
     details: list[str] = field(default_factory=list)
     warnings: list[Violation] = field(default_factory=list)
     unverified: list[str] = field(default_factory=list)
+    """What the check did not cover, for the receipt's "not verified" list."""
     figures: dict[str, Any] = field(default_factory=dict)
     applies: bool = True
-    """False where the evidence shows that there is nothing to judge. That blocks nothing, and verifies nothing."""
+    """False if the evidence shows that there is nothing to judge. Such a verdict neither blocks nor verifies."""
     undecided: list[str] = field(default_factory=list)
-    """Cohorts whose next round of rows could decide it."""
+    """The cohorts for which another round of rows could decide the verdict."""
 
-    # Filled in by `@check`.
+    # `@check` fills in the next three fields, and `__bool__` sets `asserted`.
     check: str = ""
     limits: dict[str, Any] = field(default_factory=dict)
     evidence: object = None
@@ -75,7 +76,7 @@ _made: ContextVar[list[Verdict] | None] = ContextVar("verdicts", default=None)
 
 @contextmanager
 def watching_verdicts() -> Iterator[list[Verdict]]:
-    """Collects every verdict made in the block, which is how a forgotten `assert` is noticed."""
+    """Collect every verdict made in the block. The harness uses the list to notice a forgotten `assert`."""
     made: list[Verdict] = []
     token = _made.set(made)
     try:
@@ -85,5 +86,6 @@ def watching_verdicts() -> Iterator[list[Verdict]]:
 
 
 def announce(verdict: Verdict) -> None:
+    """Add a verdict to the list of the innermost `watching_verdicts` block, if there is one."""
     if (made := _made.get()) is not None:
         made.append(verdict)

@@ -1,4 +1,4 @@
-"""The versions of the training stack that pytest-qlora has been tried with."""
+"""The versions of the training libraries that pytest-qlora has been tested with."""
 
 from collections.abc import Iterable
 from importlib import metadata
@@ -15,19 +15,21 @@ TRIED = {
 }
 
 
-def _tried(library: str) -> str:
-    return f"{library} {' or '.join(TRIED[library])}"
-
-
 def untried(missing: Iterable[str]) -> str:
-    """What to say where libraries lack these private names, each given with its module."""
+    """Word the error for private names, each given with its module, that the installed libraries lack."""
     names = [name.replace(":", ".") for name in missing]
-    works = ", ".join(map(_tried, dict.fromkeys(name.partition(".")[0] for name in names)))
+    works = ", ".join(map(_tested_versions, dict.fromkeys(name.partition(".")[0] for name in names)))
     return f"pytest-qlora uses {some_of(names)}, which the installed version lacks; install {works}"
 
 
 def other_versions() -> str:
-    """A clause on the installed libraries that were not tried, to follow an error that they may have caused."""
+    """Return a clause that names each installed library of an untested version, to append to an error message."""
     installed = {library: metadata.version(library) for library in TRIED}
     others = [name for name, version in installed.items() if ".".join(version.split(".")[:2]) not in TRIED[name]]
-    return "".join(f"; {name} {installed[name]} has not been tried, and {_tried(name)} has" for name in others)
+    return "".join(
+        f"; {name} {installed[name]} has not been tried, and {_tested_versions(name)} has" for name in others
+    )
+
+
+def _tested_versions(library: str) -> str:
+    return f"{library} {' or '.join(TRIED[library])}"

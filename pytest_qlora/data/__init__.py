@@ -1,1 +1,1 @@
-"""Reading users' files."""
+"""Reading users' files: rows of data, adapters, bases and chat templates."""

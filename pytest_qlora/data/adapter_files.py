@@ -1,4 +1,4 @@
-"""An adapter as it lies on disk."""
+"""Reading an adapter's config and file digests, without loading its weights."""
 
 import math
 import re
@@ -14,14 +14,12 @@ from pytest_qlora.core.integrity import Pinned, Watch, digests_of
 from pytest_qlora.data.base_files import TOKENIZER_FILES, refuse_oversized
 from pytest_qlora.data.fingerprint import stored_tensors
 
-MANIFEST = "qlora-package.json"
-
-
-OFF_THE_TEXT_PATH = re.compile(r"vision|visual|audio|multi_modal")
-"""In the name of a module that rows of text never reach."""
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
-_SETS = ("target_modules", "exclude_modules", "modules_to_save", "target_parameters")
+MANIFEST = "qlora-package.json"
+OFF_THE_TEXT_PATH = re.compile(r"vision|visual|audio|multi_modal")
+"""Matches the names of modules that text never passes through, such as a vision tower's."""
+_SET_KEYS = ("target_modules", "exclude_modules", "modules_to_save", "target_parameters")
 
 
 @dataclass(frozen=True)
@@ -30,12 +28,12 @@ class Adapter:
     config: dict[str, Any]
     """`adapter_config.json` in canonical form."""
     files: dict[str, str]
-    """SHA-256 of each file that affects how it behaves."""
+    """The SHA-256 of each file that affects how the adapter behaves."""
     watch: Watch | None = None
 
     @property
     def digest(self) -> str:
-        """The same for the same adapter, in whatever order PEFT listed its targets."""
+        """A digest of the adapter's files that does not depend on the order in which PEFT listed its targets."""
         return json_digest(self.files | {CONFIG: json_digest(self.config)})
 
     @property
@@ -43,47 +41,8 @@ class Adapter:
         return Pinned(path=self.path, digest=self.digest, watch=self.watch)
 
 
-def canonical(config: dict[str, Any]) -> dict[str, Any]:
-    """PEFT writes its sets in an order that differs between processes."""
-    return {
-        key: sorted(set(value)) if key in _SETS and isinstance(value, list) else value for key, value in config.items()
-    }
-
-
-def lora_pairs(keys: Collection[str]) -> Iterator[tuple[str, str, str]]:
-    """Each adapted module's name, with the keys of its A and B."""
-    for a, b in ((".lora_A.weight", ".lora_B.weight"), (".lora_embedding_A", ".lora_embedding_B")):
-        for module in sorted(key.removesuffix(a) for key in keys if key.endswith(a)):
-            if module + b in keys:
-                yield module, module + a, module + b
-
-
-def _setting(config: dict[str, Any], name: str, patterns: str, module: str) -> Any:
-    """By PEFT's rule: the first pattern that matches the end of the module's name."""
-    module = module.removeprefix("base_model.model.")
-    matching = (value for key, value in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({key})$", module))
-    return next(matching, config.get(name, 8))
-
-
-def lora_rank(config: dict[str, Any], module: str) -> int:
-    return int(_setting(config, "r", "rank_pattern", module))
-
-
-def lora_scaling(config: dict[str, Any], module: str) -> float:
-    rank, alpha = lora_rank(config, module), _setting(config, "lora_alpha", "alpha_pattern", module)
-    return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
-
-
-def base_changing_init(config: dict[str, Any]) -> str | None:
-    """The config's initializer, if it is one that takes its starting point out of the base's weights."""
-    init = config.get("init_lora_weights")
-    changes = isinstance(init, str) and init.lower().startswith(
-        ("pissa", "olora", "loftq", "corda", "astra", "lora_ga")
-    )
-    return init if changes else None
-
-
 def read_adapter(folder: Path) -> Adapter:
+    """Read an adapter's config and hash its files. Raise BadInput if they are missing or damaged."""
     if not folder.is_dir():
         raise BadInput(f"there is no adapter folder {folder}")
     if not (folder / WEIGHTS).is_file():
@@ -99,3 +58,44 @@ def read_adapter(folder: Path) -> Adapter:
         raise BadInput(f"{folder / CONFIG} is not a JSON object of PEFT settings: {error}") from None
     refuse_oversized(folder)
     return Adapter(folder, config, digests_of(folder, watch.before), watch)
+
+
+def canonical(config: dict[str, Any]) -> dict[str, Any]:
+    """Sort the lists that PEFT keeps as sets, because their order in the file differs between processes."""
+    return {
+        key: sorted(set(value)) if key in _SET_KEYS and isinstance(value, list) else value
+        for key, value in config.items()
+    }
+
+
+def lora_pairs(keys: Collection[str]) -> Iterator[tuple[str, str, str]]:
+    """Yield each adapted module's name, with the keys of its A and B matrices."""
+    for a, b in ((".lora_A.weight", ".lora_B.weight"), (".lora_embedding_A", ".lora_embedding_B")):
+        for module in sorted(key.removesuffix(a) for key in keys if key.endswith(a)):
+            if module + b in keys:
+                yield module, module + a, module + b
+
+
+def lora_rank(config: dict[str, Any], module: str) -> int:
+    return int(_module_setting(config, "r", "rank_pattern", module))
+
+
+def lora_scaling(config: dict[str, Any], module: str) -> float:
+    rank, alpha = lora_rank(config, module), _module_setting(config, "lora_alpha", "alpha_pattern", module)
+    return float(alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+
+
+def base_changing_init(config: dict[str, Any]) -> str | None:
+    """Return the config's initializer if it is one that alters the base's weights, such as PiSSA. Otherwise None."""
+    init = config.get("init_lora_weights")
+    changes = isinstance(init, str) and init.lower().startswith(
+        ("pissa", "olora", "loftq", "corda", "astra", "lora_ga")
+    )
+    return init if changes else None
+
+
+def _module_setting(config: dict[str, Any], name: str, patterns: str, module: str) -> Any:
+    """Look up a module's rank or alpha as PEFT does: the first pattern that matches the end of its name wins."""
+    module = module.removeprefix("base_model.model.")
+    matching = (value for key, value in (config.get(patterns) or {}).items() if re.match(rf"(.*\.)?({key})$", module))
+    return next(matching, config.get(name, 8))

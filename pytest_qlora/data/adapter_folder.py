@@ -1,4 +1,4 @@
-"""Finding an adapter, and saying what its files are when they are not what they seem."""
+"""Finding an adapter's folder, and describing the files in it that are damaged or of the wrong kind."""
 
 import re
 from collections.abc import Iterator
@@ -14,12 +14,13 @@ from pytest_qlora.data.model_folder import read_settings
 
 PICKLE = "adapter_model.bin"
 AUDITED = (CONFIG, WEIGHTS, PICKLE, MANIFEST, "config.json", "generation_config.json", *TOKENIZER_FILES)
+"""The files of an adapter's folder that are downloaded and checked."""
 _MLX_KEYS = {"lora_parameters", "fine_tune_type", "lora_layers"}
 _FOLDER_NAMES = re.compile(r"(models?|checkpoints?|outputs?|out|data|weights|pretrained|base|tmp|cache|runs|saves)/")
 
 
 def find_adapter(name: str, revision: str | None, subfolder: str | None = None) -> Path:
-    """The folder of that name, or a copy of the Hub repository's adapter."""
+    """Return the folder of that name, or download the adapter if the name is a Hub id."""
     if is_hub_id(name, Path.cwd()):
         return download(name, revision, list(AUDITED), what="adapter", subfolder=subfolder)
     folder = Path(name, subfolder or "").expanduser().absolute()
@@ -36,12 +37,15 @@ def find_adapter(name: str, revision: str | None, subfolder: str | None = None) 
 
 
 def is_path(reference: str) -> bool:
-    """Whether a recorded base names a folder, here or on its author's machine. `models/llama` only looks like an id."""
+    """Whether the base that an adapter records is a folder, on this machine or its author's, and not a Hub id.
+
+    A name such as `models/llama` has the form of a Hub id, but counts as a folder.
+    """
     return not is_hub_id(reference, Path.cwd()) or _FOLDER_NAMES.match(reference) is not None
 
 
 def read_config(folder: Path) -> tuple[dict[str, Any], list[Violation]]:
-    """PEFT's settings, and whatever keeps the folder from being read as a PEFT adapter."""
+    """Return the adapter's config, and the violations that keep PEFT from loading the folder."""
     try:
         config = read_settings(folder / CONFIG)
     except BadInput as error:
@@ -58,7 +62,7 @@ def read_config(folder: Path) -> tuple[dict[str, Any], list[Violation]]:
 
 
 def side_problems(folder: Path) -> Iterator[Violation]:
-    """Problems of the files beside the adapter's own two."""
+    """Yield violations for the files other than the adapter's config and weights."""
     for name in AUDITED:
         if name.endswith(".json") and name != CONFIG:
             try:

@@ -26,57 +26,7 @@ PROCESSOR_FILES = "*processor_config.json"
 CONFIG_FILES = ("config.json", "generation_config.json")
 INDEX = "model.safetensors.index.json"
 SETTINGS_FILES = (*CONFIG_FILES, *TOKENIZER_FILES, "*.py", "adapter_config.json", "adapter_model.safetensors")
-"""What decides how a base behaves, beside its weights. transformers applies an adapter that lies in its folder."""
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))
-
-
-def tokenizer_files(folder: Path) -> list[str]:
-    """Those that the folder has, by relative path."""
-    return _matching(folder, TOKENIZER_FILES)
-
-
-def settings_digests(folder: Path) -> dict[str, str]:
-    return digests_of(folder, _matching(folder, SETTINGS_FILES))
-
-
-def refuse_oversized(folder: Path) -> None:
-    """transformers reads a folder's settings and tokenizer whole, whatever their size."""
-    for name in _matching(folder, (*CONFIG_FILES, *TOKENIZER_FILES)):
-        limits.refuse_larger(folder / name, limits.TYPED if name.endswith(".jinja") else limits.GENERATED)
-
-
-def side_files(folder: Path) -> list[str]:
-    """What else a server reads there: the settings for images and sound, and remote code."""
-    code = ("*.py",) * ("auto_map" in read_settings(folder / "config.json"))
-    return _matching(folder, (PROCESSOR_FILES, *code))
-
-
-def _matching(folder: Path, patterns: tuple[str, ...]) -> list[str]:
-    found = (file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file())
-    return [file.relative_to(folder).as_posix() for file in found]
-
-
-def is_hub_id(model: str, root: Path) -> bool:
-    """A folder wins over a Hub id of the same name, as it does in transformers."""
-    return not (root / model).exists() and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) is not None
-
-
-def is_commit(revision: str | None) -> bool:
-    return re.fullmatch(r"[0-9a-f]{40}", revision or "") is not None
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that transformers would load, whether or not they exist."""
-    single = folder / "model.safetensors"
-    if single.is_file() or not (folder / INDEX).is_file():
-        return [single]
-    try:
-        return [folder / name for name in sorted(set(read_settings(folder / INDEX)["weight_map"].values()))]
-    except (AttributeError, KeyError, TypeError):
-        raise BadInput(f"the base's {INDEX} is damaged") from None
+"""The files other than weights that decide how a base behaves. transformers also applies an adapter in its folder."""
 
 
 def find_base(
@@ -88,7 +38,7 @@ def find_base(
     weights: bool = True,
     code: bool = False,
 ) -> Path:
-    """The folder that holds the base's config and tokenizer, and its weights if asked. Downloads what is missing."""
+    """Return the folder with the base's config, tokenizer and, if asked, weights. Download whatever is missing."""
     if is_hub_id(model, root):
         folder = _snapshot(model, revision, subfolder, weights, code)
     else:
@@ -105,35 +55,15 @@ def find_base(
     return folder
 
 
-def _snapshot(model: str, revision: str | None, subfolder: str | None, weights: bool, code: bool) -> Path:
-    from huggingface_hub import constants
-
-    if revision and is_commit(revision) and not code:  # A commit never changes, so a whole copy needs no network.
-        cached = Path(
-            constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "snapshots", revision, subfolder or ""
-        )
-        whole = (cached / "config.json").is_file() and has_tokenizer(cached)
-        if whole and (not weights or all(file.is_file() for file in weight_files(cached))):
-            return cached
-    patterns = [
-        *CONFIG_FILES,
-        *TOKENIZER_FILES,
-        PROCESSOR_FILES,
-        *["model*.safetensors", INDEX] * weights,
-        *["*.py"] * code,
-    ]
-    return download(model, revision, patterns, what="base", subfolder=subfolder)
-
-
 def download(repo: str, revision: str | None, patterns: list[str], *, what: str, subfolder: str | None = None) -> Path:
-    """A Hub repository's matching files. An error says whether it is missing, gated or out of reach."""
+    """Download a Hub repository's matching files. An error says whether it is missing, gated or unreachable."""
     from huggingface_hub import constants, errors, hf_hub_download, snapshot_download
 
     name, within = f'the {what} "{repo}"', PurePosixPath((subfolder or "").strip("/"))
     patterns = [str(within / pattern) for pattern in patterns]
     try:
-        # One file first: `snapshot_download` would hide the cause behind whatever part of the repository is cached.
-        # The rest comes from that file's commit, wherever the branch points by then.
+        # One file is fetched first, because `snapshot_download` hides an error if part of the repository is cached.
+        # The rest comes from that file's commit, even if the branch moves in the meantime.
         commit = Path(hf_hub_download(repo, patterns[0], revision=revision)).parents[len(within.parts)].name
         return Path(snapshot_download(repo, revision=commit, allow_patterns=patterns), within)
     except errors.GatedRepoError:
@@ -142,7 +72,7 @@ def download(repo: str, revision: str | None, patterns: list[str], *, what: str,
         ) from None
     except errors.RepositoryNotFoundError:
         raise BadInput(
-            f"{name} is missing: it is no folder here and was not found on the Hub; "
+            f"{name} is missing: it is not a folder here and was not found on the Hub; "
             "check the name, or run `hf auth login` if it is private"
         ) from None
     except errors.RevisionNotFoundError:
@@ -159,3 +89,75 @@ def download(repo: str, revision: str | None, patterns: list[str], *, what: str,
             raise BadInput(f"{name} could not be saved: {error.strerror}") from None
         why = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else "the Hub cannot be reached"
         raise BadInput(f"{name} is not in the local cache and this machine is offline: {why}") from None
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"))
+
+
+def tokenizer_files(folder: Path) -> list[str]:
+    """List the tokenizer and chat template files that the folder has, by relative path."""
+    return _matching(folder, TOKENIZER_FILES)
+
+
+def settings_digests(folder: Path) -> dict[str, str]:
+    """Return the SHA-256 of each of the `SETTINGS_FILES` that the folder has."""
+    return digests_of(folder, _matching(folder, SETTINGS_FILES))
+
+
+def refuse_oversized(folder: Path) -> None:
+    """Raise BadInput for an oversized config or tokenizer file, which transformers would read whole."""
+    for name in _matching(folder, (*CONFIG_FILES, *TOKENIZER_FILES)):
+        limits.refuse_larger(folder / name, limits.TYPED if name.endswith(".jinja") else limits.GENERATED)
+
+
+def side_files(folder: Path) -> list[str]:
+    """List the other files that a server reads from the folder: image and audio settings, and remote code."""
+    code = ("*.py",) * ("auto_map" in read_settings(folder / "config.json"))
+    return _matching(folder, (PROCESSOR_FILES, *code))
+
+
+def is_hub_id(model: str, root: Path) -> bool:
+    """Whether `model` names a Hub repository. A folder of the same name takes precedence, as in transformers."""
+    return not (root / model).exists() and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model) is not None
+
+
+def is_commit(revision: str | None) -> bool:
+    return re.fullmatch(r"[0-9a-f]{40}", revision or "") is not None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """List the safetensors files that transformers would load, whether or not they exist."""
+    single = folder / "model.safetensors"
+    if single.is_file() or not (folder / INDEX).is_file():
+        return [single]
+    try:
+        return [folder / name for name in sorted(set(read_settings(folder / INDEX)["weight_map"].values()))]
+    except (AttributeError, KeyError, TypeError):
+        raise BadInput(f"the base's {INDEX} is damaged") from None
+
+
+def _snapshot(model: str, revision: str | None, subfolder: str | None, weights: bool, code: bool) -> Path:
+    from huggingface_hub import constants
+
+    # A commit never changes, so a complete cached copy needs no network.
+    if revision and is_commit(revision) and not code:
+        cached = Path(
+            constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "snapshots", revision, subfolder or ""
+        )
+        whole = (cached / "config.json").is_file() and has_tokenizer(cached)
+        if whole and (not weights or all(file.is_file() for file in weight_files(cached))):
+            return cached
+    patterns = [
+        *CONFIG_FILES,
+        *TOKENIZER_FILES,
+        PROCESSOR_FILES,
+        *["model*.safetensors", INDEX] * weights,
+        *["*.py"] * code,
+    ]
+    return download(model, revision, patterns, what="base", subfolder=subfolder)
+
+
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[str]:
+    found = (file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file())
+    return [file.relative_to(folder).as_posix() for file in found]

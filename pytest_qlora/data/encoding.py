@@ -1,4 +1,4 @@
-"""Rows as token ids, the same way for training and for generation."""
+"""Turning rows into token ids, in the same way for training and for generation."""
 
 import functools
 import re
@@ -13,7 +13,8 @@ from pytest_qlora.data.templating import Rendered, answer_indices, probe_text, r
 
 IGNORED = -100
 """The label of a token that takes no part in the loss."""
-_CUE = "Assistant:"
+_ANSWER_CUE = "Assistant:"
+_BATCH_ROWS, _BATCH_CHARACTERS = 1000, 2**20
 
 
 class Encoded(TypedDict):
@@ -25,9 +26,9 @@ class Encoded(TypedDict):
 class Tokenized:
     ids: list[int]
     answers: list[tuple[int, int]]
-    """Where each answer starts and ends, its end token included."""
+    """The start and end index of each answer in `ids`, its end token included."""
     rendered: Rendered | None = None
-    """None where no chat template was applied."""
+    """The text from the chat template, or None if no template was applied."""
 
     @property
     def labels(self) -> list[int]:
@@ -38,9 +39,9 @@ class Tokenized:
 
 
 def encode_prompt(row: Row, tokenizer: Any) -> list[int]:
-    """The tokens from which the model is asked for the row's last answer."""
+    """Return the prompt's tokens: everything that the model sees before the row's last answer."""
     if row.is_text:
-        return [*_opening(tokenizer), *_tokens(row.prompt, tokenizer)]
+        return [*_bos_prefix(tokenizer), *_tokens(row.prompt, tokenizer)]
     if not row.context:
         return []
     if tokenizer.chat_template:
@@ -50,34 +51,34 @@ def encode_prompt(row: Row, tokenizer: Any) -> list[int]:
 
 
 def untemplated_prompt(row: Row) -> str:
-    """As text, for a server that has no chat template to apply."""
+    """Return the row's prompt as text, for a server that has no chat template to apply."""
     turns = written_out(row, "")
-    return "".join(_turn_text(row, turn) for turn in (turns[:-1] if row.answered else turns)) + _CUE * (not row.plain)
-
-
-def _turn_text(row: Row, turn: Message) -> str:
-    return str(turn["content"]) if row.plain else f"{turn['role'].capitalize()}: {turn['content']}\n"
+    return "".join(_turn_text(row, turn) for turn in (turns[:-1] if row.answered else turns)) + _ANSWER_CUE * (
+        not row.plain
+    )
 
 
 def encode_row(row: Row, tokenizer: Any, *, answers_only: bool = True) -> Encoded:
-    """The whole conversation, each answer supervised up to and including its end token."""
+    """Tokenize the whole conversation for training. Each answer is labelled up to and including its end token."""
     if row.is_text:
-        tokenized = _text(_opening(tokenizer), _tokens(row.prompt, tokenizer), tokenizer.eos_token_id)
+        tokenized = _plain_text(_bos_prefix(tokenizer), _tokens(row.prompt, tokenizer), tokenizer.eos_token_id)
     elif tokenizer.chat_template:
         rendered = render(row, tokenizer)
         ids = _tokens(rendered.text, tokenizer)
-        tokenized = _located(rendered, ids, lambda end: _shared_length(ids, _tokens(rendered.text[:end], tokenizer)))
+        tokenized = _with_answer_spans(
+            rendered, ids, lambda end: _shared_length(ids, _tokens(rendered.text[:end], tokenizer))
+        )
     else:
         tokenized = _untemplated(row, written_out(row, ""), tokenizer)
     return Encoded(input_ids=tokenized.ids, labels=tokenized.labels if answers_only else tokenized.ids)
 
 
 class BatchEncoder:
-    """The tokens of `encode_row`, for many rows at about the cost of tokenizing each once."""
+    """Gives the same tokens as `encode_row` for many rows at once, at about the cost of tokenizing each row once."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        self._opening, self._eos = _opening(tokenizer), tokenizer.eos_token_id
+        self._bos_prefix, self._eos = _bos_prefix(tokenizer), tokenizer.eos_token_id
         self._tokens = functools.lru_cache(maxsize=256)(lambda text: _tokens(text, tokenizer))
         probe = probe_text(tokenizer) if tokenizer.chat_template else ""
         self._markers = {
@@ -91,23 +92,23 @@ class BatchEncoder:
         texts = [r.text if r else row.prompt if row.is_text else "" for row, r in zip(rows, rendered, strict=True)]
         batch = tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
         return [
-            _located(whole, ids, self._positions(whole.text, ids))
+            _with_answer_spans(whole, ids, self._positions(whole.text, ids))
             if whole
-            else _text(self._opening, ids, self._eos)
+            else _plain_text(self._bos_prefix, ids, self._eos)
             if row.is_text
             else _untemplated(row, written_out(row, ""), tokenizer, self._tokens)
             for row, whole, ids in zip(rows, rendered, batch, strict=True)
         ]
 
     def _positions(self, text: str, ids: list[int]) -> Callable[[int], int]:
-        """From a number of the text's characters to the number of its tokens that lie within them."""
+        """Return a function that maps a character offset in `text` to the number of whole tokens before it."""
         found, tokens = list(self._marker.finditer(text)), set(self._markers.values())
         places = [index for index, token in enumerate(ids) if token in tokens]
         aligned = [self._markers[marker[0]] for marker in found] == [ids[index] for index in places]
         ends = [marker.end() for marker in found] * aligned
 
         def position(end: int) -> int:
-            # No token spans a special one, so only what follows the last of those has to be tokenized again.
+            # No token spans a special token, so only the text from the last special token is tokenized again.
             if (last := bisect(ends, end) - 1) >= 0:
                 index, tail = places[last], self._tokens(text[found[last].start() : end])
                 if tail[0] == ids[index]:
@@ -115,6 +116,24 @@ class BatchEncoder:
             return _shared_length(ids, _tokens(text[:end], self.tokenizer))
 
         return position
+
+
+def batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """Split rows into batches that are limited both in rows and in characters."""
+    stream = iter(rows)
+    while True:
+        batch, characters = [], 0
+        for row in islice(stream, _BATCH_ROWS):
+            batch.append(row)
+            if (characters := characters + sum(len(turn["content"]) for turn in row.messages)) > _BATCH_CHARACTERS:
+                break
+        if not batch:
+            return
+        yield batch
+
+
+def _turn_text(row: Row, turn: Message) -> str:
+    return str(turn["content"]) if row.plain else f"{turn['role'].capitalize()}: {turn['content']}\n"
 
 
 def _tokens(text: str, tokenizer: Any) -> list[int]:
@@ -129,7 +148,8 @@ def _shared_length(first: list[int], second: list[int]) -> int:
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
-def _located(rendered: Rendered, ids: list[int], position: Callable[[int], int]) -> Tokenized:
+def _with_answer_spans(rendered: Rendered, ids: list[int], position: Callable[[int], int]) -> Tokenized:
+    """Convert the answers' character offsets into token indices."""
     spans = [
         (position(answer.start), len(ids) if answer.end == len(rendered.text) else position(answer.end))
         for answer in rendered.answers
@@ -137,30 +157,32 @@ def _located(rendered: Rendered, ids: list[int], position: Callable[[int], int])
     return Tokenized(ids, [(start, max(start, end)) for start, end in spans], rendered)
 
 
-def _opening(tokenizer: Any) -> list[int]:
+def _bos_prefix(tokenizer: Any) -> list[int]:
+    """Return the BOS token in a list if the tokenizer adds one to plain text, and otherwise an empty list."""
     bos = tokenizer.bos_token_id
     return [bos] if bos is not None and tokenizer("a")["input_ids"][:1] == [bos] else []
 
 
-def _text(opening: list[int], ids: list[int], eos: int | None) -> Tokenized:
-    """As TRL treats a text column: the tokenizer's own BOS in front, and an EOS unless the text ends in one."""
+def _plain_text(opening: list[int], ids: list[int], eos: int | None) -> Tokenized:
+    """Frame plain text as TRL does: the tokenizer's own BOS in front, and an EOS unless the text ends in one."""
     ids = [*opening, *ids, *([] if eos is None or ids[-1:] == [eos] else [eos])]
     return Tokenized(ids, [(min(1, len(ids)), len(ids))])  # Nothing predicts the first token.
 
 
 def _answer_cue(row: Row, tokenizer: Any) -> list[int]:
-    return [] if row.plain else _tokens(_CUE, tokenizer)
+    return [] if row.plain else _tokens(_ANSWER_CUE, tokenizer)
 
 
 def _untemplated(
     row: Row, messages: list[Message], tokenizer: Any, tokens: Callable[[str], list[int]] | None = None
 ) -> Tokenized:
-    # Piece by piece, so that no token spans a prompt and its answer.
+    """Tokenize a conversation for a base that has no chat template."""
+    # Each piece is tokenized separately, so that no token spans a prompt and its answer.
     tokens = tokens or functools.partial(_tokens, tokenizer=tokenizer)
-    ids, answers, supervised = _opening(tokenizer), [], answer_indices(messages, first=0)
+    ids, answers, supervised = _bos_prefix(tokenizer), [], answer_indices(messages, first=0)
     for index, turn in enumerate(messages):
         if turn["role"] == "assistant":
-            ids += [] if row.plain else tokens(_CUE)
+            ids += [] if row.plain else tokens(_ANSWER_CUE)
             start = len(ids)
             ids += tokens(turn["content"] if row.plain else f" {turn['content']}")
             ids += [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -168,19 +190,3 @@ def _untemplated(
         else:
             ids += tokens(_turn_text(row, turn))
     return Tokenized(ids, answers)
-
-
-_BATCH_ROWS, _BATCH_CHARACTERS = 1000, 2**20
-
-
-def batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    stream = iter(rows)
-    while True:
-        batch, characters = [], 0
-        for row in islice(stream, _BATCH_ROWS):
-            batch.append(row)
-            if (characters := characters + sum(len(turn["content"]) for turn in row.messages)) > _BATCH_CHARACTERS:
-                break
-        if not batch:
-            return
-        yield batch

@@ -1,4 +1,4 @@
-"""The identity of a base's weights."""
+"""The fingerprint that identifies a base's weights, and the safetensors headers that it is read from."""
 
 import hashlib
 import operator
@@ -13,7 +13,7 @@ from pytest_qlora.core.units import MiB
 from pytest_qlora.data.base_files import weight_files
 
 _LARGEST_HEADER = 100 * MiB
-"""As in the safetensors library."""
+"""The safetensors library has the same limit."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,17 @@ class StoredTensor:
     size: int
 
 
+def weights_fingerprint(folder: Path) -> str:
+    """Return a digest of every tensor's name, dtype, shape and bytes, which does not depend on the sharding."""
+    tensors = [tensor for file in weight_files(folder) for tensor in stored_tensors(file)]
+    # The largest go first. Otherwise the output head, which is stored last, is hashed while other threads idle.
+    tensors.sort(key=lambda tensor: -tensor.size)
+    with ThreadPoolExecutor(16) as pool:
+        return json_digest(sorted(pool.map(_identify, tensors)))
+
+
 def stored_tensors(file: Path) -> list[StoredTensor]:
-    """Where each tensor of a safetensors file lies. The library itself does not give offsets."""
+    """Read each tensor's position from a safetensors header. The safetensors library does not expose offsets."""
     size = file.stat().st_size
     with file.open("rb") as stream:
         lead = stream.read(8)
@@ -48,14 +57,6 @@ def stored_tensors(file: Path) -> list[StoredTensor]:
     if (needed := max((tensor.start + tensor.size for tensor in tensors), default=0)) > size:
         raise BadInput(f"{file.name} is cut short: it has {size:,} of {needed:,} bytes")
     return tensors
-
-
-def weights_fingerprint(folder: Path) -> str:
-    """A digest of every tensor's name, dtype, shape and bytes, however they are split into shards."""
-    tensors = [tensor for file in weight_files(folder) for tensor in stored_tensors(file)]
-    tensors.sort(key=lambda tensor: -tensor.size)  # Or the head, which comes last, would be hashed alone.
-    with ThreadPoolExecutor(16) as pool:
-        return json_digest(sorted(pool.map(_identify, tensors)))
 
 
 def _identify(tensor: StoredTensor) -> tuple[str, str, tuple[int, ...], str]:

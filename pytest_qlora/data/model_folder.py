@@ -1,4 +1,4 @@
-"""What the small files of a model's or an adapter's folder declare."""
+"""Reading the config, generation config and chat template in a model's or an adapter's folder."""
 
 from pathlib import Path
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 from pytest_qlora.core import limits
 from pytest_qlora.core.errors import BadInput
 
-_BENDS_GREEDY = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "min_new_tokens": 0}
+_CHANGES_GREEDY_OUTPUT = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "min_new_tokens": 0}
+"""The generation settings that change greedy output, each with the value at which it has no effect."""
 
 
 def read_settings(file: Path) -> dict[str, Any]:
-    """A JSON object, or an empty one where there is no file."""
+    """Read a file that contains a JSON object. Return an empty dict if there is no such file."""
     if not file.is_file():
         return {}
     raw = limits.read_bytes(file, limits.GENERATED)
@@ -29,13 +30,13 @@ def read_settings(file: Path) -> dict[str, Any]:
 
 
 def declared_stop_tokens(folder: Path) -> list[int]:
-    """Where plain `generate` stops: the generation config's end tokens or, with no such file, the config's."""
+    """Return the tokens at which plain `generate` stops: the generation config's or, without one, the config's."""
     file = folder / "generation_config.json"
     return end_tokens(file if file.is_file() else folder / "config.json")
 
 
 def end_tokens(file: Path) -> list[int]:
-    """Those that a config or a generation config names."""
+    """Return the `eos_token_id` values of a config or a generation config."""
     settings = read_settings(file)
     ids = settings.get("eos_token_id")
     if ids is None:
@@ -44,12 +45,17 @@ def end_tokens(file: Path) -> list[int]:
 
 
 def unjudged_settings(folder: Path) -> dict[str, Any]:
-    """Those of its generation config that change even a greedy answer. Nothing is judged with them."""
+    """Return the generation config's settings that would change a greedy answer. Judging never applies them."""
     settings = read_settings(folder / "generation_config.json")
-    return {key: settings[key] for key, idle in _BENDS_GREEDY.items() if (settings.get(key) or idle) != idle}
+    return {
+        key: settings[key]
+        for key, neutral in _CHANGES_GREEDY_OUTPUT.items()
+        if (settings.get(key) or neutral) != neutral
+    }
 
 
 def positions_of(folder: Path) -> int | None:
+    """Return the model's context length in tokens, or None if its config does not give one."""
     config = read_settings(folder / "config.json")
     config |= config.get("text_config") or {}
     found = config.get("max_position_embeddings") or config.get("n_positions")
@@ -61,7 +67,7 @@ def is_stored_quantized(folder: Path) -> bool:
 
 
 def multimodal_class(folder: Path) -> str | None:
-    """The class that the config names, if the checkpoint holds more than a language model."""
+    """Return the class that the config names if the model is more than a language model, and otherwise None."""
     config = read_settings(folder / "config.json")
     composite = any(isinstance(part, dict) and "model_type" in part for part in config.values())
     if composite or "text_config" in config or "vision_config" in config:
@@ -70,7 +76,7 @@ def multimodal_class(folder: Path) -> str | None:
 
 
 def chat_template_of(folder: Path) -> str:
-    """The default template's text, or "". Some multimodal checkpoints give it to their processor alone."""
+    """Return the default chat template, or "". Some multimodal models have it only in their processor's file."""
     if (file := folder / "chat_template.jinja").is_file():
         return limits.read_text(file)
     for name in ("tokenizer_config.json", "chat_template.json"):

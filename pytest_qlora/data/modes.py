@@ -1,4 +1,4 @@
-"""The modes of a chat template, such as thinking on and off, and the one that a set of rows is written in."""
+"""Finding a chat template's modes, such as thinking on and off, and the mode that a set of rows is written in."""
 
 import re
 from collections.abc import Sequence
@@ -10,16 +10,16 @@ from pytest_qlora.core.rows import Row
 from pytest_qlora.data.encoding import encode_prompt, encode_row
 from pytest_qlora.data.templating import probe_reply, template_source
 
-_OF_THINKING = re.compile(r"\b\w*(?:think|reason)\w*\b")
+_THINKING_WORD = re.compile(r"\b\w*(?:think|reason)\w*\b")
 
 
 def thinking_words(text: str) -> list[str]:
-    """The words of a template that may name a switch for thinking."""
-    return sorted(set(_OF_THINKING.findall(text)))
+    """List the words in a template that may be the name of a switch for thinking."""
+    return sorted(set(_THINKING_WORD.findall(text)))
 
 
 def modes_of(tokenizer: Any) -> list[dict[str, Any]]:
-    """The default, then one setting of a switch for each other prompt that the template can write."""
+    """List the template's modes: the default, then one setting of a switch for each different prompt it can write."""
     if not tokenizer.chat_template:
         return []
     switched = ({word: on} for word in thinking_words(template_source(tokenizer)) for on in (False, True))
@@ -30,9 +30,9 @@ def modes_of(tokenizer: Any) -> list[dict[str, Any]]:
 
 
 def fitting_mode(rows: Sequence[Row], tokenizer: Any) -> dict[str, Any]:
-    """The mode in which a server's prompt is the beginning of most rows, as a trainer renders them.
+    """Return the mode in which the served prompt is a prefix of the most rows, as a trainer renders them.
 
-    The default wins a tie, since that is what a server does unless it is told otherwise.
+    The default mode wins a tie, since a server uses it unless told otherwise.
     """
 
     def fits(mode: dict[str, Any]) -> int:

@@ -1,4 +1,4 @@
-"""The one rule for "the same question", for leakage, splits and held-out rows."""
+"""Deciding whether two rows ask the same question. Leakage checks, splits and held-out rows all use this rule."""
 
 import re
 from array import array
@@ -17,28 +17,28 @@ Run = tuple[int, ...]
 _MARKERS = r"""[\n\t<>\[\]{}|#"=\uff1a]+|-+>|\u2192|(?<![^\s#>\]])(\w{1,20}):(?!\S)|:"""
 _AT_MARKERS = re.compile(_MARKERS)
 _AT_SENTENCES = re.compile(rf"{_MARKERS}|[.!?\u3002]+(?!\w)| - ")
-_SHORTEST = 8
-"""Bytes. A shorter question may stand in a text by chance, as an answer or a role's name."""
+_SHORTEST_QUESTION = 8
+"""In bytes. A shorter question could occur in a text by chance, as an answer or a role's name."""
 
 
 def chained(row: Row) -> list[int]:
-    """A hash for each user turn, of all that has been asked by then."""
+    """Return one hash for each user turn, which covers that turn and all the user turns before it."""
     hashes = (hash(normalized(turn)) for turn in row.asked)
     return list(accumulate(hashes, lambda earlier, turn: hash((earlier, turn))))
 
 
 class Asked:
-    """What some rows ask, kept as hashes. A row is among them if one of them asks what it asks last.
+    """An index of the questions that some rows ask. `row in asked` is true if one of them asks the row's question.
 
-    Plain text has no turns, so it asks whatever stands in it between line breaks, tags or labels such as "Q:".
-    With `loosely`, the end of a sentence counts as such a break too.
+    Plain text has no turns, so any piece of it between line breaks, tags or labels such as "Q:" counts as a question.
+    With `loosely`, the end of a sentence separates pieces too.
     """
 
     def __init__(self, rows: Iterable[Row] = (), *, loosely: bool = False) -> None:
         self._breaks = _AT_SENTENCES if loosely else _AT_MARKERS
         self._lines: dict[int, int] = {}
         self._openings: dict[int, dict[int, int]] = {}
-        """The lines of conversations, by the number and the hash of the pieces of their first question."""
+        """The line of each conversation, by how many pieces its first question has, and then by their hash."""
         self._pieces, self._text_ends, self._text_lines = array("q"), array("q"), array("q")
         self._index: tuple[NDArray[np.int64], NDArray[np.intp]] | None = None
         self.add(rows)
@@ -51,42 +51,46 @@ class Asked:
         for row in filter(lambda row: row.question.strip(), rows):
             for question in chained(row):
                 self._lines.setdefault(question, row.line)
-            run = self._run(row.asked[0])
+            run = self._hash_pieces(row.asked[0])
             if row.is_text:
                 self._pieces.extend(run)
                 self._text_ends.append(len(self._pieces))
                 self._text_lines.append(row.line)
                 self._index = None
-            elif run and len(row.asked[0].encode()) >= _SHORTEST:
+            elif run and len(row.asked[0].encode()) >= _SHORTEST_QUESTION:
                 self._openings.setdefault(len(run), {}).setdefault(hash(run), row.line)
 
     def __contains__(self, row: Row) -> bool:
         return next(self.lines_asking(row), None) is not None
 
     def lines_asking(self, row: Row) -> Iterator[int]:
-        """The line of the first row that asks the same, then those where one of the two stands within the other."""
+        """Yield the line of the first row with the same question, then those of matches inside plain text.
+
+        Either side may be the plain text: an indexed text can contain the row's question, or the other way round.
+        """
         if not row.question.strip():
             return
         if (last := chained(row)[-1]) in self._lines:
             yield self._lines[last]
-        if self.has_texts and len(row.question.encode()) >= _SHORTEST:
+        if self.has_texts and len(row.question.encode()) >= _SHORTEST_QUESTION:
             paragraphs = [part for turn in row.asked for part in re.split(r"\n\s*\n", turn)]
-            yield from self._texts_holding(paragraphs)
+            yield from self._texts_containing(paragraphs)
             if row.reference:  # Question and answer may be joined with nothing but a space.
-                yield from self._texts_holding([*paragraphs[:-1], f"{paragraphs[-1]} {row.reference}"])
+                yield from self._texts_containing([*paragraphs[:-1], f"{paragraphs[-1]} {row.reference}"])
         if row.is_text and self._openings:
-            run = self._run(row.prompt)
+            run = self._hash_pieces(row.prompt)
             for size, lines in self._openings.items():
                 windows = (hash(run[start : start + size]) for start in range(len(run) - size + 1))
                 yield from (lines[window] for window in windows if window in lines)
 
-    def _run(self, text: str) -> Run:
+    def _hash_pieces(self, text: str) -> Run:
+        """Split a text at its breaks, and hash each normalized piece."""
         pieces = (normalized(piece) for piece in self._breaks.split(text) if piece)
         return tuple(hash(piece) for piece in pieces if piece)
 
-    def _texts_holding(self, paragraphs: list[str]) -> Iterator[int]:
-        """The lines of the texts that hold each paragraph whole, in this order."""
-        if not (runs := list(filter(None, map(self._run, paragraphs)))):
+    def _texts_containing(self, paragraphs: list[str]) -> Iterator[int]:
+        """Yield the line of each plain text that contains all of these paragraphs, whole and in this order."""
+        if not (runs := list(filter(None, map(self._hash_pieces, paragraphs)))):
             return
         if self._index is None:
             order = np.argsort(self._pieces, kind="stable")
@@ -95,34 +99,26 @@ class Asked:
         starts, ends = ordered.searchsorted(wanted), ordered.searchsorted(wanted, "right")
         rarest = (ends - starts).argmin()
         for text in np.unique(np.searchsorted(self._text_ends, order[starts[rarest] : ends[rarest]], "right")).tolist():
-            if _holds(tuple(self._pieces[self._text_ends[text - 1] if text else 0 : self._text_ends[text]]), runs):
+            if _contains_in_order(
+                tuple(self._pieces[self._text_ends[text - 1] if text else 0 : self._text_ends[text]]), runs
+            ):
                 yield self._text_lines[text]
 
 
-def _holds(text: Run, runs: list[Run]) -> bool:
-    done = 0
-    for run in runs:
-        start = next((at for at in range(done, len(text)) if text[at : at + len(run)] == run), None)
-        if start is None:
-            return False
-        done = start + len(run)
-    return True
-
-
 def apart_from(rows: Iterable[Row], held_out: Sequence[Row]) -> list[Row]:
-    """The rows that ask, at no turn, what a held-out row asks."""
+    """Return the rows that do not ask a held-out row's question at any of their turns."""
     asked, last = Asked(held_out), {question for row in held_out for question in chained(row)[-1:]}
     return [row for row in rows if row not in asked and last.isdisjoint(chained(row))]
 
 
 def links_between(keys: Iterable[Hashable]) -> list[tuple[int, int]]:
-    """Pairs of indices that join all equal keys, apart from empty ones."""
+    """Return pairs of indices that link all equal keys together. Empty keys are not linked."""
     firsts: dict[Hashable, int] = {}
     return [(at, first) for at, key in enumerate(keys) if key and (first := firsts.setdefault(key, at)) != at]
 
 
 def clusters(size: int, links: Sequence[Sequence[int]]) -> list[list[int]]:
-    """The indices below `size`, in the groups that chains of links make."""
+    """Group the indices below `size` into the connected components that the links form."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
@@ -132,3 +128,14 @@ def clusters(size: int, links: Sequence[Sequence[int]]) -> list[list[int]]:
     for index, cluster in enumerate(connected_components(graph, directed=False)[1].tolist()):
         members[cluster].append(index)
     return list(members.values())
+
+
+def _contains_in_order(text: Run, runs: list[Run]) -> bool:
+    """Whether the text contains every run, in this order."""
+    done = 0
+    for run in runs:
+        start = next((at for at in range(done, len(text)) if text[at : at + len(run)] == run), None)
+        if start is None:
+            return False
+        done = start + len(run)
+    return True

@@ -1,4 +1,4 @@
-"""A conversation as the text of a chat template, and where its answers lie in that text."""
+"""Rendering a conversation with a chat template, and finding where its answers are in the rendered text."""
 
 import functools
 import json
@@ -17,11 +17,11 @@ from pytest_qlora.core.rows import Message, Row
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _PROBE = [{"role": "user", "content": "QUESTION"}, {"role": "assistant", "content": "ANSWER"}]
-_ONLY_PARTS: dict[str, bool] = {}
-_USUAL_DAY = "2024-07-26"
-"""The one that Llama 3's templates write where they are given no clock."""
+_NEEDS_PARTS_BY_TEMPLATE: dict[str, bool] = {}
+_DEFAULT_DAY = "2024-07-26"
+"""The date that Llama 3's templates write when they have no `strftime_now`."""
 _CLOCK_CODES = [f"%{code}" for code in (*"aAbBcdDeFHIjmMpRSTuUVwWxXyYzZ", "-d", "-m", "-H", "-I")]
-_ANSWERS_AT_ONCE = 8
+_ANSWERS_PER_WINDOW = 8
 _BEGUN_TAG = re.compile(r"<[^<>\s]*\Z")
 
 
@@ -30,9 +30,9 @@ class RenderedAnswer:
     turn: Message
     start: int
     end: int
-    """Its place in the text, in characters, with the template's closing."""
+    """`start` and `end` are character offsets in the text, and include the template's closing of the turn."""
     as_served: bool
-    """Whether the text before it is the prompt from which a server would generate it."""
+    """Whether the text before the answer equals the prompt that a server would generate it from."""
 
 
 @dataclass(frozen=True)
@@ -40,47 +40,78 @@ class Rendered:
     text: str
     answers: list[RenderedAnswer]
     turns: list[Message]
-    """What the template was given."""
+    """The turns as they were passed to the template."""
+
+
+def render(row: Row, tokenizer: Any) -> Rendered:
+    """Render the whole conversation, and locate each answer that is trained on."""
+    messages = written_out(row, template_source(tokenizer))
+    text, trained = _apply(row, messages, tokenizer), answer_indices(messages)
+    found = _in_windows(row, messages, text, tokenizer) if len(trained) > 2 * _ANSWERS_PER_WINDOW else None
+    found = found or _locate_answers(row, messages, text, trained, tokenizer)
+    return Rendered(text, [found[index] for index in trained], messages)
+
+
+def render_prompt(row: Row, tokenizer: Any) -> str:
+    """Render the prompt from which a server would generate the row's last answer."""
+    messages = written_out(row, template_source(tokenizer))
+    return _apply(row, messages[:-1] if row.answered else messages, tokenizer, open_answer=True)
+
+
+def probe_text(tokenizer: Any, **variables: Any) -> str:
+    """Render a two-turn sample chat. Return "" if the template raises."""
+    try:
+        return _apply(Row(messages=_PROBE), _PROBE, tokenizer, **variables)
+    except BadInput:
+        return ""
+
+
+def probe_reply(tokenizer: Any, turn: Message | None, mode: dict[str, Any], tools: Any = None) -> tuple[str, str]:
+    """Render a sample question twice: as a prompt, and answered by `turn`. Both are "" if the template raises."""
+    row = Row(messages=[_PROBE[0], *filter(None, [turn])], tools=tools, chat_template_kwargs=mode)
+    try:
+        whole = _apply(row, written_out(row, template_source(tokenizer)), tokenizer) if turn else ""
+        return render_prompt(row, tokenizer), whole
+    except BadInput:
+        return "", ""
 
 
 def template_source(tokenizer: Any) -> str:
+    """Return the chat template's text. Several named templates are joined into one string."""
     template = tokenizer.chat_template or ""
     return "".join(template.values()) if isinstance(template, dict) else str(template)
 
 
 def stop_the_clock(tokenizer: Any, day: str | None = None) -> None:
-    """A template that writes today's date would otherwise give other prompts than yesterday's cached ones.
+    """Fix the date that the template sees, so that today's prompts equal the ones that were cached yesterday.
 
-    transformers passes no function to a template, so the clock is a macro. The template that is saved has none of it.
+    transformers cannot pass a function to a template, so a macro replaces `strftime_now`. The macro is not saved with
+    the template.
     """
     if reads_the_clock(template_source(tokenizer)):
-        now = datetime.fromisoformat(day or _USUAL_DAY)
+        now = datetime.fromisoformat(day or _DEFAULT_DAY)
         filled = "".join(f" | replace({code!r}, {now.strftime(code)!r})" for code in _CLOCK_CODES)
         clock = clock_macro(f"{{{{ format{filled} }}}}")
         tokenizer.get_chat_template = functools.partial(_with_clock, clock, tokenizer.get_chat_template)
-
-
-def clock_macro(body: str) -> str:
-    """Put before a template, this takes the place of its clock."""
-    return f"{{% macro strftime_now(format) %}}{body}{{% endmacro %}}"
-
-
-def _with_clock(clock: str, get_template: Callable[..., str], *args: Any, **kwargs: Any) -> str:
-    return clock + get_template(*args, **kwargs)
 
 
 def reads_the_clock(template: str) -> bool:
     return "strftime_now" in template
 
 
+def clock_macro(body: str) -> str:
+    """Return a Jinja macro that replaces `strftime_now` when it is put before a template."""
+    return f"{{% macro strftime_now(format) %}}{body}{{% endmacro %}}"
+
+
 def answer_indices(messages: list[Message], first: int = 1) -> list[int]:
-    """The turns to train on. OpenAI's format leaves one out with a weight of 0."""
+    """List the indices of the assistant turns to train on. OpenAI's format excludes a turn with `"weight": 0`."""
     turns = enumerate(messages[first:], start=first)
     return [index for index, turn in turns if turn["role"] == "assistant" and turn.get("weight", 1) != 0]
 
 
 def written_out(row: Row, template: str) -> list[Message]:
-    """The row's turns, with reasoning, tools and calls as text where the template would silently leave them out."""
+    """Return the row's turns, with reasoning, tools and calls moved into the text if the template would drop them."""
     messages = [*row.context, _with_reasoning(row.messages[-1], template)] if row.answered else row.messages
     if any("tool_calls" in turn for turn in messages) and "tool_calls" not in template:
         messages = [_as_plain_turn(turn) for turn in messages]
@@ -90,8 +121,12 @@ def written_out(row: Row, template: str) -> list[Message]:
     return messages
 
 
+def _with_clock(clock: str, get_template: Callable[..., str], *args: Any, **kwargs: Any) -> str:
+    return clock + get_template(*args, **kwargs)
+
+
 def _with_reasoning(turn: Message, template: str) -> Message:
-    """The turn with its reasoning under the key that the template reads, or else in its content."""
+    """Put the turn's reasoning under the key that the template reads, or else into its content."""
     reasoning = next((turn[key] for key in REASONING_KEYS if isinstance(turn.get(key), str) and turn[key]), None)
     if reasoning is None:
         return turn
@@ -119,7 +154,7 @@ def _in_parts(messages: list[Message]) -> list[Message]:
 
 
 def _reads_only_parts(tokenizer: Any) -> bool:
-    """Some templates for images go through a turn's parts, and find none in a string."""
+    """Whether the template needs content as a list of parts. Some multimodal templates render nothing for a string."""
 
     def shows(messages: list[Message]) -> bool:
         with suppress(Exception):  # A template can raise anything.
@@ -127,9 +162,9 @@ def _reads_only_parts(tokenizer: Any) -> bool:
         return False
 
     source = template_source(tokenizer)
-    if source not in _ONLY_PARTS:
-        _ONLY_PARTS[source] = not shows(_PROBE) and shows(_in_parts(_PROBE))
-    return _ONLY_PARTS[source]
+    if source not in _NEEDS_PARTS_BY_TEMPLATE:
+        _NEEDS_PARTS_BY_TEMPLATE[source] = not shows(_PROBE) and shows(_in_parts(_PROBE))
+    return _NEEDS_PARTS_BY_TEMPLATE[source]
 
 
 def _apply(row: Row, messages: list[Message], tokenizer: Any, *, open_answer: bool = False, **variables: Any) -> str:
@@ -146,73 +181,44 @@ def _apply(row: Row, messages: list[Message], tokenizer: Any, *, open_answer: bo
         raise BadInput(f"the chat template refuses the row on line {row.line}: {error}") from None
 
 
-def probe_text(tokenizer: Any, **variables: Any) -> str:
-    """One short exchange; nothing if the template refuses it."""
-    try:
-        return _apply(Row(messages=_PROBE), _PROBE, tokenizer, **variables)
-    except BadInput:
-        return ""
-
-
-def probe_reply(tokenizer: Any, turn: Message | None, mode: dict[str, Any], tools: Any = None) -> tuple[str, str]:
-    """The prompt for one short question, and the exchange that ends in `turn`. Empty if the template raises."""
-    row = Row(messages=[_PROBE[0], *filter(None, [turn])], tools=tools, chat_template_kwargs=mode)
-    try:
-        whole = _apply(row, written_out(row, template_source(tokenizer)), tokenizer) if turn else ""
-        return render_prompt(row, tokenizer), whole
-    except BadInput:
-        return "", ""
-
-
-def render_prompt(row: Row, tokenizer: Any) -> str:
-    messages = written_out(row, template_source(tokenizer))
-    return _apply(row, messages[:-1] if row.answered else messages, tokenizer, open_answer=True)
-
-
-def render(row: Row, tokenizer: Any) -> Rendered:
-    messages = written_out(row, template_source(tokenizer))
-    text, trained = _apply(row, messages, tokenizer), answer_indices(messages)
-    found = _in_windows(row, messages, text, tokenizer) if len(trained) > 2 * _ANSWERS_AT_ONCE else None
-    found = found or _answers(row, messages, text, trained, tokenizer)
-    return Rendered(text, [found[index] for index in trained], messages)
-
-
-def _answers(
+def _locate_answers(
     row: Row, turns: list[Message], text: str, indices: list[int], tokenizer: Any
 ) -> dict[int, RenderedAnswer]:
-    """Each is found by rendering the conversation up to it, without it and with it."""
+    """Locate each answer by rendering the conversation up to that turn twice, without the answer and with it."""
     found, end = {}, 0
     for index in indices:
         before = _apply(row, turns[:index], tokenizer, open_answer=True)
         through = text if index == len(turns) - 1 else _apply(row, turns[: index + 1], tokenizer)
         as_served = text.startswith(before)
-        start = len(before) if as_served else _after_the_question(row, turns[:index], text, before, end, tokenizer)
+        start = len(before) if as_served else _start_after_question(row, turns[:index], text, before, end, tokenizer)
         end = (
-            len(through) if text.startswith(through) else _end_as_history(turns[index], text, start, through, tokenizer)
+            len(through)
+            if text.startswith(through)
+            else _end_of_earlier_answer(turns[index], text, start, through, tokenizer)
         )
         found[index] = RenderedAnswer(turns[index], start, end := max(start, end), as_served)
     return found
 
 
 def _in_windows(row: Row, turns: list[Message], text: str, tokenizer: Any) -> dict[int, RenderedAnswer] | None:
-    """The same from a few turns at a time, at a cost that grows with the length and not with its square.
+    """Locate the answers a few turns at a time, so that a long conversation takes linear and not quadratic time.
 
-    A window has the system prompt, the question and answer before its own answers, and an answer and a question after
-    them. None if the template writes any window's turns otherwise than in the whole text.
+    Besides its own answers, a window has the system prompt, the question and answer before them, and an answer and a
+    question after them. Return None if the template renders any window differently from the whole text.
     """
     said, asked = ([at for at, turn in enumerate(turns) if turn["role"] == role] for role in ("assistant", "user"))
     if not asked or said[0] < asked[0]:
         return None
     found: dict[int, RenderedAnswer] = {}
-    for first in range(0, len(said), _ANSWERS_AT_ONCE):
-        own, anchor = said[first : first + _ANSWERS_AT_ONCE], said[first - 1 : first]
-        last = next(iter(said[first + _ANSWERS_AT_ONCE :]), len(turns) - 1)
+    for first in range(0, len(said), _ANSWERS_PER_WINDOW):
+        own, anchor = said[first : first + _ANSWERS_PER_WINDOW], said[first - 1 : first]
+        last = next(iter(said[first + _ANSWERS_PER_WINDOW :]), len(turns) - 1)
         lead = [*range(asked[0]), asked[bisect(asked, anchor[0]) - 1]] if anchor else []
         kept = [*lead, *range(anchor[0] if anchor else 0, last + 1), *asked[bisect(asked, last) :][:1]]
         window = [turns[at] for at in kept]
         try:
             part = _apply(row, window, tokenizer)
-            answers = list(_answers(row, window, part, list(map(kept.index, anchor + own)), tokenizer).values())
+            answers = list(_locate_answers(row, window, part, list(map(kept.index, anchor + own)), tokenizer).values())
         except BadInput:
             return None
         here, there = (answers.pop(0).end, found[anchor[0]].end) if anchor else (0, 0)
@@ -223,32 +229,36 @@ def _in_windows(row: Row, turns: list[Message], text: str, tokenizer: Any) -> di
     return found
 
 
-def _shared(first: str, second: str) -> int:
-    """The length of their common beginning, short of a tag that only begins alike, as <think> and </think> do."""
-    common = os.path.commonprefix([first, second])  # noqa: RUF071 (these are no paths)
+def _common_prefix_length(first: str, second: str) -> int:
+    """Return the length of the common prefix, leaving out a tag that only begins alike, as <think> and </think> do."""
+    common = os.path.commonprefix([first, second])  # noqa: RUF071 (these are not paths)
     begun = _BEGUN_TAG.search(common[-32:]) if len(common) < min(len(first), len(second)) else None
     return len(common) - (len(begun[0]) if begun else 0)
 
 
-def _after_the_question(row: Row, asked: list[Message], text: str, before: str, earliest: int, tokenizer: Any) -> int:
-    """Where an answer starts if the text parts from the served prompt. That may be well before the question's end."""
-    shared, question = _shared(text, before), asked[-1]["content"].strip()
+def _start_after_question(row: Row, asked: list[Message], text: str, before: str, earliest: int, tokenizer: Any) -> int:
+    """Find where an answer starts when the text differs from the served prompt, perhaps well before the answer."""
+    shared, question = _common_prefix_length(text, before), asked[-1]["content"].strip()
     marked = _apply(row, [*asked[:-1], asked[-1] | {"content": "QUESTION"}], tokenizer, open_answer=True)
     opening = marked.rpartition("QUESTION")[2]
     if question and before.endswith(opening) and shared < len(before) - len(opening):
         ending = re.compile(rf"{re.escape(question)}\s*?(?={re.escape(opening[:3])})")
         if found := ending.search(text, max(earliest, shared - len(question))):
-            return found.end() + _shared(text[found.end() : found.end() + len(opening)], opening)
+            return found.end() + _common_prefix_length(text[found.end() : found.end() + len(opening)], opening)
     return shared
 
 
-def _end_as_history(turn: Message, text: str, start: int, through: str, tokenizer: Any) -> int:
-    """Templates that think write the last answer in one way and earlier ones in another. This finds an earlier one."""
+def _end_of_earlier_answer(turn: Message, text: str, start: int, through: str, tokenizer: Any) -> int:
+    """Find where an earlier answer ends, in a template that renders it differently once it is not the last.
+
+    Templates for reasoning models do that.
+    """
     closing, said = probe_text(tokenizer).partition("ANSWER")[2], without_thought(turn["content"]).strip()
-    # A closing that only the whole text ends in is that of the conversation, not of a turn.
+    # A closing that occurs only at the very end of the text closes the conversation, and not a turn.
     if closing.strip() and (end := text.find(closing, start, len(text) - 1)) >= 0:
         return end + len(closing)
-    said = said if said and said in through else through[-32:]  # A call, for one, is known by how it ends.
+    # A tool call, for example, is found by its last characters.
+    said = said if said and said in through else through[-32:]
     if (at := text.find(said, start)) >= 0:
-        return at + len(said) + _shared(text[at + len(said) :], through.rpartition(said)[2])
-    return _shared(text, through)
+        return at + len(said) + _common_prefix_length(text[at + len(said) :], through.rpartition(said)[2])
+    return _common_prefix_length(text, through)

@@ -1,4 +1,4 @@
-"""Writing rows as JSON Lines, never over a file that is there."""
+"""Writing rows as JSON Lines, without ever overwriting a file."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -20,7 +20,7 @@ def refuse_existing(files: Iterable[Path]) -> None:
 
 
 def as_record(row: Row) -> dict[str, Any]:
-    """The row in a form that reads back the same with no mapping."""
+    """Return the row as a record that reads back the same without a column mapping."""
     if row.is_text:
         return {"text": row.prompt}
     mode = {"chat_template_kwargs": row.chat_template_kwargs} if row.chat_template_kwargs else {}
@@ -31,21 +31,32 @@ def as_record(row: Row) -> dict[str, Any]:
 
 
 def with_its_columns(row: Row, source: RowSource) -> dict[str, Any]:
-    """The row as its file had it. A mapped one also gets what was read from it, and so needs the mapping no more.
+    """Return the row's original columns. A row read through a mapping also gets the standard ones, so it needs none.
 
-    A column that would then be read as a part of the row, such as an unmapped "System", becomes "source_System".
+    A column that would then be read as part of the row, such as an unmapped "System", is renamed "source_System".
     """
     if source.columns is None and source.system is None:
         return row.columns
     record, others = as_record(row), {}
     for name, value in row.columns.items():
         if record.get(key_of(name)) != value or key_of(name) not in record:
-            inert = key_of(name) not in record and _reads_as(row, record | {name: value})
-            others[name if inert else f"source_{name}"] = value
+            is_ignored = key_of(name) not in record and _reads_as(row, record | {name: value})
+            others[name if is_ignored else f"source_{name}"] = value
     return record | others
 
 
+def line_of(record: Mapping[str, Any]) -> bytes:
+    """Encode a record as one line of JSON Lines."""
+    return json.dumps(record, ensure_ascii=False, default=_as_text).encode() + b"\n"
+
+
+def write_lines(files: Mapping[Path, Iterable[bytes]], *, like: Path | None = None) -> None:
+    """Write all of the files or none. Their permissions are no wider than `like`'s, so private rows stay private."""
+    write_new(files, dict.fromkeys(files, like.stat().st_mode & 0o666) if like and like.is_file() else None)
+
+
 def _reads_as(row: Row, record: dict[str, Any]) -> bool:
+    """Whether the record, read without a mapping, gives the same turns and tools as the row."""
     try:
         again = to_row(record, row.line, _UNMAPPED)[0]
     except ValueError:
@@ -53,14 +64,5 @@ def _reads_as(row: Row, record: dict[str, Any]) -> bool:
     return (again.messages, again.tools) == (row.messages, row.tools)
 
 
-def line_of(record: Mapping[str, Any]) -> bytes:
-    return json.dumps(record, ensure_ascii=False, default=_as_text).encode() + b"\n"
-
-
 def _as_text(value: object) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-
-
-def write_lines(files: Mapping[Path, Iterable[bytes]], *, like: Path | None = None) -> None:
-    """All the files or none. The rows of a private file stay private: the new files are no more open than `like`."""
-    write_new(files, dict.fromkeys(files, like.stat().st_mode & 0o666) if like and like.is_file() else None)

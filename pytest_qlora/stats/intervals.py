@@ -22,25 +22,40 @@ def bounded_mean_interval(
     weights: Sequence[float] | None = None,
     copies: float = 1,
 ) -> tuple[float, float]:
-    """Each value is one independent observation, whatever its weight: a cluster's size, or a stratum's share.
+    """Return Gaffke's confidence interval for the mean of values between `lowest` and `highest`.
 
-    `copies` counts each value that many times, to ask what a larger sample would show.
+    Each value is one independent observation, whatever its weight (a group's size, or a stratum's share). `copies`
+    counts each value that many times, to show what a larger sample would give.
     """
     span, tail = highest - lowest, (1 - confidence) / 2
     unit = np.clip((np.asarray(values, dtype=float) - lowest) / span, 0, 1)
     sizes = np.ones_like(unit) if weights is None else np.asarray(weights, dtype=float)
-    return lowest + span * _lower_of_the_mean(unit, sizes, copies, tail), highest - span * _lower_of_the_mean(
-        1 - unit, sizes, copies, tail
-    )
+    low = lowest + span * _lower_bound_of_mean(unit, sizes, copies, tail)
+    high = highest - span * _lower_bound_of_mean(1 - unit, sizes, copies, tail)
+    return low, high
 
 
-def _lower_of_the_mean(unit: NDArray[np.float64], sizes: NDArray[np.float64], copies: float, tail: float) -> float:
+def paired_binary_interval(wins: float, losses: float, n: float, confidence: float = 0.95) -> tuple[float, float]:
+    """Return the confidence interval for (wins - losses) / n, the change in the pass rate over `n` rows.
+
+    A win is a row that only the adapter passes, and a loss is a row that only the base passes.
+    """
+    if not (n > 0 and wins >= 0 and losses >= 0 and wins + losses <= n * (1 + 1e-12)):
+        raise ValueError(f"{wins} wins and {losses} losses cannot come from {n} rows")
+    if not 0 < confidence < 1:
+        raise ValueError(f"confidence must lie between 0 and 1, not {confidence}")
+    tail = (1 - confidence) / 2
+    return _melded_lower(wins, losses, n, tail), -_melded_lower(losses, wins, n, tail) + 0.0
+
+
+def _lower_bound_of_mean(unit: NDArray[np.float64], sizes: NDArray[np.float64], copies: float, tail: float) -> float:
+    """Return the lower confidence bound for the weighted mean of values from 0 to 1."""
     if len(unit) > _BINS:  # Rounding down keeps the bound safe, and its cost independent of the sample's size.
         unit = np.floor(unit * _BINS) / _BINS
     if unit.max() <= 1e-9:
         return 0.0
     found, counts = np.unique(np.column_stack([unit, sizes]), axis=0, return_counts=True)
-    # The disaster that the sample has not met is as large as the cluster that a random row belongs to.
+    # The bound adds one unseen observation of 0. Its weight is the expected size of a random row's group.
     points, weights = np.append(found[:, 0], 0.0), np.append(found[:, 1], sizes @ sizes / sizes.sum())
     shapes = np.append(counts * copies, 1.0)
 
@@ -52,10 +67,10 @@ def _lower_of_the_mean(unit: NDArray[np.float64], sizes: NDArray[np.float64], co
 
 
 def _chance_below_zero(factors: NDArray[np.float64], shapes: NDArray[np.float64]) -> float:
-    """P(sum of factor x Gamma(shape) <= 0), by inverting the characteristic function (Gil-Pelaez)."""
+    """Compute P(sum of factor x Gamma(shape) <= 0) by inverting the characteristic function (Gil-Pelaez)."""
     spread = np.sqrt(shapes @ factors**2)
     score = float(shapes @ factors / spread)
-    if abs(score) > 30:  # The integrand would oscillate faster than the grid, and the answer is plain.
+    if abs(score) > 30:  # The integrand would oscillate faster than the grid, and the chance is all but 0 or 1.
         return float(score < 0)
     step = _LOG_STEP / max(1.0, abs(score) / 4)
     scaled = np.outer(np.exp(np.arange(-16, 16, step)), factors / spread)
@@ -63,25 +78,18 @@ def _chance_below_zero(factors: NDArray[np.float64], shapes: NDArray[np.float64]
     return float(0.5 - integrand.sum() * step / np.pi)
 
 
-def paired_binary_interval(wins: float, losses: float, n: float, confidence: float = 0.95) -> tuple[float, float]:
-    """The interval for (wins - losses) / n, where a win is a row that only the adapter passes."""
-    if not (n > 0 and wins >= 0 and losses >= 0 and wins + losses <= n * (1 + 1e-12)):
-        raise ValueError(f"{wins} wins and {losses} losses cannot come from {n} rows")
-    if not 0 < confidence < 1:
-        raise ValueError(f"confidence must lie between 0 and 1, not {confidence}")
-    tail = (1 - confidence) / 2
-    return _melded_lower(wins, losses, n, tail), -_melded_lower(losses, wins, n, tail) + 0.0
-
-
 @functools.lru_cache(maxsize=4096)
 def _melded_lower(wins: float, losses: float, n: float, tail: float) -> float:
-    """The difference is T x (2B - 1): T is the share of rows that disagree, and B the share of those that are wins."""
+    """Return the lower bound of the melded interval.
+
+    The difference is T x (2B - 1), where T is the share of rows that disagree, and B is the share of wins among those.
+    """
     disagree, agree = wins + losses, max(0.0, n - wins - losses)
     positive = wins > 0 and betaincinv(wins, losses + 1, tail) >= 0.5
 
     @functools.cache  # Every step of the search integrates over much the same points.
     def share(quantile: float) -> float:
-        """T at its least favourable: low where disagreements favour the adapter, high where they may not."""
+        """Return a quantile of T's least favourable bound: the lower if wins clearly lead, else the upper."""
         if positive:
             return float(betaincinv(disagree, agree + 1, quantile))
         return float(betaincinv(disagree + 1, agree, quantile)) if agree > 0 else 1.0

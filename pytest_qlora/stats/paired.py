@@ -1,4 +1,4 @@
-"""The interval that suits a set of scores, paired or not, and how many rows would settle it."""
+"""Choosing the interval for paired or unpaired scores, and estimating how many rows would decide a limit."""
 
 import functools
 import math
@@ -15,30 +15,9 @@ MOST_ROWS = 100_000
 _melded = functools.lru_cache(maxsize=1024)(paired_binary_interval)  # Small slices repeat the same few counts.
 
 
-def _clusters(groups: Sequence[Hashable | None], rows: int) -> list[list[int]]:
-    found: dict[Hashable, list[int]] = {}
-    for index, group in enumerate(groups or [None] * rows):
-        found.setdefault(index if group is None else (group,), []).append(index)
-    return list(found.values())
-
-
-def _rows_to_decide(rows: int, limit: float, interval: Callable[..., tuple[float, float]]) -> int | None:
-    def decides(size: int) -> bool:
-        low, high = interval(copies=size / rows)
-        return low >= limit or high < limit
-
-    too_few, enough = rows, max(MOST_ROWS, rows)
-    if not decides(enough):
-        return None
-    while enough - too_few > max(1, too_few // 100):
-        middle = max(too_few + 1, math.isqrt(too_few * enough))
-        too_few, enough = (too_few, middle) if decides(middle) else (middle, enough)
-    return enough
-
-
 @dataclass(frozen=True)
 class Unpaired:
-    """One model's scores. On independent rows that pass or fail, the interval is Clopper and Pearson's."""
+    """One model's scores. For independent pass/fail rows, the interval is the Clopper-Pearson interval."""
 
     values: Sequence[float]
     score_range: tuple[float, float] = (0.0, 1.0)
@@ -59,11 +38,13 @@ class Unpaired:
 
 @dataclass(frozen=True)
 class Paired:
+    """Two models' scores on the same rows. The interval is for the mean of `after` minus `before`."""
+
     before: Sequence[float]
     after: Sequence[float]
     score_range: tuple[float, float] = (0.0, 1.0)
     groups: Sequence[Hashable | None] = ()
-    """Rows that share one are a cluster: they keep their weight in the mean, but are one observation."""
+    """Each row's group, or None. A group's rows keep their weight in the mean, but count as one observation."""
 
     @functools.cached_property
     def clusters(self) -> list[list[int]]:
@@ -104,11 +85,33 @@ class Paired:
         return low * span, high * span
 
     def rows_to_decide(self, limit: float, confidence: float = 0.95) -> int | None:
-        """About how many rows like these would put the interval on one side of `limit`; None if over MOST_ROWS."""
+        """Estimate how many such rows would put the whole interval on one side of `limit`; None if over MOST_ROWS."""
         return _rows_to_decide(len(self.before), limit, functools.partial(self.interval, confidence))
 
 
 def lower_bound_over_seeds(gains: Sequence[float], confidence: float) -> float:
-    """The low end of Student's t interval for the mean of one gain per seed."""
+    """Return the lower end of Student's t interval for the mean gain, given one gain per seed."""
     spread = stdev(gains) / math.sqrt(len(gains))
     return fmean(gains) - float(stdtrit(len(gains) - 1, (1 + confidence) / 2)) * spread
+
+
+def _clusters(groups: Sequence[Hashable | None], rows: int) -> list[list[int]]:
+    """List the row indices of each group. A row without a group is a cluster of its own."""
+    found: dict[Hashable, list[int]] = {}
+    for index, group in enumerate(groups or [None] * rows):
+        found.setdefault(index if group is None else (group,), []).append(index)
+    return list(found.values())
+
+
+def _rows_to_decide(rows: int, limit: float, interval: Callable[..., tuple[float, float]]) -> int | None:
+    def decides(size: int) -> bool:
+        low, high = interval(copies=size / rows)
+        return low >= limit or high < limit
+
+    too_few, enough = rows, max(MOST_ROWS, rows)
+    if not decides(enough):
+        return None
+    while enough - too_few > max(1, too_few // 100):
+        middle = max(too_few + 1, math.isqrt(too_few * enough))
+        too_few, enough = (too_few, middle) if decides(middle) else (middle, enough)
+    return enough

@@ -1,18 +1,18 @@
 """Scoring rows in rounds, and stopping as soon as a limit is decided.
 
-Every round is one more chance of a wrong verdict, so the rounds share the 5% error of a single look. The chance that
-any of them errs is at most the sum of their shares, however they depend on each other.
+Every round is another chance of a wrong verdict, so the rounds share the 5% error rate of a single test. The chance
+that any round errs is at most the sum of their shares, however the rounds depend on each other.
 """
 
 _FIRST_ROWS = 64
 _GROWTH = 2.5
 _ERROR = 0.05
 _EARLY_SHARE = 0.25
-"""Of the error, for all rounds but the last. A clear case needs little of it, and a close one goes to the end."""
+"""The share of the error rate for all rounds but the last. Clear cases need little, and close ones reach the last."""
 
 
 def round_ends(rows: int) -> list[int]:
-    """How many rows have been scored after each round. The last round adds at least half as many as came before."""
+    """List the total rows scored after each round. The last round adds at least half as many rows as came before."""
     ends, end = [], _FIRST_ROWS
     while 1.5 * end <= rows:
         ends.append(end)
@@ -21,7 +21,7 @@ def round_ends(rows: int) -> list[int]:
 
 
 def round_error(number: int, rounds: int) -> float:
-    """The two-sided error of the interval after this round, counted from 1."""
+    """Return the two-sided error rate of the interval after round `number`, counted from 1."""
     if not 1 <= number <= rounds:
         raise ValueError(f"there is no round {number} of {rounds}")
     if rounds == 1:

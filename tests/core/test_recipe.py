@@ -1,3 +1,5 @@
+"""Reading a recipe, its defaults, and the errors for a base that cannot be found."""
+
 import http.server
 import os
 import subprocess
@@ -49,7 +51,7 @@ def test_a_broken_recipe_lists_every_problem_with_the_nearest_key(project):
         assert expected in outcome.text
 
 
-def test_a_table_is_missed_only_where_a_required_contract_reads_it(project):
+def test_a_missing_table_is_an_error_only_if_a_required_contract_reads_it(project):
     del project.recipe["data"]
     assert "data: missing; training a candidate" in project.run().text
 
@@ -90,7 +92,7 @@ def test_sizes_keep_their_units():
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
-    """Refuses as the Hub does, by the name of the model."""
+    """A local stand-in for the Hub, which chooses its error by the name of the model."""
 
     def do_HEAD(self):
         status, code = {

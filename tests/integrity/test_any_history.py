@@ -1,4 +1,4 @@
-"""Whatever was edited, interrupted or damaged before, the gate says what a fresh run on the present files says."""
+"""After any history of edits, interruptions and damage, the gate must decide as a fresh run on the same files would."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ count = 0
 def pytest_runtest_call():
     global count
     count += 1
-    # An accident is no file of the project's, so it comes from a hidden one.
+    # The accident is read from a hidden file, so that it does not count as one of the project's inputs.
     when, what = pathlib.Path(".accident").read_text().split(" ", 1)
     if count == int(when):
         exec(what)
@@ -33,7 +33,7 @@ ACCIDENTS = [
 
 
 def versions_of(project):
-    """For each file, what it may hold. The first is healthy."""
+    """Return the contents that each file may have. The first of each is the healthy one."""
     shutil.copyfile(project.copy_of_the_candidate("out") / Path(WEIGHTS).name, ".good")
     project.overwrite_tensors(project.root / "out", "lora_B", b"\0")
     shutil.copyfile(WEIGHTS, ".dead")

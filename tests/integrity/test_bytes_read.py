@@ -1,4 +1,4 @@
-"""Evidence is of the bytes that it names, and a receipt pins all that decided it."""
+"""Evidence must come from the bytes that it names, and a receipt must pin every file that affected its decision."""
 
 import json
 import os
@@ -16,7 +16,7 @@ WEIGHTS = "adapter_model.safetensors"
 
 
 def rewrite(file, old, new):
-    """Keeps the size and the modification time, by which Python trusts its compiled copy."""
+    """Edit a file but keep its size and modification time, which is all that Python checks before using a .pyc."""
     before = file.stat()
     file.write_text(file.read_text().replace(old, new))
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -58,7 +58,7 @@ def test_a_base_that_changes_is_noticed_in_the_run_and_after_it(project, given, 
 
 
 @pytest.mark.parametrize("file", ["task.jsonl", "scorers.py", "qlora.toml", GAIN])
-def test_an_input_that_is_edited_during_the_run_holds_it(project, file):
+def test_editing_an_input_during_the_run_prevents_promotion(project, file):
     edit = f"import os; os.system('echo >> {file}')"
     project.write("conftest.py", f"def pytest_runtest_call(item):\n    if 'format' in item.name: {edit}\n")
     outcome = project.gate()
@@ -85,7 +85,7 @@ def helped(project):
 
 @pytest.mark.usefixtures("helped")
 @pytest.mark.parametrize("options", [(), pytest.param(("-n", "2"), marks=pytest.mark.thorough)])
-def test_all_that_the_projects_code_read_is_pinned(project, qlora, options):
+def test_every_file_that_the_projects_code_read_is_pinned(project, qlora, options):
     (project.root / "unread.py").touch()
     inputs = project.gate(*options).receipt["predicate"]["inputs"]
     assert HELPERS.keys() <= inputs.keys()
@@ -114,7 +114,7 @@ READS = {
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("name", READS)
-def test_a_file_that_the_trainer_reads_names_the_candidate(project, name):
+def test_a_file_that_the_trainer_reads_is_part_of_the_candidates_identity(project, name):
     text, reading = READS[name]
     (project.root / "src").mkdir()
     project.recipe["training"]["max_steps"] = 2
@@ -179,7 +179,7 @@ ENDINGS = {
 
 @pytest.mark.parametrize("gating", [("--qlora-gate",), ()])
 @pytest.mark.parametrize("ending", ENDINGS)
-def test_however_a_run_ends_an_earlier_one_is_promoted_only_when_named(project, qlora, ending, gating):
+def test_however_a_run_ends_an_older_receipt_is_promoted_only_when_named(project, qlora, ending, gating):
     assert project.gate().decision == "PROMOTE"
     (earlier,) = project.root.glob("qlora-out/receipts/*.json")
     prepare, options = ENDINGS[ending]
@@ -196,7 +196,7 @@ def test_a_run_that_only_lists_leaves_the_receipt(project, options):
     assert project.run(*options).decision == "PROMOTE"
 
 
-def test_a_control_that_did_not_apply_shows_nothing(project, given, qlora):
+def test_a_control_that_did_not_apply_does_not_count(project, given, qlora):
     del project.recipe["data"]
     project.edit(GAIN, '@pytest.mark.control(faults.ZeroedAdapter(), violates="gain.too_small")\n', "")
     outcome = project.gate()
@@ -211,7 +211,8 @@ def test_a_required_contract_does_not_vanish_with_its_table(project, contract, t
     outcome = project.gate()
     assert outcome.decision == "HOLD"
     assert f"the recipe has no [{table}]" in outcome.reasons
-    project.edit(f"contracts/test_{contract.replace('-', '_')}.py", f', needs="{table}"', "")  # As it was released.
+    # Older releases wrote the marker without `needs`.
+    project.edit(f"contracts/test_{contract.replace('-', '_')}.py", f', needs="{table}"', "")
     outcome = project.gate()
     assert outcome.decision == "PROMOTE"
     assert f"the recipe has no [{table}]" in " ".join(outcome.receipt["predicate"]["unverified"])

@@ -1,4 +1,4 @@
-"""Outputs appear whole or not at all, and what we derived is rebuilt if it is damaged."""
+"""Outputs appear whole or not at all, and a folder that we built is rebuilt if it is damaged."""
 
 import os
 import resource
@@ -63,7 +63,7 @@ def test_a_candidate_that_cannot_be_read_is_set_aside_and_trained_again(project)
 
 
 @pytest.mark.thorough
-def test_a_cut_checkpoint_gives_way_to_the_one_before(project):
+def test_a_truncated_checkpoint_falls_back_to_the_one_before(project):
     project.recipe["training"] |= {"max_steps": 6, "save_steps": 2, "seed": 78}
     project.edit("training/sft.py", "def build_trainer", "def plain")
     project.write("training/sft.py", (project.root / "training/sft.py").read_text().split("if __name__")[0] + DIES_ONCE)
@@ -76,7 +76,7 @@ def test_a_cut_checkpoint_gives_way_to_the_one_before(project):
     assert "".join((project.root / "steps").read_text().split()) == "12345" + "3456"
 
 
-def test_what_a_kill_left_is_cleared_and_what_is_being_built_is_not(tmp_path):
+def test_a_killed_writers_parts_are_cleared_and_a_living_writers_are_kept(tmp_path):
     dies = (
         "import os, pathlib; from pytest_qlora.core.files import building\nwith building(pathlib.Path('a')): os.abort()"
     )
@@ -109,7 +109,7 @@ def test_a_folder_that_was_filled_meanwhile_is_an_error(tmp_path):
     assert [path.name for path in tmp_path.rglob("*")] == ["out", "README.md"]
 
 
-def test_no_new_file_stays_if_one_is_taken(tmp_path):
+def test_no_new_file_is_written_if_one_of_them_exists(tmp_path):
     (tmp_path / "b").write_text("theirs")
     with pytest.raises(BadInput, match="exists already"):
         write_new({tmp_path / "new" / "a": [b"a"], tmp_path / "b": [b"b"]})

@@ -1,3 +1,5 @@
+"""The confidence intervals and rounds, against published values and simulations."""
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -21,7 +23,7 @@ def test_rows_that_a_margin_needs_with_no_disagreement(margin, rows):
 
 @settings(max_examples=15)
 @given(st.integers(0, 60), st.integers(0, 60), st.integers(0, 500))
-def test_the_melded_interval_holds_the_estimate_and_is_symmetric(wins, losses, ties):
+def test_the_melded_interval_contains_the_estimate_and_is_symmetric(wins, losses, ties):
     n = max(1, wins + losses + ties)
     low, high = paired_binary_interval(wins, losses, n)
     assert -1 <= low <= (wins - losses) / n <= high <= 1
@@ -41,7 +43,7 @@ def test_on_zeros_and_ones_the_bounded_interval_is_clopper_pearson(ones, n):
 
 
 def test_the_bounded_interval_covers_a_rare_disaster():
-    """One row in thirty collapses. A t interval is too kind in over a third of such samples."""
+    """One row in thirty collapses. A t interval is too optimistic in over a third of such samples."""
     random, rate, too_kind = np.random.default_rng(0), 1 / 30, 0
     for _ in range(100):
         deltas = np.where(random.random(30) < rate, -0.9, random.normal(0, 0.01, 30))
@@ -49,7 +51,7 @@ def test_the_bounded_interval_covers_a_rare_disaster():
     assert too_kind <= 2
 
 
-def test_the_rows_to_decide_do_decide():
+def test_the_suggested_number_of_rows_decides_the_limit():
     before, after = [1] * 5 + [0] * 95, [0] * 95 + [1] * 5
     rows = Paired(before, after).rows_to_decide(-0.05)
     assert Paired(before, after).interval(copies=rows / 100)[0] >= -0.05
@@ -59,8 +61,8 @@ def test_the_rows_to_decide_do_decide():
 
 @pytest.mark.parametrize(("wins", "losses", "n"), [(1, 0, 1), (1, 0, 9), (0, 1, 2), (7, 1, 8), (9, 1, 12), (10, 2, 40)])
 @pytest.mark.parametrize("confidence", [0.2, 0.95])
-def test_the_melded_interval_is_that_of_its_definition(wins, losses, n, confidence):
-    """By simulation: the share that disagree, at its least favourable, times the lead of wins among them."""
+def test_the_melded_interval_matches_a_simulation_of_its_definition(wins, losses, n, confidence):
+    """Simulate the least favourable share of rows that disagree, times the lead of wins among those rows."""
     draw, tail, disagree = np.random.default_rng(0).gamma, (1 - confidence) / 2, wins + losses
 
     def share(first, second):
@@ -77,7 +79,7 @@ def test_the_melded_interval_is_that_of_its_definition(wins, losses, n, confiden
 
 
 @pytest.mark.parametrize("scores", [[0, 1, 1, 1], [0, 0.25, 1, 1]], ids=["pass or fail", "graded"])
-def test_an_interval_follows_its_scale_and_its_copies(scores):
+def test_an_interval_scales_with_its_range_and_treats_copies_as_rows(scores):
     before, after = scores * 5, [1, 1, 0, 1] * 5
     unit = Paired(before, after)
     assert (unit.interval() == bounded_mean_interval(unit.deltas, -1, 1)) == (0.25 in scores)
@@ -102,7 +104,7 @@ def test_rounds_end_where_they_should_and_share_the_error():
 
 
 @pytest.mark.parametrize(("limit", "rows"), [(0.4, 110), (0.6, 110), (0.5, None)])
-def test_the_rows_to_decide_are_the_fewest(limit, rows):
+def test_the_suggested_number_of_rows_is_the_smallest_that_decides(limit, rows):
     halves = Unpaired([0, 1] * 5)
     needed = halves.rows_to_decide(limit)
     assert needed == (rows and pytest.approx(rows, rel=0.1))

@@ -1,4 +1,4 @@
-"""The recipe: `qlora.toml`."""
+"""The recipe, `qlora.toml`: its tables, and how it is read and validated."""
 
 from pytest_qlora.core.recipe.evaluation import CohortTable
 from pytest_qlora.core.recipe.reading import parse_recipe, read_tables, salvage_recipe

@@ -1,4 +1,4 @@
-"""Tables about how the adapter is evaluated."""
+"""The recipe's tables for evaluating the adapter: `[cohorts.NAME]`, `[scoring]`, `[judge]` and `[review]`."""
 
 import re
 from typing import Annotated, Any, Self
@@ -9,47 +9,47 @@ from pytest_qlora.core.recipe.sources import OWN_FIELDS, Connection, RowSource, 
 
 Word = Annotated[str, Field(min_length=1)]
 
-_CEILING, _ANSWER_TOKENS = 4096, 64
+_MAX_REPLY_TOKENS, _ANSWER_TOKENS = 4096, 64
 _LM_EVAL_KEYS = {"include_path", "metric", "limit", "num_fewshot", "apply_chat_template", "gen_kwargs"}
 _SHARED_KEYS = {"lm_eval", "data", "score_range", "batch_size", "starter", "habits", "chat_template_kwargs"}
-"""Those that a cohort of lm-evaluation-harness takes besides its own."""
+"""The ordinary cohort keys that an lm-evaluation-harness cohort accepts too."""
 
 
 class CohortTable(RowSource):
     data: str = ""
-    """The rows. With `lm_eval` it is optional: a file of documents in place of the task's own data set."""
+    """The file of rows. With `lm_eval` it is optional, and replaces the task's own data set."""
     validation: str | None = None
     scorer: str = "exact"
     score_range: list[float] = Field([0.0, 1.0], min_length=2, max_length=2)
     max_new_tokens: PositiveInt | None = None
-    """The most tokens of a reply, reasoning included. Left out, it is 4,096."""
+    """The most tokens that a reply may have, reasoning included. The default is 4,096."""
     answer_tokens: PositiveInt | None = None
-    """The room for the answer after any reasoning. Left out, it is `max_new_tokens`, or else fits the references."""
+    """The tokens allowed for the answer after any reasoning. Default: `max_new_tokens`, or what the references need."""
     batch_size: PositiveInt | None = None
     slice_by: Word | None = None
     group_by: Word | None = None
-    """The column whose rows stand or fall together. Left out, it is `group`, where rows have that."""
+    """The column that marks rows which are not independent. The default is `group`, if the rows have that column."""
     starter: bool = False
-    """Score it in rounds until its limit is decided, and only if the base passes 30% of it."""
+    """Score the cohort in rounds until its limit is decided, and only if the base passes 30% of its rows."""
     habits: bool = True
-    """False makes it part of the task: its rows stay out of the habits, and `single_purpose` still requires it."""
+    """False makes the cohort part of the task: habits skip its rows, and `single_purpose` still requires it."""
     class_field: Word | None = None
-    """For `json_match`, the field that holds an answer's class. Left out, it is found from the references."""
+    """For `json_match`, the field that has an answer's class. By default it is inferred from the references."""
 
-    # A public benchmark, under lm-evaluation-harness's own names.
+    # These keys describe a public benchmark, and have the names that lm-evaluation-harness gives them.
     lm_eval: Word | None = None
     """The name of a task or group, or the path of a task's YAML file or folder."""
     include_path: Word | None = None
     """A folder of further tasks."""
     metric: Word | None = None
-    """Such as "acc_norm" or "exact_match,flexible-extract". Left out, it is the task's first."""
+    """A metric such as "acc_norm" or "exact_match,flexible-extract". The default is the task's first."""
     limit: PositiveInt | None = None
-    """The most documents of each task."""
+    """The most documents to score from each task."""
     num_fewshot: NonNegativeInt | None = None
     apply_chat_template: bool = False
     gen_kwargs: dict[str, Any] | None = None
 
-    # What scorers look for. A row's column of the same name goes first.
+    # These keys are options of the scorers. A row's column of the same name overrides them.
     keywords: list[Any] | None = None
     pattern: str | None = None
     json_schema: dict[str, Any] | str | None = None
@@ -60,7 +60,7 @@ class CohortTable(RowSource):
 
     @field_validator("score_range")
     @classmethod
-    def _ascends(cls, bounds: list[float]) -> list[float]:
+    def _is_ascending(cls, bounds: list[float]) -> list[float]:
         if bounds[0] >= bounds[1]:
             raise ValueError("must be [lowest, highest]")
         return bounds
@@ -76,27 +76,28 @@ class CohortTable(RowSource):
 
     @property
     def ceiling(self) -> int:
-        return self.max_new_tokens or max(_CEILING, self.answer_tokens or 0)
+        """The most tokens that a reply may have, reasoning included."""
+        return self.max_new_tokens or max(_MAX_REPLY_TOKENS, self.answer_tokens or 0)
 
     @property
     def answer_room(self) -> int:
-        """The tokens that every answer gets at least, unless its reasoning has come near the ceiling."""
+        """The fewest tokens allowed for an answer, unless the reasoning has used nearly all of `ceiling`."""
         return min(self.answer_tokens or self.max_new_tokens or _ANSWER_TOKENS, self.ceiling)
 
 
 class ScoringTable(Connection):
-    """The server that answers the cohorts for base and candidate, in place of this machine."""
+    """A server that generates the base's and the candidate's answers to the cohorts, in place of this machine."""
 
     url: Url
     model: Word
-    """The candidate's name there."""
+    """The candidate's name on the server."""
     request: dict[str, Any] = Field(default_factory=dict)
-    """Further fields of each request to the candidate."""
+    """Extra fields for each request to the candidate."""
     base_url: Url | None = None
-    """Left out, it is `url`."""
+    """The default is `url`."""
     base_model: Word
     base_request: dict[str, Any] | None = None
-    """Left out, it is `request`."""
+    """The default is `request`."""
 
     @model_validator(mode="after")
     def _names_two_models(self) -> Self:
@@ -109,13 +110,13 @@ class ScoringTable(Connection):
 
     @property
     def of_the_base(self) -> tuple[str, str, dict[str, Any]]:
-        """Its URL, name and further fields."""
+        """The base's URL, model name and extra request fields."""
         request = self.request if self.base_request is None else self.base_request
         return self.base_url or self.url, self.base_model, request
 
 
 class ComparisonTable(RowSource):
-    """Which prompts base and adapter are compared on: those of some cohorts, or of a file of its own."""
+    """The prompts on which base and adapter are compared. They come from some cohorts, or from a separate file."""
 
     cohorts: list[str] | None = Field(None, min_length=1)
     data: str | None = None
@@ -132,10 +133,10 @@ class ComparisonTable(RowSource):
 
 
 class JudgeTable(ComparisonTable, Connection):
-    """The model that compares base and adapter."""
+    """The judge: a model that compares the base's answers with the adapter's."""
 
     model: Word
-    """Its name on the server at `url`. With no `url`, a folder or Hub id, which runs on this machine."""
+    """The judge's name on the server at `url`. Without `url`, a folder or Hub id to run on this machine."""
     revision: str | None = None
     url: Url | None = None
     criteria: Word = "Prefer the answer that is more correct, more helpful and closer to what was asked."
@@ -150,7 +151,7 @@ class JudgeTable(ComparisonTable, Connection):
 
 
 class ReviewTable(ComparisonTable):
-    """A person's verdicts on a sample of answers."""
+    """A review in which a person compares a sample of the base's answers with the adapter's."""
 
     rows: PositiveInt = 50
     criteria: list[str] = ["correct", "helpful"]
@@ -158,7 +159,7 @@ class ReviewTable(ComparisonTable):
 
     @field_validator("criteria")
     @classmethod
-    def _can_head_columns(cls, names: list[str]) -> list[str]:
+    def _are_column_names(cls, names: list[str]) -> list[str]:
         if odd := [name for name in names if not re.fullmatch(r"\w([\w -]*\w)?", name) or name.lower() == "answer"]:
             raise ValueError(f'"{odd[0]}" cannot head a column; use a word or two, other than "answer"')
         if len({name.casefold() for name in names}) < len(names):

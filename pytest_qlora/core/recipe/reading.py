@@ -1,4 +1,4 @@
-"""Reading a recipe, saying what is wrong with it, and its JSON Schema."""
+"""Reading a recipe, describing its problems, and generating its JSON Schema."""
 
 import copy
 import json
@@ -17,7 +17,7 @@ from pytest_qlora.core.text import nearest
 
 
 def read_tables(file: Path) -> dict[str, Any]:
-    """The file's tables, unchecked."""
+    """Read the file's TOML tables without validating them."""
     try:
         raw = limits.read_bytes(file, limits.TYPED)
         return limits.parse_toml(decode_text(raw))
@@ -31,7 +31,7 @@ def read_tables(file: Path) -> dict[str, Any]:
 
 
 def parse_recipe(tables: Mapping[str, Any], file: Path) -> Recipe:
-    """Check the recipe's own tables. The library tables and the files that it names are checked elsewhere."""
+    """Validate the tables that we define. The library tables, and the files that a recipe names, are checked later."""
     recipe, problems = salvage_recipe(tables, file)
     if problems:
         raise BadRecipe(file.name, problems)
@@ -39,7 +39,7 @@ def parse_recipe(tables: Mapping[str, Any], file: Path) -> Recipe:
 
 
 def salvage_recipe(tables: Mapping[str, Any], file: Path) -> tuple[Recipe, list[str]]:
-    """The recipe without its broken keys, and their problems, so that the search for others can go on."""
+    """Return the recipe without its invalid keys, and their problems, so that the caller can look for more problems."""
     kept = copy.deepcopy(dict(tables))
     problems: list[str] | None = None
     while True:
@@ -50,6 +50,12 @@ def salvage_recipe(tables: Mapping[str, Any], file: Path) -> tuple[Recipe, list[
             first = error.errors()[0]
             _drop(kept, first["loc"][:-1] if first["type"] == "missing" else first["loc"])
             kept.setdefault("base", {"model": "unknown"})
+
+
+def schema_text() -> str:
+    """Return the recipe's JSON Schema, as `qlora schema` prints it."""
+    described = Recipe.model_json_schema(schema_generator=_ForToml) | {"title": "qlora.toml"}
+    return json.dumps({"$schema": _ForToml.schema_dialect} | described, indent=2) + "\n"
 
 
 def _drop(table: dict[Any, Any], location: tuple[int | str, ...]) -> None:
@@ -76,9 +82,10 @@ def _describe(error: Mapping[str, Any]) -> str:
 
 
 def _keys_at(location: list[str]) -> list[str]:
+    """List the valid keys of the table at this location."""
     table: type[BaseModel] = Recipe
     for name in location:
-        if name in table.model_fields:  # Otherwise it is a name of the user's, such as a cohort's.
+        if name in table.model_fields:  # Any other name was chosen by the user, such as a cohort's.
             kind = table.model_fields[name].annotation
             kinds = (kind, *get_args(kind))
             table = next((k for k in kinds if isinstance(k, type) and issubclass(k, BaseModel)), table)
@@ -86,7 +93,7 @@ def _keys_at(location: list[str]) -> list[str]:
 
 
 class _ForToml(GenerateJsonSchema):
-    """TOML has no null: a key is there or it is not."""
+    """A schema generator that leaves out null, which TOML does not have."""
 
     def nullable_schema(self, schema: Any) -> JsonSchemaValue:
         return self.generate_inner(schema["schema"])
@@ -99,8 +106,3 @@ class _ForToml(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
-
-
-def schema_text() -> str:
-    described = Recipe.model_json_schema(schema_generator=_ForToml) | {"title": "qlora.toml"}
-    return json.dumps({"$schema": _ForToml.schema_dialect} | described, indent=2) + "\n"

@@ -1,4 +1,4 @@
-"""Tables about how the adapter ships."""
+"""The recipe's tables for shipping the adapter: `[merge]` and `[serving]`."""
 
 from typing import Any, Literal, Self
 
@@ -18,7 +18,7 @@ class MergeTable(Table):
     into: MergeInto = "dequantized"
     dtype: Literal["bfloat16", "float16", "float32"] | None = None
     path: str | None = None
-    """A folder that is already merged, to be judged in place of a merge made here."""
+    """A folder with an already merged model. It is judged, and no new merge is made."""
     rows: PositiveInt = 16
     """How many cohort rows the logits are compared on."""
 
@@ -34,7 +34,7 @@ class ServingTable(Connection):
 
     server: Server = "peft"
     merged: bool = False
-    """The server gets the merged model, so its rules for adapters do not apply."""
+    """The server loads the merged model, so the server's rules for adapters do not apply."""
     max_lora_rank: PositiveInt = 16
     enable_embedding_modules: bool = False
     """This and `max_lora_rank` are vLLM's own settings, with its defaults."""
@@ -42,9 +42,9 @@ class ServingTable(Connection):
     url: Url | None = None
     model: str | None = None
     request: dict[str, Any] = Field(default_factory=dict)
-    """Further fields of each request's body."""
+    """Extra fields for the body of each request."""
     rows: PositiveInt = 200
-    """The most rows of one cohort that are sent."""
+    """The most rows to send from each cohort."""
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

@@ -18,21 +18,23 @@ from pydantic import (
     model_validator,
 )
 
-
-class Table(BaseModel):
-    # Strict, so that `steps = "8"` or `steps = true` is reported and not guessed at.
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=())
-
-
-_NOT_FOR_THE_TEMPLATE = re.compile(
+_APPLY_CHAT_TEMPLATE_ARGUMENT = re.compile(
     r"messages|conversation|tools|chat_template|add_generation_prompt|continue_final_message"
     r"|tokenize|tokenizer_kwargs|padding|truncation|max_length|return_\w+|self"
 )
+_AZURE_QUERY = r"(api-version=[\w.-]+)?"
+OWN_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens")
+"""The request fields that pytest-qlora sets itself, and that a recipe may therefore not set."""
+
+
+class Table(BaseModel):
+    # Validation is strict, so that `steps = "8"` or `steps = true` is reported and not converted.
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False, protected_namespaces=())
 
 
 def template_variables(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """ValueError for a name that `apply_chat_template` would take for an argument of its own."""
-    if taken := next(filter(_NOT_FOR_THE_TEMPLATE.fullmatch, kwargs), None):
+    """Validate chat_template_kwargs: they must be JSON data, and not arguments of `apply_chat_template` itself."""
+    if taken := next(filter(_APPLY_CHAT_TEMPLATE_ARGUMENT.fullmatch, kwargs), None):
         raise ValueError(f'"{taken}" is an argument of apply_chat_template, not a variable of the template')
     try:
         json.dumps(kwargs, allow_nan=False)
@@ -45,10 +47,10 @@ TemplateKwargs = Annotated[dict[str, Any], AfterValidator(template_variables)]
 
 
 class Columns(Table):
-    """Where each part of a row is: a column's name, or text with `{column}` in it."""
+    """Where each part of a row comes from: a column's name, or text with `{column}` placeholders."""
 
     prompt: str | Annotated[list[str], Field(min_length=1)] | None = None
-    """Of a list of columns, those that are not empty, each on a line of its own."""
+    """Given a list of columns, the prompt is their non-empty values, each on its own line."""
     completion: str | None = None
     system: str | None = None
     messages: str | None = None
@@ -77,9 +79,9 @@ class RowSource(Table):
     system: str | None = None
     """The system prompt of every row that has none."""
     encoding: str | None = None
-    """For a file that is neither UTF-8 nor UTF-16."""
+    """The encoding of a file that is neither UTF-8 nor UTF-16."""
     chat_template_kwargs: TemplateKwargs | None = None
-    """They go before those of `[base]`, and a row's column of the same name goes before them."""
+    """These override the ones in `[base]`. A row's column of the same name overrides these."""
 
     @field_validator("encoding")
     @classmethod
@@ -96,15 +98,10 @@ class DataTable(RowSource):
     validation: str | None = None
 
 
-OWN_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens")
-"""Fields of a request that a recipe may not set."""
-
-_AZURES_QUERY = r"(api-version=[\w.-]+)?"
-
-
 def _api_root(url: str) -> str:
+    """Validate a server's URL, and reduce it to the root of its API, such as "http://localhost:8000/v1"."""
     parts = urlsplit(url)
-    if parts.username or parts.password or parts.fragment or not re.fullmatch(_AZURES_QUERY, parts.query):
+    if parts.username or parts.password or parts.fragment or not re.fullmatch(_AZURE_QUERY, parts.query):
         raise ValueError("goes into receipts, so it may hold no password, or query but api-version; use api_key_env")
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError('should be like "http://localhost:8000/v1"')
@@ -112,14 +109,14 @@ def _api_root(url: str) -> str:
     return (root if parts.path.strip("/") else f"{root}/v1") + f"?{parts.query}" * bool(parts.query)
 
 
-def _variable(name: str) -> str:
+def _variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
         raise ValueError("is the name of an environment variable in capitals, never the key itself")
     return name
 
 
 Url = Annotated[str, AfterValidator(_api_root)]
-KeyVariable = Annotated[str, AfterValidator(_variable)]
+KeyVariable = Annotated[str, AfterValidator(_variable_name)]
 
 
 class Connection(Table):

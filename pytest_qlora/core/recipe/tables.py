@@ -1,4 +1,4 @@
-"""What `qlora.toml` may hold."""
+"""The `Recipe` model, with those of its tables that are about neither evaluation nor shipping."""
 
 import re
 from datetime import date
@@ -14,25 +14,17 @@ from pytest_qlora.core.recipe.shipping import MergeTable, ServingTable
 from pytest_qlora.core.recipe.sources import DataTable, Table, TemplateKwargs
 from pytest_qlora.core.units import parse_size
 
-
-class ReceiptTable(Table):
-    examples: bool = True
-    """False leaves the text of rows and answers out of the receipt, and so out of its reports."""
-    releases: str = Field("qlora-out/releases", min_length=1)
-    """The folder that `qlora promote` keeps versions in."""
-
-
 Dtype = Literal["bfloat16", "float16", "float32"]
 
 LIBRARY_TABLES = ("quantization", "lora", "training")
-"""Tables that pass to BitsAndBytesConfig, LoraConfig and SFTConfig under those libraries' own names."""
+"""The tables that are passed to BitsAndBytesConfig, LoraConfig and SFTConfig, with those libraries' key names."""
 PATH_KEY = re.compile(
     r"(base|judge)\.model|(adapter|merge)\.path|trainer\.build|environment\.lock|receipt\.releases|review\.folder"
     r"|(data|judge|review|cohorts\..*)\.(train|validation|data|scorer|json_schema|lm_eval|include_path)"
     r"|(training|lora)\.(.*_(path|dir|file)|deepspeed|fsdp_config|accelerator_config)",
     re.DOTALL,
 )
-"""The keys, as `table.key`, whose value may be a path."""
+"""Matches each key, written as `table.key`, whose value may be a path."""
 
 
 class BaseTable(Table):
@@ -49,7 +41,7 @@ class BaseTable(Table):
     chat_template_kwargs: TemplateKwargs | None = None
     """The mode in which the model is trained and will be served, such as `{ enable_thinking = false }`."""
     template_date: str | None = None
-    """The day, such as "2026-01-31", that a chat template which reads the clock is shown."""
+    """The date, such as "2026-01-31", that a chat template gets when it asks for today's date."""
 
     @field_validator("template_date")
     @classmethod
@@ -96,7 +88,7 @@ class TargetTable(Table):
 
     @property
     def usable_bytes(self) -> int | None:
-        """None where the target is simply the machine that runs the contracts."""
+        """The target's memory, or None if the target is the machine that runs the contracts."""
         if self.capacity:
             return parse_size(self.capacity)
         return self.card.usable_bytes if self.card else None
@@ -106,11 +98,18 @@ class EnvironmentTable(Table):
     lock: str | None = None
 
 
+class ReceiptTable(Table):
+    examples: bool = True
+    """False leaves the text of rows and answers out of the receipt, and so out of its reports."""
+    releases: str = Field("qlora-out/releases", min_length=1)
+    """The folder in which `qlora promote` stores releases."""
+
+
 class GateTable(Table):
     require: list[str] = Field(default_factory=list)
     waive: dict[str, str] = Field(default_factory=dict)
     single_purpose: bool = False
-    """The adapter will serve its task alone, so a loss of general behaviour is shown and does not block."""
+    """The adapter will serve only its task, so a loss of general behaviour is shown but does not block promotion."""
     stall_seconds: PositiveFloat = 1800
 
     @model_validator(mode="after")
@@ -155,7 +154,7 @@ class Recipe(Table):
 
     @property
     def task(self) -> str | None:
-        """The name of the cohort that the adapter was trained for, if the recipe shows it."""
+        """The name of the cohort that the adapter was trained for, or None if the recipe does not say."""
         return "task" if "task" in self.cohorts else self.probe.cohort
 
     @property
@@ -168,7 +167,7 @@ class Recipe(Table):
         return cohort != self.task and self.cohorts[cohort].habits
 
     def at(self, file: Path) -> Self:
-        """The same recipe, as if read from `file`."""
+        """Return a copy of the recipe whose paths are relative to the folder of `file`."""
         placed = self.model_copy()
         placed._file = file.absolute()
         return placed
