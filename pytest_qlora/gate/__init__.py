@@ -1,1 +1,1 @@
-"""The decision and its receipt."""
+"""The decision and its receipt: deciding, verifying, signing, comparing and promoting."""

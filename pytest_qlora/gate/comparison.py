@@ -1,4 +1,4 @@
-"""Two receipts side by side: what differs, and one adapter against the other on the rows that both were scored on."""
+"""Comparing two receipts: what differs between the runs, and how the two adapters score on the rows they share."""
 
 import math
 from collections import Counter
@@ -34,16 +34,49 @@ class CohortChange:
 @dataclass(frozen=True)
 class Comparison:
     label: str
-    """What the earlier receipt is called."""
+    """The earlier receipt's name in messages."""
     cohorts: list[CohortChange]
     not_comparable: dict[str, str]
-    """Why, by cohort."""
+    """For each cohort that could not be compared, the reason."""
     changes: dict[str, list[Change]]
-    """By section of the receipt."""
+    """The values that differ, by section of the receipt."""
+
+
+def compare(before: Receipt, after: Receipt, label: str) -> Comparison:
+    """Compare two receipts. `label` names the earlier one."""
+    first, second = (
+        {name: scores for name, scores in candidate_scores(receipt.predicate).items() if not scores.habit}
+        for receipt in (before, after)
+    )
+    cohorts, not_comparable = [], {}
+    for name in dict.fromkeys(n for n in (*after.predicate.cohorts, *second, *first) if n in first or n in second):
+        if name not in first or name not in second:
+            not_comparable[name] = "only one of the two runs scored it"
+        elif isinstance(found := _compare_cohort(before.predicate, after.predicate, first[name], second[name]), str):
+            not_comparable[name] = found
+        else:
+            cohorts.append(found)
+    old, new = _sections(before), _sections(after)
+    changes = {section: changed for section in old if (changed := differences(old[section], new[section]))}
+    return Comparison(label, cohorts, not_comparable, changes)
+
+
+def compare_with_promoted(receipt: Receipt, releases: Releases) -> Comparison | None:
+    """Compare a receipt with the current release's. Return None if there is no release, or it is this same adapter."""
+    if not releases.link.is_symlink():
+        return None
+    label = f"the promoted adapter ({releases.current()})"
+    try:
+        promoted = read_document(releases.link).receipt()
+        return (
+            None if promoted.shipped.get(WEIGHTS) == receipt.shipped.get(WEIGHTS) else compare(promoted, receipt, label)
+        )
+    except (BadInput, ValueError, LookupError):
+        return Comparison(label, [], {"Every cohort": "its receipt cannot be read"}, {})
 
 
 def item_name(item: Planned) -> str:
-    """Its id without the folders, which depend on where pytest was started."""
+    """Return the item's id without its folders, which depend on where pytest was started."""
     file, _, rest = item.id.partition("::")
     return f"{file.rpartition('/')[2]}::{rest}"
 
@@ -53,6 +86,7 @@ def candidate_scores(run: Predicate) -> dict[str, CohortScores]:
 
 
 def flattened(value: Any, prefix: str = "") -> dict[str, Any]:
+    """Flatten nested dicts into one dict with dotted keys."""
     if not isinstance(value, dict):
         return {prefix: value}
     return {
@@ -63,26 +97,9 @@ def flattened(value: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def differences(before: Any, after: Any) -> list[Change]:
+    """List each dotted key whose value differs between two nested dicts."""
     first, second = flattened(before or {}), flattened(after or {})
     return [(key, first.get(key), second.get(key)) for key in first | second if first.get(key) != second.get(key)]
-
-
-def compare(before: Receipt, after: Receipt, label: str) -> Comparison:
-    first, second = (
-        {name: scores for name, scores in candidate_scores(receipt.predicate).items() if not scores.habit}
-        for receipt in (before, after)
-    )
-    cohorts, not_comparable = [], {}
-    for name in dict.fromkeys(n for n in (*after.predicate.cohorts, *second, *first) if n in first or n in second):
-        if name not in first or name not in second:
-            not_comparable[name] = "only one of the two runs scored it"
-        elif isinstance(found := _paired(before.predicate, after.predicate, first[name], second[name]), str):
-            not_comparable[name] = found
-        else:
-            cohorts.append(found)
-    old, new = _sections(before), _sections(after)
-    changes = {section: changed for section in old if (changed := differences(old[section], new[section]))}
-    return Comparison(label, cohorts, not_comparable, changes)
 
 
 def _sections(receipt: Receipt) -> dict[str, Any]:
@@ -105,8 +122,11 @@ def _file_digest(run: Predicate, cohort: str, key: str) -> str | None:
     return run.inputs.get(location.rpartition(":")[0] if key == "scorer" else location)
 
 
-def _paired(before: Predicate, after: Predicate, first: CohortScores, second: CohortScores) -> CohortChange | str:
-    from pytest_qlora.stats.paired import Paired  # It loads scipy, which a report without a comparison does without.
+def _compare_cohort(
+    before: Predicate, after: Predicate, first: CohortScores, second: CohortScores
+) -> CohortChange | str:
+    """Compare the two adapters on one cohort, row by row. Return the reason as a string if that is not possible."""
+    from pytest_qlora.stats.paired import Paired  # This loads scipy, which a report without a comparison does not need.
 
     name, runs = first.name, (before, after)
     scorers = {
@@ -136,6 +156,7 @@ def _paired(before: Predicate, after: Predicate, first: CohortScores, second: Co
 
 
 def _by_row(cohort: CohortScores, by_line: bool) -> dict[object, Pair]:
+    """Key each row by its line or else by its text, plus a counter that keeps repeated rows apart."""
     seen: Counter[object] = Counter()
     rows: dict[object, Pair] = {}
     for pair in cohort.pairs:
@@ -143,17 +164,3 @@ def _by_row(cohort: CohortScores, by_line: bool) -> dict[object, Pair]:
         seen[key] += 1
         rows[key, seen[key]] = pair
     return rows
-
-
-def compare_with_promoted(receipt: Receipt, releases: Releases) -> Comparison | None:
-    """None if nothing is promoted, or if this adapter is what is promoted."""
-    if not releases.link.is_symlink():
-        return None
-    label = f"the promoted adapter ({releases.current()})"
-    try:
-        promoted = read_document(releases.link).receipt()
-        return (
-            None if promoted.shipped.get(WEIGHTS) == receipt.shipped.get(WEIGHTS) else compare(promoted, receipt, label)
-        )
-    except (BadInput, ValueError, LookupError):
-        return Comparison(label, [], {"Every cohort": "its receipt cannot be read"}, {})

@@ -1,4 +1,4 @@
-"""Whether the parts of a receipt agree with each other."""
+"""Checking that a receipt's evidence, verdicts, results and decision agree with each other."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,18 +16,21 @@ from pytest_qlora.gate.recomputing import codes, judgement_of, recompute, same_f
 
 @dataclass
 class Audit:
+    """What recomputing a receipt's verdicts and decision found."""
+
     violations: list[Violation] = field(default_factory=list)
     recomputed: int = 0
     attested: list[str] = field(default_factory=list)
-    """Items whose outcome rests on the author's word: they use a check, evidence or an `assert` of their own."""
+    """The items that rest on the author's word, because they use a custom check, custom evidence or a bare `assert`."""
     decision: Decision = "HOLD"
-    """What the recomputed verdicts come to."""
+    """The decision that follows from the recomputed verdicts."""
 
     def refuse(self, code: str, message: str) -> None:
         self.violations.append(Violation(code=code, message=message))
 
 
 def audit(receipt: Receipt) -> Audit:
+    """Recompute every built-in verdict and the decision, and collect a violation wherever the receipt disagrees."""
     run, found = receipt.predicate, Audit()
     used = {judgement.evidence for result in run.results for judgement in result.judgements}
     for key, evidence in run.evidence.items():
@@ -35,7 +38,7 @@ def audit(receipt: Receipt) -> Audit:
             found.refuse("evidence.digest", f"the {evidence.kind} evidence {key[:12]} does not match its digest")
         elif key not in used:
             found.refuse("evidence.unused", f"no result judged the {evidence.kind} evidence {key[:12]}")
-    results = [_audited(run, result, found) for result in run.results]
+    results = [_audit_result(run, result, found) for result in run.results]
     for problem in _roster_problems(run):
         found.refuse("results.roster", problem)
     for problem in _subject_problems(receipt):
@@ -56,13 +59,13 @@ def _version_of(run: Predicate) -> str | None:
 
 
 def _by_this_version(run: Predicate) -> bool:
-    """Wording may change between versions. Statuses, codes and figures may not."""
+    """Whether this version wrote the receipt. Only then is wording compared, since it may change between versions."""
     return _version_of(run) in (None, metadata.version("pytest-qlora"))
 
 
-def _audited(run: Predicate, result: Result, found: Audit) -> Result:
-    """The result as its evidence has it."""
-    again = [_judged_again(run, result, judgement, found) for judgement in result.judgements]
+def _audit_result(run: Predicate, result: Result, found: Audit) -> Result:
+    """Return the result with its verdicts recomputed, and with a corrected status if they do not support its own."""
+    again = [_audit_judgement(run, result, judgement, found) for judgement in result.judgements]
     judgements = [new or old for new, old in zip(again, result.judgements, strict=True)]
     statuses = {judgement.status for judgement in judgements} - {"not_applicable"}
     by_own_assert = statuses <= {"held"} and result.status in ("violated", "caught")
@@ -84,14 +87,15 @@ def _audited(run: Predicate, result: Result, found: Audit) -> Result:
     return result.model_copy(update={"judgements": judgements, "status": status})
 
 
-def _judged_again(run: Predicate, result: Result, recorded: Judgement, found: Audit) -> Judgement | None:
+def _audit_judgement(run: Predicate, result: Result, recorded: Judgement, found: Audit) -> Judgement | None:
+    """Recompute one verdict and compare it with the record. Return None if it cannot be recomputed."""
     where = f"{result.id}: checks.{recorded.check}"
     if (evidence := run.evidence.get(recorded.evidence)) is None:
         found.refuse("evidence.missing", f"{where} judged {recorded.evidence[:12]}, which is not in the receipt")
         return None
     try:
         verdict = recompute(recorded.check, recorded.limits, evidence)
-    except Exception as error:  # The evidence and the limits are a stranger's, and a check may fail on them anyhow.
+    except Exception as error:  # The evidence and limits are untrusted, so the check may raise anything.
         cause = " ".join(str(error).split())[:200]
         found.refuse("evidence.unreadable", f"{where} cannot judge its evidence and limits: {cause}")
         return None
@@ -116,6 +120,7 @@ def _judged_again(run: Predicate, result: Result, recorded: Judgement, found: Au
 
 
 def _roster_problems(run: Predicate) -> Iterator[str]:
+    """Yield each way in which the contracts, cohorts and items differ from the recipe or from what was planned."""
     gate, cohorts = run.recipe.get("gate", {}), run.recipe.get("cohorts", {})
     if not isinstance(gate, dict) or (gate.get("require", []), gate.get("waive", {})) != (run.required, run.waived):
         yield "the required and waived contracts are not those of the recipe's [gate]"
@@ -137,6 +142,7 @@ def _roster_problems(run: Predicate) -> Iterator[str]:
 
 
 def _subject_problems(receipt: Receipt) -> Iterator[str]:
+    """Yield each way in which the receipt's subject files differ from the files that the run judged."""
     run, digests, candidate = receipt.predicate, receipt.digests(), receipt.digests("candidate/")
     if len(digests) < len(receipt.subject):
         yield "a subject is listed twice"
@@ -145,7 +151,7 @@ def _subject_problems(receipt: Receipt) -> Iterator[str]:
     if run.decision == "PROMOTE" and (WEIGHTS not in candidate or run.base is None):
         yield "it promotes without naming the candidate's weights and its base"
     others = [part for name in receipt.other_outputs for part in name.split("/")]
-    if odd := [name for name in (*candidate, *receipt.shipped, *others) if not _is_plain(name)]:
+    if odd := [name for name in (*candidate, *receipt.shipped, *others) if not _stays_in_folder(name)]:
         yield f"not the name of a file in its folder: {some_of(odd)}"
     if receipt.package:
         if not json_digest(receipt.shipped).startswith(receipt.package.removeprefix("packages/")):
@@ -161,7 +167,7 @@ def _subject_problems(receipt: Receipt) -> Iterator[str]:
                 yield "the package was loaded on another base than the receipt names"
 
 
-def _is_plain(name: str) -> bool:
-    """A promotion copies files by these names, so none may lead out of its folder."""
+def _stays_in_folder(name: str) -> bool:
+    """Whether a name stays inside its folder. A promotion copies files by these names."""
     name = name.removeprefix(f"{NAMED_TEMPLATES}/")
     return name not in ("", ".", "..") and not {"/", "\\", "\0"} & set(name)

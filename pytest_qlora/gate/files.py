@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import file_digest
@@ -15,19 +16,23 @@ from pytest_qlora.data.base_files import NAMED_TEMPLATES, settings_digests
 from pytest_qlora.data.fingerprint import weights_fingerprint
 from pytest_qlora.gate.receipt import BASE_FILE, Predicate, Receipt
 
-BESIDE_A_VERSION = ("receipt.json", "receipt.dsse.json", "README.md", "requirements.lock")
-"""What a promotion adds to the package's files."""
+ADDED_BY_PROMOTION = ("receipt.json", "receipt.dsse.json", "README.md", "requirements.lock")
+"""The files that a promotion adds to the package's own."""
 
 
 @dataclass(frozen=True)
 class Places:
+    """The folders in which a receipt's files were found. None means that the folder was not found."""
+
     project: Path | None
     shipped: Path | None
-    """The folder of the package, or of the candidate where there is no package."""
+    """The package's folder, or the candidate's if there is no package."""
 
 
 @dataclass
 class Rehashed:
+    """The result of hashing a receipt's files again."""
+
     matching: list[str] = field(default_factory=list)
     absent: list[str] = field(default_factory=list)
     violations: list[Violation] = field(default_factory=list)
@@ -35,11 +40,12 @@ class Rehashed:
 
 
 def locate(receipt: Receipt, file: Path, project: Path | None = None, package: Path | None = None) -> Places:
+    """Find the project and the shipped files for the receipt at `file`, unless the caller names their folders."""
     for given in (project, package):
         if given and not given.is_dir():
             raise BadInput(f"there is no folder {given}")
     beside = file.absolute().parent
-    # A promoted version stands alone: its project has moved on since.
+    # A release is verified without its project, which may have changed since the promotion.
     promoted = is_version(beside)
     project = project or (None if promoted else _project_of(receipt, beside))
     folders = [package, beside if promoted else None]
@@ -48,35 +54,11 @@ def locate(receipt: Receipt, file: Path, project: Path | None = None, package: P
         folders += [output / receipt.package for output in outputs]
     elif project and receipt.predicate.candidate_folder:
         folders.append(project / receipt.predicate.candidate_folder)
-    return Places(project, next((folder for folder in folders if folder and _is(folder, "dir")), None))
-
-
-def is_version(folder: Path) -> bool:
-    return (folder / WEIGHTS).is_file() and (folder / "requirements.lock").is_file()
-
-
-def _is(path: Path, kind: str) -> bool:
-    try:
-        return path.is_dir() if kind == "dir" else path.is_file()
-    except OSError:  # A name that is too long, or a folder that is closed to us.
-        return False
-
-
-def _project_of(receipt: Receipt, beside: Path) -> Path | None:
-    """The folder that the run was in, or one with the same recipe. An unrelated project must not be held against it."""
-    run = receipt.predicate
-    stamp = re.sub(r"[^0-9T]", "", run.finished)[:15]
-    for folder in (beside, *beside.parents, Path.cwd(), *Path.cwd().parents):
-        if _is(recipe := folder / run.recipe_file, "file") and (
-            beside.is_relative_to(folder / OUTPUT_FOLDER)
-            or any((folder / OUTPUT_FOLDER / "receipts").glob(f"{stamp}.*"))
-            or file_digest(recipe) == run.inputs.get(run.recipe_file)
-        ):
-            return folder
-    return None
+    return Places(project, next((folder for folder in folders if folder and _exists(folder, "dir")), None))
 
 
 def rehash(receipt: Receipt, places: Places) -> Rehashed:
+    """Hash each file that the receipt names and that can be found, and compare it with the recorded digest."""
     run, found = receipt.predicate, Rehashed()
     own = {name: digest for name, digest in run.inputs.items() if not name.startswith(BASE_FILE)}
     _compare(found, places.project, own, "", whole=False)
@@ -96,20 +78,46 @@ def rehash(receipt: Receipt, places: Places) -> Rehashed:
     _compare(found, places.shipped, receipt.shipped, f"{receipt.package or 'candidate'}/", whole=True)
     if receipt.package:
         folder = places.project / run.candidate_folder if places.project and run.candidate_folder else None
-        at_hand = folder if folder and _is(folder, "dir") else None
-        _compare(found, at_hand, receipt.digests("candidate/"), "candidate/", whole=True)
+        candidate = folder if folder and _exists(folder, "dir") else None
+        _compare(found, candidate, receipt.digests("candidate/"), "candidate/", whole=True)
     if places.shipped and (receipt.package or is_version(places.shipped)):
-        # Loaders act on files that are merely there, such as a chat template.
+        # An added file matters, because loaders use whatever they find, such as a chat template.
         entries = [*places.shipped.iterdir(), *places.shipped.glob(f"{NAMED_TEMPLATES}/*")]
         there = {path.relative_to(places.shipped).as_posix() for path in entries} - {NAMED_TEMPLATES}
-        if added := sorted(there - receipt.shipped.keys() - set(BESIDE_A_VERSION)):
-            message = f"the package holds what was not judged: {some_of(added)}"
+        if added := sorted(there - receipt.shipped.keys() - set(ADDED_BY_PROMOTION)):
+            message = f"the package has files that were not judged: {some_of(added)}"
             found.violations.append(Violation(code="file.added", message=message))
     return found
 
 
+def is_version(folder: Path) -> bool:
+    """Whether the folder is a release that `qlora promote` wrote."""
+    return (folder / WEIGHTS).is_file() and (folder / "requirements.lock").is_file()
+
+
+def _exists(path: Path, kind: Literal["dir", "file"]) -> bool:
+    try:
+        return path.is_dir() if kind == "dir" else path.is_file()
+    except OSError:  # The name may be too long, or we may lack permission for the folder.
+        return False
+
+
+def _project_of(receipt: Receipt, beside: Path) -> Path | None:
+    """Find the folder that the run was in, or one with the same recipe. An unrelated project's files must not count."""
+    run = receipt.predicate
+    stamp = re.sub(r"[^0-9T]", "", run.finished)[:15]
+    for folder in (beside, *beside.parents, Path.cwd(), *Path.cwd().parents):
+        if _exists(recipe := folder / run.recipe_file, "file") and (
+            beside.is_relative_to(folder / OUTPUT_FOLDER)
+            or any((folder / OUTPUT_FOLDER / "receipts").glob(f"{stamp}.*"))
+            or file_digest(recipe) == run.inputs.get(run.recipe_file)
+        ):
+            return folder
+    return None
+
+
 def _compare_base(found: Rehashed, run: Predicate, project: Path | None) -> None:
-    """A base on the Hub is pinned by its commit. A folder can change."""
+    """Check that a base in a local folder is unchanged. A base on the Hub is already pinned by its commit."""
     if run.base is None or run.base.revision:
         return
     table = (
@@ -117,7 +125,7 @@ def _compare_base(found: Rehashed, run: Predicate, project: Path | None) -> None
     )
     model, subfolder = (str(table.get(key, "")) if isinstance(table, dict) else "" for key in ("model", "subfolder"))
     folder = project / Path(model).expanduser() / subfolder if project and model else None
-    if folder is None or not _is(folder, "dir"):
+    if folder is None or not _exists(folder, "dir"):
         return
     pinned = run.base.weights_fingerprint
     judged = {name.removeprefix(BASE_FILE): d for name, d in run.inputs.items() if name.startswith(BASE_FILE)}
@@ -135,9 +143,9 @@ def _compare_base(found: Rehashed, run: Predicate, project: Path | None) -> None
 
 
 def _compare(found: Rehashed, folder: Path | None, digests: dict[str, str], prefix: str, *, whole: bool) -> None:
-    """If the folder is at hand and has to be `whole`, a file that it lacks is a violation."""
+    """Compare a folder's files with their digests. With `whole`, a file missing from the folder is a violation."""
     for name, digest in digests.items():
-        if folder is None or not _is(folder / name, "file"):
+        if folder is None or not _exists(folder / name, "file"):
             if folder is not None and whole:
                 found.violations.append(Violation(code="file.missing", message=f"{folder / name} is missing"))
             else:

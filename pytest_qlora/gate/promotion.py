@@ -1,4 +1,4 @@
-"""Promoting a verified package, and going back to an earlier one."""
+"""Promoting a verified package to a release, and rolling back to an earlier release."""
 
 import shutil
 from pathlib import Path
@@ -15,7 +15,7 @@ from pytest_qlora.gate.verification import Verification
 
 
 class Refused(QloraError):
-    """Nothing was changed."""
+    """A promotion or rollback was refused because of these violations, and nothing was changed."""
 
     def __init__(self, *violations: Violation) -> None:
         self.violations = list(violations)
@@ -23,7 +23,10 @@ class Refused(QloraError):
 
 
 def promote(verified: Verification, releases: Releases, model_card: str) -> str:
-    """Returns the version that is now current. A receipt that already has a version keeps it."""
+    """Store a verified package as the current release, and return its version.
+
+    A receipt that has been promoted before keeps its version.
+    """
     receipt, source = verified.receipt, verified.places.shipped
     if verified.violations or receipt is None:
         raise Refused(*verified.violations)
@@ -31,19 +34,20 @@ def promote(verified: Verification, releases: Releases, model_card: str) -> str:
         message = f"the decision is {verified.decision}: {some_of(receipt.predicate.reasons, 1)}"
         raise Refused(Violation(code="promote.decision", message=message))
     if source is None:
-        message = f"the files of {receipt.package or 'the candidate'} are not at hand; name their folder with --package"
+        message = f"the files of {receipt.package or 'the candidate'} were not found; name their folder with --package"
         raise Refused(Violation(code="file.missing", message=message))
     with releases.locked():
-        version = next((v for v in reversed(releases.versions()) if _holds(releases.folder / v, receipt)), None)
+        version = next((v for v in reversed(releases.versions()) if _is_release_of(releases.folder / v, receipt)), None)
         if version is None:
             version = releases.next_version()
             with building(releases.folder / version, exist_ok=False) as part:
-                _fill(part, verified, receipt, source, model_card)
+                _write_release(part, verified, receipt, source, model_card)
         releases.move("promote", version)
     return version
 
 
 def rollback(releases: Releases, version: str | None = None) -> str:
+    """Make `version` current, or by default the version that the current one replaced. Return that version."""
     if releases.current() is None:
         raise BadInput(f"nothing has been promoted in {releases.folder}")
     with releases.locked():
@@ -58,7 +62,7 @@ def rollback(releases: Releases, version: str | None = None) -> str:
 
 
 def promoted_folder(releases: Releases) -> Path | None:
-    """The current version's, for use as a baseline. None if nothing is promoted."""
+    """Return the current release's folder, for use as a baseline, or None if nothing is promoted."""
     if (version := releases.current()) is None:
         return None
     if damage := damage_of(releases.folder / version):
@@ -67,7 +71,10 @@ def promoted_folder(releases: Releases) -> Path | None:
 
 
 def damage_of(version: Path) -> list[Violation]:
-    """Hashes only: the way back must not depend on a later release of ours judging as this one did."""
+    """List the ways in which a release has changed since it was promoted.
+
+    Only hashes are checked, so that a rollback still works if a later pytest-qlora would judge differently.
+    """
     try:
         document = read_document(version / RECEIPT)
         receipt = document.receipt()
@@ -78,22 +85,24 @@ def damage_of(version: Path) -> list[Violation]:
     return rehash(receipt, Places(None, version)).violations
 
 
-def _holds(version: Path, receipt: Receipt) -> bool:
+def _is_release_of(version: Path, receipt: Receipt) -> bool:
+    """Whether this version is an undamaged release of the receipt."""
     file = version / RECEIPT
     return is_receipt(file) and receipt.predicate.checksum.encode() in file.read_bytes() and not damage_of(version)
 
 
-def _fill(folder: Path, verified: Verification, receipt: Receipt, source: Path, model_card: str) -> None:
+def _write_release(folder: Path, verified: Verification, receipt: Receipt, source: Path, model_card: str) -> None:
+    """Write a release's files into `folder`, read-only and synced to disk."""
     for name, digest in receipt.shipped.items():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source / name, folder / name)
-        if file_digest(folder / name) != digest:  # It is the copy that ships.
+        if file_digest(folder / name) != digest:  # The copy is hashed, because the copy is what ships.
             raise Refused(Violation(code="file.changed", message=f"{source / name} changed while it was copied"))
     (folder / RECEIPT).write_bytes(verified.document.text)
     if verified.document.envelope:
         shutil.copyfile(verified.document.envelope, envelope_beside(folder / RECEIPT))
     (folder / "README.md").write_text(model_card, "utf-8")
-    (folder / "requirements.lock").write_bytes(_lock(verified, receipt))
+    (folder / "requirements.lock").write_bytes(_lock_file_content(verified, receipt))
     for path in folder.rglob("*"):
         if path.is_file():
             path.chmod(0o444)
@@ -101,8 +110,8 @@ def _fill(folder: Path, verified: Verification, receipt: Receipt, source: Path, 
     flush(folder)
 
 
-def _lock(verified: Verification, receipt: Receipt) -> bytes:
-    """The project's own lock, if the run pinned one; else the versions that it measured with."""
+def _lock_file_content(verified: Verification, receipt: Receipt) -> bytes:
+    """Return the project's lock file if the run pinned one, or else a list of the versions that the run used."""
     run, project = receipt.predicate, verified.places.project
     named = run.recipe.get("environment", {}).get("lock")
     if project and named in verified.files.matching:

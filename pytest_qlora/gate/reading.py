@@ -1,4 +1,4 @@
-"""Reading a receipt that may come from anyone."""
+"""Reading a receipt file, which is untrusted input."""
 
 import base64
 import json
@@ -18,13 +18,13 @@ RECEIPT = "receipt.json"
 
 @dataclass(frozen=True)
 class Document:
-    """A receipt as its file has it, not yet checked."""
+    """A receipt as it was read from its file, before any validation."""
 
     path: Path
     text: bytes
     statement: dict[str, Any]
     envelope: Path | None
-    """The DSSE envelope that it came in, or the one that lies beside it."""
+    """The DSSE envelope that the receipt came in, or the one beside it."""
 
     def receipt(self) -> Receipt:
         try:
@@ -40,7 +40,7 @@ def envelope_beside(receipt: Path) -> Path:
 
 
 def read_document(path: Path) -> Document:
-    """`path` is a receipt, its signed envelope, or a folder that holds receipt.json."""
+    """Read a receipt. `path` is the receipt, its signed envelope, or a folder that contains receipt.json."""
     path = path / RECEIPT if path.is_dir() else path
     try:
         text = limits.read_bytes(path, limits.RECEIPT)
@@ -60,9 +60,11 @@ def read_document(path: Path) -> Document:
 
 
 def parse_object(text: bytes, path: Path) -> dict[str, Any]:
+    """Parse a JSON object strictly: no repeated keys, NaN or unpaired surrogates."""
     try:
-        parsed = limits.parse_json(text, object_pairs_hook=_unique, parse_constant=_no_constant)
-        json.dumps(parsed, ensure_ascii=False).encode()  # Half a surrogate pair can be neither shown nor saved.
+        parsed = limits.parse_json(text, object_pairs_hook=_refuse_repeated_keys, parse_constant=_refuse_constant)
+        # This raises on an unpaired surrogate, which can be neither shown nor saved.
+        json.dumps(parsed, ensure_ascii=False).encode()
     except ValueError as error:
         raise BadInput(f"{path} is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
@@ -70,13 +72,13 @@ def parse_object(text: bytes, path: Path) -> dict[str, Any]:
     return parsed
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Readers differ on which of two equal keys counts, so a reviewer could be shown the one that was not checked."""
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuse a repeated key. Parsers differ on which value wins, so a reviewer might see the unchecked one."""
     found = dict(pairs)
     if len(found) < len(pairs):
         raise ValueError(f'the key "{Counter(key for key, _ in pairs).most_common(1)[0][0]}" occurs twice')
     return found
 
 
-def _no_constant(name: str) -> None:
+def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a JSON number")

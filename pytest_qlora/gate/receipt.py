@@ -1,4 +1,4 @@
-"""The receipt: an in-toto Statement v1."""
+"""The receipt's format, which is an in-toto Statement v1."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ from pytest_qlora.lab.evidence import BaseIdentity
 
 PREDICATE_TYPE = "urn:pytest-qlora:receipt"
 BASE_FILE = "<base>/"
-"""Among the inputs, it stands before the name of a file of the base."""
+"""The prefix that marks a file of the base among the receipt's `inputs`."""
 SCHEMA_FILE = Path(__file__).with_name("receipt.schema.json")
 
 Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -38,9 +38,9 @@ class Target(Frozen):
 
 class Environment(Frozen):
     device: Device
-    """What measured."""
+    """The device that made the measurements."""
     target: Target
-    """What the memory contracts were judged for."""
+    """The target that the memory contracts were judged against."""
     dtype: str
     libraries: dict[str, str]
     variables: dict[str, str]
@@ -60,24 +60,24 @@ class Predicate(Run):
     finished: str
     recipe: dict[str, Any]
     recipe_file: str
-    """The subject that is the recipe."""
+    """The recipe's name among the subjects."""
     inputs: dict[str, Sha256]
-    """SHA-256 of the project's files that the run read."""
+    """The SHA-256 of each project file that the run read."""
     candidate_folder: str | None
-    """Relative to the recipe; None if it lay elsewhere."""
+    """The candidate's folder relative to the recipe, or None if it was outside the project."""
     losses: list[tuple[int, float | None]]
-    """Step and training loss of the candidate, where its trainer left them. None is a loss that was not finite."""
+    """The candidate's training loss by step, if its trainer logged it. None stands for a loss that was not finite."""
     base: BaseIdentity | None
     environment: Environment | None
     other_environments: list[Environment]
-    """Those of further hosts that took part."""
+    """The environments of any other hosts that took part in the run."""
     evidence: dict[str, Evidence]
-    """By the SHA-256 of its data as canonical JSON."""
+    """Each piece of evidence, keyed by the SHA-256 of its data as canonical JSON."""
     checksum: str = ""
-    """SHA-256 of the rest of the statement as canonical JSON. It shows damage and edits; only a signature shows who."""
+    """The SHA-256 of the rest of the statement as canonical JSON. It reveals damage and edits, but not the author."""
 
     def cohort_evidence(self) -> dict[str, Evidence]:
-        """The candidate's scores, by cohort."""
+        """Return the evidence of the candidate's scores, by cohort."""
         judged = (judgement for result in self.results if not result.control for judgement in result.judgements)
         return {judgement.cohort: self.evidence[judgement.evidence] for judgement in judged if judgement.cohort}
 
@@ -91,6 +91,7 @@ class Receipt(Frozen):
     predicate: Predicate
 
     def sealed(self) -> Self:
+        """Return a copy with its checksum filled in."""
         checksum = checksum_of(json.loads(self.model_dump_json(by_alias=True)))
         return self.model_copy(update={"predicate": self.predicate.model_copy(update={"checksum": checksum})})
 
@@ -98,7 +99,7 @@ class Receipt(Frozen):
         return self.model_dump_json(indent=1, by_alias=True) + "\n"
 
     def digests(self, prefix: str = "") -> dict[str, str]:
-        """The subjects whose names start with `prefix`, by the rest of their names."""
+        """Return the SHA-256 of each subject whose name starts with `prefix`, keyed by the rest of its name."""
         return {s.name.removeprefix(prefix): s.digest["sha256"] for s in self.subject if s.name.startswith(prefix)}
 
     @property
@@ -108,14 +109,14 @@ class Receipt(Frozen):
 
     @property
     def other_outputs(self) -> dict[str, str]:
-        """Subjects such as a merged model's files, by their paths within the output folder."""
+        """The digests of other outputs, such as a merged model's files, by path within the output folder."""
         known = ("candidate/", f"{self.package}/")
         digests = self.digests().items()
         return {n: digest for n, digest in digests if n != self.predicate.recipe_file and not n.startswith(known)}
 
     @property
     def shipped(self) -> dict[str, str]:
-        """The files that a promotion copies: the package's, or else the candidate's."""
+        """The digests of the files that a promotion copies: the package's, or else the candidate's."""
         return self.digests(f"{self.package or 'candidate'}/")
 
 
@@ -124,7 +125,7 @@ def checksum_of(statement: dict[str, Any]) -> str:
 
 
 def json_schema() -> dict[str, Any]:
-    """What SCHEMA_FILE holds. Every field is required but those that a writer leaves out at their default."""
+    """Generate the content of SCHEMA_FILE. Every field is required but `single_purpose`, which is omitted if false."""
     schema = Receipt.model_json_schema(by_alias=True)
     for part in (schema, *schema["$defs"].values()):
         part["required"] = [name for name in part["properties"] if name != "single_purpose"]

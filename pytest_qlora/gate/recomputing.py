@@ -1,4 +1,4 @@
-"""Between verdicts and the receipt's judgements, in both directions."""
+"""Storing verdicts as the receipt's judgements, and recomputing verdicts from stored evidence."""
 
 import functools
 import inspect
@@ -25,7 +25,7 @@ def judgement_of(verdict: Verdict, evidence: str) -> Judgement:
         check=verdict.check,
         limits=plain(verdict.limits),
         evidence=evidence,
-        # Only the candidate's own scores count as its cohort having been judged, not those of a merged model.
+        # A cohort counts as judged only on the candidate's own scores, and not on a merged model's.
         cohort=verdict.evidence.name if type(verdict.evidence) is CohortScores else None,
         status=verdict.status,
         summary=verdict.summary,
@@ -37,8 +37,23 @@ def judgement_of(verdict: Verdict, evidence: str) -> Judgement:
     )
 
 
+def recompute(check: str, limits: dict[str, Any], evidence: Evidence) -> Verdict | None:
+    """Run a built-in check on stored evidence. Return None for any other check. Bad evidence may raise anything."""
+    function, reader = built_in(check), evidence_type(check, evidence.kind)
+    if function is None or reader is None:
+        return None
+    hints = _hints(function)
+    arguments = {
+        name: TypeAdapter(hints[name]).validate_python(limit) if isinstance(limit, list | dict) else limit
+        for name, limit in limits.items()
+    }
+    with watching_verdicts():  # This keeps the verdict out of the list of any contract that is running.
+        return function(reader.validate_python(evidence.data), **arguments)
+
+
 def built_in(name: str) -> Callable[..., Verdict] | None:
-    from pytest_qlora import checks  # It loads scipy, which most commands do without.
+    """Return the built-in check of that name, or None if there is none."""
+    from pytest_qlora import checks  # This loads scipy, which most commands do not need.
 
     function = None if name.startswith("_") else getattr(checks, name, None)
     return function if inspect.isfunction(function) and hasattr(function, "__wrapped__") else None
@@ -46,7 +61,7 @@ def built_in(name: str) -> Callable[..., Verdict] | None:
 
 @functools.cache
 def evidence_type(check: str, kind: str) -> TypeAdapter[Any] | None:
-    """How to read a built-in check's evidence. None for a user's own check or evidence, which is only attested."""
+    """Return the parser for a built-in check's evidence, or None for a user's own check or evidence."""
     if (function := built_in(check)) is None:
         return None
     annotation = _hints(function).get(next(iter(inspect.signature(function).parameters)))
@@ -54,12 +69,28 @@ def evidence_type(check: str, kind: str) -> TypeAdapter[Any] | None:
     return TypeAdapter(found) if found else None
 
 
+def codes(judgement: Judgement | Verdict) -> list[str]:
+    """List the codes of a verdict's violations and doubt, sorted."""
+    return sorted(found.code for found in (*judgement.violations, judgement.doubt) if found)
+
+
+def same_figures(first: Any, second: Any) -> bool:
+    """Whether figures are equal apart from their last digits, which vary with the processor and scipy's version."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(same_figures(first[key], second[key]) for key in first)
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(same_figures, first, second))
+    if {type(first), type(second)} in ({float}, {float, int}):
+        return math.isclose(first, second, rel_tol=1e-6, abs_tol=1e-6)
+    return bool(first == second)
+
+
 def _hints(function: Callable[..., Verdict]) -> dict[str, Any]:
     return get_type_hints(inspect.unwrap(function))
 
 
 def _kinds(annotation: Any) -> Iterator[tuple[str, Any]]:
-    """Our own classes that satisfy the annotation, by the name that a receipt gives each."""
+    """Yield each of our classes that satisfies the annotation, with the name that a receipt gives it."""
     origin = get_origin(annotation)
     if isinstance(origin, type) and origin.__name__ != "UnionType":
         yield from ((kind.__name__, annotation) for kind in (list, tuple, dict) if issubclass(kind, origin))
@@ -71,32 +102,3 @@ def _kinds(annotation: Any) -> Iterator[tuple[str, Any]]:
         subclasses: list[type] = annotation.__subclasses__()
         for subclass in subclasses:
             yield from _kinds(subclass)
-
-
-def recompute(check: str, limits: dict[str, Any], evidence: Evidence) -> Verdict | None:
-    """The verdict of a built-in check on recorded evidence; None if it is not one. Bad evidence raises anything."""
-    function, reader = built_in(check), evidence_type(check, evidence.kind)
-    if function is None or reader is None:
-        return None
-    hints = _hints(function)
-    arguments = {
-        name: TypeAdapter(hints[name]).validate_python(limit) if isinstance(limit, list | dict) else limit
-        for name, limit in limits.items()
-    }
-    with watching_verdicts():  # This is not one of a running contract's verdicts.
-        return function(reader.validate_python(evidence.data), **arguments)
-
-
-def codes(judgement: Judgement | Verdict) -> list[str]:
-    return sorted(found.code for found in (*judgement.violations, judgement.doubt) if found)
-
-
-def same_figures(first: Any, second: Any) -> bool:
-    """Equal, but for the last digits, which vary with the processor and with scipy's version."""
-    if isinstance(first, dict) and isinstance(second, dict):
-        return first.keys() == second.keys() and all(same_figures(first[key], second[key]) for key in first)
-    if isinstance(first, list) and isinstance(second, list):
-        return len(first) == len(second) and all(map(same_figures, first, second))
-    if {type(first), type(second)} in ({float}, {float, int}):
-        return math.isclose(first, second, rel_tol=1e-6, abs_tol=1e-6)
-    return bool(first == second)

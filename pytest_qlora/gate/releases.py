@@ -1,4 +1,4 @@
-"""Numbered versions that never change, and the link `current`."""
+"""The releases folder: numbered versions that never change, their history, and the `current` link."""
 
 import fcntl
 import os
@@ -22,6 +22,8 @@ _HISTORY = "history.json"
 
 
 class Move(Frozen):
+    """One entry of the history: a change of the `current` link."""
+
     action: Literal["promote", "rollback"]
     version: str
     previous: str | None
@@ -51,29 +53,30 @@ class Releases:
         return sorted(names, key=lambda name: int(name[1:]))
 
     def next_version(self) -> str:
-        """A number is not used again even if its folder has been deleted."""
+        """Return the next version's name. A number is never reused, even if its folder has been deleted."""
         used = [*self.versions(), *(move.version for move in self.moves())]
         return f"v{max((int(name[1:]) for name in used if name[1:].isdigit()), default=0) + 1}"
 
     def moves(self) -> list[Move]:
+        """Read the history, oldest first."""
         try:
             moves = _MOVES.validate_json(limits.read_bytes(self.folder / _HISTORY, limits.GENERATED))
         except FileNotFoundError:
             return []
         except ValueError:
             raise BadInput(f"{self.folder / _HISTORY} is damaged; restore it, or delete it to start anew") from None
-        # A move is recorded first and then made. If `current` is still where it was, its process died in between.
+        # A move is recorded before it is made. If `current` has not moved, the process died in between.
         return moves[:-1] if moves and moves[-1].previous == self.current() else moves
 
     def before_current(self) -> str | None:
-        """What the current version replaced, so that rolling back again goes further back."""
+        """Return the version that the current one replaced when it was promoted, so that rollbacks keep going back."""
         current = self.current()
         promotions = [move for move in self.moves() if move.action == "promote" and move.version == current]
         return promotions[-1].previous if promotions else None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """For one change at a time. Clears away what a killed one left."""
+        """Allow one change at a time, and clear away what a killed promotion left behind."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / ".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -81,7 +84,7 @@ class Releases:
             yield
 
     def move(self, action: Literal["promote", "rollback"], version: str) -> None:
-        """Call under the lock. Replacing the link is the one step that decides between the old state and the new."""
+        """Point `current` at a version and record that, under the lock. Replacing the link is the atomic step."""
         if version == (previous := self.current()):
             return
         time = datetime.now(UTC).isoformat(timespec="seconds")
@@ -96,6 +99,7 @@ class Releases:
 
 
 def flush(path: Path) -> None:
+    """Sync a file or folder to disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -104,7 +108,7 @@ def flush(path: Path) -> None:
 
 
 def releases_of(recipe_file: Path) -> Releases:
-    """Reads only [receipt], so that a mistake elsewhere in the recipe cannot stand in the way of a rollback."""
+    """Find a recipe's releases. Only [receipt] is validated, so that a mistake elsewhere cannot block a rollback."""
     table = read_tables(recipe_file).get("receipt", {}) if recipe_file.is_file() else {}
     recipe = parse_recipe({"base": {"model": "any"}, "receipt": table}, recipe_file)
     return Releases(recipe.path(recipe.receipt.releases))

@@ -1,4 +1,4 @@
-"""Holding a reviewer's own run against the author's receipt."""
+"""Comparing a reviewer's rerun with the author's receipt."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,11 +15,11 @@ from pytest_qlora.gate.recomputing import same_figures
 from pytest_qlora.subjects.quality.evidence import CohortScores
 
 TOLERANCE = 0.05
-"""How far a cohort's mean score may move between environments, as a share of its range. See docs/receipts.md."""
-_FEWEST_ROWS = 2
-"""In a small cohort, one or two answers that part at a near tie already exceed that share."""
-_OF_THE_MACHINE = {"memory-ledger", "quantized-base", "activation-shapes", "paging", "preflight", "environment"}
-"""Contracts about the device or the installation, on which another machine cannot contradict the author's."""
+"""How far a cohort's mean score may move between environments, as a share of its score range."""
+_TOLERATED_ROWS = 2
+"""This many rows may always differ. In a small cohort, one or two near ties would already exceed the tolerance."""
+_MACHINE_CONTRACTS = {"memory-ledger", "quantized-base", "activation-shapes", "paging", "preflight", "environment"}
+"""The contracts about the device or the installation. A rerun on another machine cannot contradict them."""
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,13 @@ class Figure:
 
 @dataclass
 class Reproduction:
+    """How a rerun differs from the author's receipt."""
+
     environment: list[Change]
-    """Empty if the two are identical, and then outputs have to be equal."""
+    """The differences between the two environments. If there are none, the outputs have to be equal."""
     figures: list[Figure] = field(default_factory=list)
     not_measured: dict[str, str] = field(default_factory=dict)
-    """Why, by item."""
+    """For each item that was not measured again, the reason."""
     violations: list[Violation] = field(default_factory=list)
     warnings: list[Violation] = field(default_factory=list)
 
@@ -45,6 +47,7 @@ class Reproduction:
 
 
 def reproduce(author: Receipt, rerun: Receipt) -> Reproduction:
+    """Compare the two receipts' hashes, limits, statuses and answers."""
     theirs, ours = author.predicate, rerun.predicate
     found = Reproduction(differences(plain(theirs.environment), plain(ours.environment)))
     if theirs.other_environments:
@@ -95,7 +98,7 @@ def _compare_results(found: Reproduction, name: str, theirs: Result, ours: Resul
             problem = Violation(code="rerun.limit", message=f"{name} has {after.limits}, not {before.limits}")
             (found.violations if exact or before.cohort else found.warnings).append(problem)
     elsewhere = [key for key, _, _ in found.environment if theirs.contract == "environment" or key.startswith("device")]
-    if theirs.contract in _OF_THE_MACHINE and elsewhere:
+    if theirs.contract in _MACHINE_CONTRACTS and elsewhere:
         found.not_measured[name] = "it is about the author's machine; the figures shown are this one's"
     elif theirs.contract == "human-review" and ours.status != theirs.status:
         found.not_measured[name] = "people gave those verdicts, on a sheet that was made for the unpackaged adapter"
@@ -129,7 +132,7 @@ def _compare_outputs(found: Reproduction, theirs: CohortScores, ours: CohortScor
         found.figures.append(Figure(f"cohort {name}", f"equal answers of the {side}", rows, rows - differing))
         before, after = getattr(theirs, f"{side}_score"), getattr(ours, f"{side}_score")
         span = theirs.score_range[1] - theirs.score_range[0]
-        allowed = span * max(TOLERANCE, _FEWEST_ROWS / max(1, len(theirs.held_out)))
+        allowed = span * max(TOLERANCE, _TOLERATED_ROWS / max(1, len(theirs.held_out)))
         if differing and not found.environment:
             message = f"{count(differing, 'answer')} of the {side} on {name} changed in an identical environment"
             found.refuse("rerun.outputs", message)

@@ -1,4 +1,4 @@
-"""DSSE signatures with Ed25519 keys."""
+"""Signing receipts and checking their signatures, with DSSE envelopes and Ed25519 keys."""
 
 import copy
 import json
@@ -22,7 +22,7 @@ PAYLOAD_TYPE = "application/vnd.in-toto+json"
 
 
 def generate_keys(private: Path, public: Path) -> str:
-    """Writes a pair as PEM, and returns its key id."""
+    """Write a new key pair as PEM files, and return its key id."""
     if taken := [path for path in (private, public) if os.path.lexists(path)]:
         raise BadInput(f"{taken[0]} already exists, and a key is never overwritten")
     key = Ed25519PrivateKey.generate()
@@ -42,14 +42,14 @@ def read_key(path: Path) -> bytes:
 
 
 def sign(document: Document, private_pem: bytes) -> Path:
-    """Writes the envelope beside the receipt. Signatures that others made on the same bytes stay."""
+    """Write the signed envelope beside the receipt, and return its path. Other signatures on the same bytes stay."""
     try:
         key = pem.load_pem_private_key(private_pem, password=None)
     except (ValueError, TypeError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, Ed25519PrivateKey):
         raise BadInput("the key is not an unencrypted Ed25519 private key in PEM; `qlora keygen` makes one")
-    earlier = _open(document.envelope) if document.envelope else None
+    earlier = _read_envelope(document.envelope) if document.envelope else None
     envelope = earlier if earlier and earlier.payload == document.text else Envelope(document.text, PAYLOAD_TYPE, {})
     envelope.sign(CryptoSigner(key))
     path = document.envelope or envelope_beside(document.path)
@@ -68,11 +68,11 @@ def public_key(path: Path) -> SSlibKey:
 
 
 def signature_problem(document: Document, key: SSlibKey | None) -> Violation | None:
-    """Without a key, only whether an envelope that is there holds this receipt."""
+    """Return what is wrong with the signature, if anything. Without a key, only check the envelope's content."""
     if document.envelope is None:
         missing = f"there is no {envelope_beside(document.path).name} beside the receipt; `qlora sign` makes it"
         return Violation(code="signature.missing", message=missing) if key else None
-    envelope = _open(document.envelope)
+    envelope = _read_envelope(document.envelope)
     if envelope is None or envelope.payload_type != PAYLOAD_TYPE:
         return Violation(code="signature.invalid", message=f"{document.envelope.name} is not an in-toto DSSE envelope")
     if envelope.payload != document.text and not _same_json(envelope.payload, document):
@@ -87,7 +87,7 @@ def signature_problem(document: Document, key: SSlibKey | None) -> Violation | N
     return None
 
 
-def _open(path: Path) -> Envelope | None:
+def _read_envelope(path: Path) -> Envelope | None:
     try:
         data = parse_object(limits.read_bytes(path, limits.RECEIPT), path)
         return Envelope.from_dict(copy.deepcopy(data))
@@ -96,7 +96,7 @@ def _open(path: Path) -> Envelope | None:
 
 
 def _same_json(payload: bytes, document: Document) -> bool:
-    """Git may have changed the line ends, or a tool the indentation."""
+    """Whether the payload is the same JSON as the receipt. Git or a formatter may have changed the whitespace."""
     try:
         return json_digest(parse_object(payload, document.path)) == json_digest(document.statement)
     except BadInput:

@@ -1,4 +1,4 @@
-"""All that can be checked of a receipt without measuring."""
+"""Verifying a receipt without measuring anything: its signature, schema, consistency, checksum and files."""
 
 import functools
 import json
@@ -23,16 +23,16 @@ class Verification:
     document: Document
     violations: list[Violation] = field(default_factory=list)
     signed_by: str | None = None
-    """The id of the key, if one was given and its signature holds."""
+    """The key's id, if a key was given and its signature is valid."""
     receipt: Receipt | None = None
-    """None if it does not fit the schema."""
+    """None if the document does not fit the schema."""
     audit: Audit = field(default_factory=Audit)
     places: Places = field(default_factory=lambda: Places(None, None))
     files: Rehashed = field(default_factory=Rehashed)
 
     @property
     def decision(self) -> Decision:
-        """Recomputed. A receipt that is refused promotes nothing."""
+        """The decision recomputed from the evidence. Never PROMOTE if verification failed."""
         return "HOLD" if self.violations and self.audit.decision == "PROMOTE" else self.audit.decision
 
 
@@ -44,8 +44,9 @@ def verify(
     package: Path | None = None,
     files: bool = True,
 ) -> Verification:
+    """Check a receipt, and collect every violation. With `files=False`, the files that it names are not hashed."""
     found = Verification(document)
-    if key or document.envelope:  # Every gate imports this module, and most never meet a signature.
+    if key or document.envelope:  # The import is lazy, because every gate loads this module and most have no signature.
         from pytest_qlora.gate.signing import public_key, signature_problem
 
         signer = public_key(key) if key else None
@@ -69,6 +70,23 @@ def verify(
     return found
 
 
+def readable_receipt(path: Path) -> tuple[Receipt, list[Violation]]:
+    """Return a receipt that is intact enough to display, with any violations. Its files are not checked."""
+    found = verify(read_document(path), files=False)
+    unusable = ("receipt.schema", "evidence.missing", "evidence.unreadable")
+    if found.receipt is None or any(violation.code in unusable for violation in found.violations):
+        raise BadInput(f"{path} is damaged: {found.violations[0]}")
+    return found.receipt, found.violations
+
+
+def sound_receipt(path: Path) -> Receipt:
+    """Return the receipt, or raise BadInput if it does not verify. Its files are not checked."""
+    receipt, violations = readable_receipt(path)
+    if violations:
+        raise BadInput(f"{path} does not verify: {violations[0]}")
+    return receipt
+
+
 @functools.cache
 def _validator() -> jsonschema.Draft202012Validator:
     return jsonschema.Draft202012Validator(json.loads(SCHEMA_FILE.read_bytes()))
@@ -82,19 +100,3 @@ def _schema_violations(document: Document) -> list[Violation]:
         except BadInput as error:
             messages = [str(error)]
     return [Violation(code="receipt.schema", message=message) for message in messages[:_MOST_SHOWN]]
-
-
-def readable_receipt(path: Path) -> tuple[Receipt, list[Violation]]:
-    """A receipt that is whole enough to show, and why it is refused, if it is. Its files are not looked at."""
-    found = verify(read_document(path), files=False)
-    unusable = ("receipt.schema", "evidence.missing", "evidence.unreadable")
-    if found.receipt is None or any(violation.code in unusable for violation in found.violations):
-        raise BadInput(f"{path} is damaged: {found.violations[0]}")
-    return found.receipt, found.violations
-
-
-def sound_receipt(path: Path) -> Receipt:
-    receipt, violations = readable_receipt(path)
-    if violations:
-        raise BadInput(f"{path} does not verify: {violations[0]}")
-    return receipt

@@ -1,1 +1,1 @@
-"""Receipts as people read them."""
+"""Showing a receipt to people: the terminal summary, the HTML page, Markdown and CSV."""

@@ -14,7 +14,7 @@ from pytest_qlora.subjects.rank.evidence import Frontier
 
 @dataclass(frozen=True)
 class Scale:
-    """From values to positions between `start` and `end`."""
+    """Maps values from `low` to `high` onto positions from `start` to `end`."""
 
     low: float
     high: float
@@ -38,13 +38,8 @@ class Scale:
 
 
 def forest_scale(rows: Sequence[CohortRow]) -> Scale:
+    """Return a scale that covers zero and every cohort's interval and limit."""
     return Scale.around([0, *(value for row in rows for value in (row.low, row.high, row.limit or 0))])
-
-
-def _judged(run: Predicate, kind: str) -> Iterator[tuple[Judgement, Any]]:
-    for judgement in (j for result in run.results if not result.control for j in result.judgements):
-        if run.evidence[judgement.evidence].kind == kind:
-            yield judgement, run.evidence[judgement.evidence].data
 
 
 @dataclass(frozen=True)
@@ -52,7 +47,7 @@ class MemoryChart:
     trace: MemoryTrace
     reserve: int
     phases: list[PhasePeak]
-    """The highest of each phase."""
+    """The highest peak of each phase."""
     scale: Scale
 
 
@@ -70,13 +65,14 @@ def memory_chart(run: Predicate) -> MemoryChart | None:
 @dataclass(frozen=True)
 class Ledger:
     rows: list[tuple[str, str, int]]
-    """What, its dtype and its bytes, the largest first."""
+    """Each part's name, dtype and bytes."""
     total: int
     of: str
+    """A phrase that says what `total` measures."""
 
 
 def byte_ledger(run: Predicate) -> Ledger | None:
-    """The loaded base by holding where a contract walked it, and otherwise the peak as far as the phases tell."""
+    """Break down the loaded base's bytes if a contract measured them, and otherwise those of the memory peak."""
     for _, data in _judged(run, "Inventory"):
         rows = [(f"{h['kind']} {h['name']}".strip(), h["dtype"], h["size_bytes"]) for h in data["holdings"]]
         rows.sort(key=lambda row: -row[2])
@@ -97,7 +93,7 @@ def byte_ledger(run: Predicate) -> Ledger | None:
 
 @dataclass(frozen=True)
 class LineChart:
-    """For a drawing of 480 by 240."""
+    """Points and axes for a drawing that is 480 wide and 240 high."""
 
     points: list[tuple[float, float]]
     x: Scale
@@ -116,7 +112,7 @@ class FrontierChart:
     ranks: list[int]
     justified: list[int]
     line: LineChart
-    """Score against MiB."""
+    """Each rank's score against its peak memory in MiB."""
 
     def crowded(self, index: int) -> bool:
         """Whether a label above this rank's point would cover a higher rank's."""
@@ -139,11 +135,11 @@ def frontier_chart(run: Predicate) -> FrontierChart | None:
 @dataclass(frozen=True)
 class StepChart:
     frame: LineChart
-    """The axes alone."""
+    """A chart with axes but no points."""
     curves: Mapping[str, Sequence[tuple[int, float, float, float]]]
-    """By training run: each checkpoint's step, score and interval."""
+    """For each training run, its checkpoints' step, score and interval."""
     levels: Mapping[str, float]
-    """The scores of what has no step."""
+    """The scores of entries that have no step, such as the base."""
 
 
 def step_chart(
@@ -161,3 +157,10 @@ def step_chart(
 def loss_chart(run: Predicate) -> LineChart | None:
     points = [(float(step), loss) for step, loss in run.losses if loss is not None]
     return LineChart.of(points) if len(points) > 1 else None
+
+
+def _judged(run: Predicate, kind: str) -> Iterator[tuple[Judgement, Any]]:
+    """Yield each of the candidate's judgements on this kind of evidence, with the evidence's data."""
+    for judgement in (j for result in run.results if not result.control for j in result.judgements):
+        if run.evidence[judgement.evidence].kind == kind:
+            yield judgement, run.evidence[judgement.evidence].data

@@ -1,4 +1,4 @@
-"""The report: one page that needs no network."""
+"""The HTML report, which is one page that needs no network, and a receipt's table for notebooks."""
 
 import base64
 import hashlib
@@ -26,40 +26,8 @@ GENERATOR = '<meta name="generator" content="pytest-qlora">'
 _FILES = Path(__file__).with_name("page")
 
 
-def _templates() -> jinja2.Environment:
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_FILES),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str and not value.isprintable() else value,
-    )
-    templates.filters |= {"size": format_size, "count": count, "flat": flattened}
-    return templates
-
-
-def render(template: str, **values: Any) -> str:
-    """A page that extends frame.html."""
-    script = (_FILES / "rows.js").read_text("utf-8")
-    return (
-        _templates()
-        .get_template(template)
-        .render(
-            values,
-            signed=signed,
-            style=Markup((_FILES / "report.css").read_text("utf-8")),
-            script=Markup(script),
-            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        )
-    )
-
-
-def notebook_table(sentences: Sequence[str], head: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
-    return _templates().get_template("notebook.html").render(sentences=sentences, head=head, lines=lines)
-
-
 def page(receipt: Receipt, promoted: Comparison | None = None) -> str:
+    """Render a receipt's report. `promoted` adds its comparison with the current release."""
     run = receipt.predicate
     cohorts, judged = [*views.cohort_rows(run), *views.baseline_rows(run)], [j for _, j in views.own_judgements(run)]
     changes = [value for change in (promoted.cohorts if promoted else []) for value in (change.low, change.high)]
@@ -71,6 +39,7 @@ def page(receipt: Receipt, promoted: Comparison | None = None) -> str:
         receipt=receipt,
         run=run,
         headline=views.headline(run),
+        hold_note=views.hold_note(run),
         adapter=views.adapter_line(receipt),
         scope=views.scope(run),
         measured_on=views.measured_on(run),
@@ -91,8 +60,28 @@ def page(receipt: Receipt, promoted: Comparison | None = None) -> str:
     )
 
 
+def render(template: str, **values: Any) -> str:
+    """Render a template that extends frame.html, with the style sheet and script inlined."""
+    script = (_FILES / "rows.js").read_text("utf-8")
+    return (
+        _templates()
+        .get_template(template)
+        .render(
+            values,
+            signed=signed,
+            style=Markup((_FILES / "report.css").read_text("utf-8")),
+            script=Markup(script),
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
+    )
+
+
+def notebook_table(sentences: Sequence[str], head: Sequence[str], lines: Sequence[Sequence[str]]) -> str:
+    return _templates().get_template("notebook.html").render(sentences=sentences, head=head, lines=lines)
+
+
 def embedded_rows(all_scores: Sequence[CohortScores], tasks: Collection[str | None]) -> Markup:
-    """As rows.js unpacks them, each cohort's errors first. Outside a task, only a loss against the base is an error."""
+    """Encode the rows for rows.js, each cohort's errors first. Outside a task, an error is a loss against the base."""
     rows = []
     for scores in all_scores:
         wrong = [pair for pair in errors(scores) if scores.title in tasks or not pair.delta >= 0]
@@ -101,15 +90,18 @@ def embedded_rows(all_scores: Sequence[CohortScores], tasks: Collection[str | No
             line = f"{pair.line} of {pair.cohort}" if pair.cohort else pair.line
             flags = [pair.seen_in_training, id(pair) in listed, scores.other_side]
             rows.append(
-                [scores.title, line, pair.prompt, pair.reference, *flags, _side(pair.base), _side(pair.adapter)]
+                [
+                    scores.title,
+                    line,
+                    pair.prompt,
+                    pair.reference,
+                    *flags,
+                    _answer_fields(pair.base),
+                    _answer_fields(pair.adapter),
+                ]
             )
-    # Without a "<", nothing can end the script element that holds them.
+    # Every "<" is escaped, so that no row can close the script element that contains the JSON.
     return Markup(json.dumps(plain(rows), ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c"))
-
-
-def _side(answer: Answer) -> list[Any]:
-    thought = [answer.reasoning, answer.open_thought]
-    return [answer.score, said(answer), answer.truncated, *thought * any(thought)]
 
 
 def is_report(path: Path) -> bool:
@@ -120,13 +112,13 @@ def is_report(path: Path) -> bool:
 
 
 def beside(receipt: Path) -> Path:
-    """Where a receipt's report goes."""
+    """Return the path of the report that belongs to a receipt."""
     stem = receipt.name.removesuffix(".json").removesuffix(".dsse")
     return receipt.with_name(f"{'report' if stem == 'receipt' else stem}.html")
 
 
 class ReceiptRows(list[dict[str, Any]]):
-    """One dict for each scored row. `cohorts` has one for each verdict on a change from the base or a baseline."""
+    """A list with a dict for each scored row. `cohorts` has one for each comparison with the base or a baseline."""
 
     def __init__(self, receipt: Receipt) -> None:
         super().__init__(receipt_records(run := receipt.predicate))
@@ -136,6 +128,7 @@ class ReceiptRows(list[dict[str, Any]]):
         self._lead = [
             f"{run.decision}: {views.headline(run)}",
             views.adapter_line(receipt),
+            *views.hold_note(run),
             *views.scope(run),
             *run.reasons,
         ]
@@ -149,3 +142,21 @@ class ReceiptRows(list[dict[str, Any]]):
 
     def __repr__(self) -> str:
         return printable(f"<{len(self):,} scored rows of a receipt: {self._lead[0]}>")
+
+
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_FILES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str and not value.isprintable() else value,
+    )
+    templates.filters |= {"size": format_size, "count": count, "flat": flattened}
+    return templates
+
+
+def _answer_fields(answer: Answer) -> list[Any]:
+    thought = [answer.reasoning, answer.open_thought]
+    return [answer.score, said(answer), answer.truncated, *thought * any(thought)]

@@ -12,10 +12,11 @@ from pytest_qlora.report.views import baseline_rows, cohort_rows
 from pytest_qlora.subjects.quality.evidence import Answer, BaselineScores, CohortScores, Pair
 
 _KINDS: dict[str, type[CohortScores]] = {"CohortScores": CohortScores, "BaselineScores": BaselineScores}
+_COHORT_CSV_COLUMNS = ("contract", "scorer", "rows", "base", "adapter", "delta", "low", "high", "limit", "status")
 
 
 def scored(run: Predicate) -> list[CohortScores]:
-    """What the candidate was judged on, each once. A slice's rows are its cohort's too."""
+    """List each set of scores that the candidate was judged on, once. Slices are left out, since they repeat rows."""
     keys = dict.fromkeys(j.evidence for result in run.results if not result.control for j in result.judgements)
     evidence = (run.evidence[key] for key in keys)
     found = [_KINDS[item.kind].model_validate(item.data) for item in evidence if item.kind in _KINDS]
@@ -27,15 +28,17 @@ def scored(run: Predicate) -> list[CohortScores]:
 
 
 def telling_pairs(scores: CohortScores) -> list[Pair]:
-    """Of a habit only the rows that lose it, since it repeats the rows of the cohorts."""
+    """List the rows worth showing. A habit repeats the cohorts' rows, so only those that lose the habit are listed."""
     return [pair for pair in scores.pairs if not pair.cohort or pair.adapter.text is not None]
 
 
 def said(answer: Answer) -> str | None:
+    """Return the text to show for an answer, or None if it was scored without generating any."""
     return answer.chosen_text or (None if answer.text is None else answer.spoken)
 
 
 def records(scores: CohortScores) -> list[dict[str, Any]]:
+    """Return one flat dict for each row worth showing."""
     return [
         {
             "cohort": scores.title,
@@ -64,15 +67,12 @@ def receipt_records(run: Predicate) -> list[dict[str, Any]]:
     return [row for scores in scored(run) for row in records(scores)]
 
 
-_COLUMNS = ("contract", "scorer", "rows", "base", "adapter", "delta", "low", "high", "limit", "status")
-
-
 def cohorts_csv(receipt: Receipt) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["cohort", *_COLUMNS])
+    writer.writerow(["cohort", *_COHORT_CSV_COLUMNS])
     for row in (*cohort_rows(receipt.predicate), *baseline_rows(receipt.predicate)):
-        writer.writerow(_cell(getattr(row, column)) for column in ("name", *_COLUMNS))
+        writer.writerow(_cell(getattr(row, column)) for column in ("name", *_COHORT_CSV_COLUMNS))
     return text.getvalue()
 
 
@@ -84,11 +84,8 @@ def records_csv(records: Sequence[Mapping[str, object]]) -> str:
     return text.getvalue()
 
 
-def _cell(value: object) -> object:
-    return inert(printable(value)) if isinstance(value, str) else value
-
-
 def suite_properties(receipt: Receipt) -> dict[str, str]:
+    """Return the run's decision and cohort scores as properties of the JUnit test suite."""
     run = receipt.predicate
     found = {
         "decision": run.decision,
@@ -101,3 +98,7 @@ def suite_properties(receipt: Receipt) -> dict[str, str]:
     for row in cohort_rows(run):
         found |= {f"cohort.{row.name}.{key}": f"{getattr(row, key):.6g}" for key in ("base", "adapter", "low", "high")}
     return {printable(f"qlora.{name}"): printable(value) for name, value in found.items() if value}
+
+
+def _cell(value: object) -> object:
+    return inert(printable(value)) if isinstance(value, str) else value

@@ -1,40 +1,44 @@
-"""The summary at the end of a run: one screen, or with `-v` everything."""
+"""The summary at the end of a run, which fits one screen unless `-v` is given, and the output of `qlora diff`."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_qlora.core.text import count, signed, some_of
+from pytest_qlora.core.text import count, printable, signed, some_of, table_lines
 from pytest_qlora.core.units import format_size
 from pytest_qlora.gate.comparison import Change, Comparison
-from pytest_qlora.gate.decision import NOT_RUN, Result
+from pytest_qlora.gate.decision import NOT_REACHED, NOT_RUN, Result
 from pytest_qlora.gate.receipt import Predicate, Receipt
 from pytest_qlora.report import views
 from pytest_qlora.subjects.quality.checks.habits import USUAL_CAUSE
 
 _ROWS, _COLUMNS = 30, 120
-"""The room for the summary, on a screen that also holds pytest's own lines."""
-_MOST_FAILURES, _MOST_DETAILS, _FEW = 6, 12, 4
-_FINE = ("held", "caught", "not_applicable")
-_OF_THE_TASK = ("improves", "reaches")
-_TABLES = ("leaves_reserve", "justifies_rank")
-"""Checks whose details are worth showing even when they hold."""
+"""The size that the summary may take, on a screen that also shows pytest's own lines."""
+_MOST_FAILURES, _MOST_DETAILS, _FEW_CONTRACTS = 6, 12, 4
+_NOT_FAILED = ("held", "caught", "not_applicable")
+_TASK_CHECKS = ("improves", "reaches")
+_CHECKS_WITH_TABLES = ("leaves_reserve", "justifies_rank")
+"""The checks whose details are worth showing even when the verdict is "held"."""
 
 
 @dataclass
 class _Block:
+    """One part of the summary, which is shown at greater length if the screen has room."""
+
     forms: Sequence[Sequence[str]]
-    """The same news at growing lengths."""
+    """The part's lines in several versions, from the shortest to the longest."""
     chosen: int = 0
+    """The index of the version to show."""
 
     def rows(self, form: int) -> int:
         return sum(math.ceil(max(1, len(line)) / _COLUMNS) for line in self.forms[form])
 
 
 def decision_line(run: Predicate) -> str:
+    """Return the summary's first line. For a HOLD, it says that the adapter is not promoted, and why."""
     if run.decision != "PROMOTE":
-        return f"{run.decision}: {views.headline(run)}"
+        return printable(f"{run.decision}: {views.headline(run)}")
     held = {result.contract for result in run.results if result.status == "held"}
     caught = sum(result.status == "caught" for result in run.results)
     return f"PROMOTE: {count(len(held), 'contract')} held, {count(caught, 'control')} caught"
@@ -43,42 +47,45 @@ def decision_line(run: Predicate) -> str:
 def summary_lines(
     receipt: Receipt, promoted: Comparison | None, explained: Mapping[str, Sequence[str]], *, verbose: bool
 ) -> Iterator[str]:
-    """All that follows the decision. `explained` has the lines below each failure's message, by the item's id."""
+    """Yield the lines after the decision. `explained` has the details of each failure, by the item's id."""
     run = receipt.predicate
     yield f"{views.adapter_line(receipt)}. {views.measured_on(run)}."
+    yield from views.hold_note(run)
     yield from (line.replace("Asked", "asked", 1) for line in views.asked_in(run))
-    yield from _everything(run, promoted) if verbose else _one_screen(run, promoted, explained)
+    yield from _verbose_lines(run, promoted) if verbose else _one_screen(run, promoted, explained)
 
 
 def _one_screen(run: Predicate, promoted: Comparison | None, explained: Mapping[str, Sequence[str]]) -> Iterator[str]:
-    failures, task = _failures(run), [r for r in run.results if r.status == "held" and _is_of_the_task(r)]
+    """Yield the short summary. Each block starts short, and the most important ones grow while there is room."""
+    failures, task = _failures(run), [r for r in run.results if r.status == "held" and _judges_the_task(r)]
     seen: set[str] = set()
-    # The rows of a control that escaped are the fault's, and the task's errors are shown once.
+    # An escaped control's rows describe the fault, so they are left out. The task's errors are shown only once.
     failed = [
         _block(r, explained.get(r.id, ()) if r.status != "escaped" else (), seen) for r in failures[:_MOST_FAILURES]
     ]
-    with_errors = task[:1] * all(result.control or not _is_of_the_task(result) for result in failures)
-    of_the_task = [
+    with_errors = task[:1] * all(result.control or not _judges_the_task(result) for result in failures)
+    task_blocks = [
         _block(r, [line for j in r.judgements for line in j.details] * (r in with_errors), seen) for r in task
     ]
     others = [f"also failed: {some_of(map(_name, failures[_MOST_FAILURES:]), 12)}"] * (len(failures) > _MOST_FAILURES)
-    rest = [line for result in run.results if result not in (*failures, *task) for line in _fine_lines(result, run)]
+    rest = [line for result in run.results if result not in (*failures, *task) for line in _held_lines(result, run)]
     ran = {result.contract for result in run.results}
-    asked_for = len(ran) <= _FEW and len(ran) < len(run.required)  # Whoever runs a contract alone wants its figures.
+    # Someone who runs only a few contracts wants to see their figures.
+    asked_for = len(ran) <= _FEW_CONTRACTS and len(ran) < len(run.required)
     fine = _Block([rest] if asked_for else [[], rest])
     notes = _Block([list(_notes(run, brief=True)), list(_notes(run, brief=False))])
     blocks = [
         *failed,
         _Block([[*others, *_other_reasons(run), *views.scope(run), *_general_behaviour(run)]]),
-        *of_the_task,
+        *task_blocks,
         fine,
         _Block([[*_warnings(run), *_against_promoted(run, promoted)]]),
         notes,
     ]
-    for block in (*failed, *of_the_task)[:1]:
+    for block in (*failed, *task_blocks)[:1]:
         block.chosen = 1
     room = _ROWS - sum(block.rows(block.chosen) for block in blocks)
-    for block in (*failed, *of_the_task, *failed, *of_the_task, notes, fine):
+    for block in (*failed, *task_blocks, *failed, *task_blocks, notes, fine):
         if (longer := block.chosen + 1) < len(block.forms) and (
             more := block.rows(longer) - block.rows(block.chosen)
         ) <= room:
@@ -87,13 +94,14 @@ def _one_screen(run: Predicate, promoted: Comparison | None, explained: Mapping[
 
 
 def _failures(run: Predicate) -> list[Result]:
-    """Violations first, and of those the protected cohorts last, since a habit or another contract names the cause.
+    """List the failures with their likely causes first.
 
-    Giving the task's answers to any prompt breaks other habits too, so it comes before them.
-    A control that ended as its candidate did, such as on the same error, is no further news.
+    Violations lead, and protected cohorts are the last of those, since a habit or another contract names the cause.
+    Giving task answers to any prompt breaks other habits too, so that habit precedes them. A control that ended as its
+    candidate did, such as on the same error, is left out.
     """
     found: dict[tuple[str, str], Result] = {}
-    for result in (result for result in run.results if result.status not in _FINE):
+    for result in (result for result in run.results if result.status not in _NOT_FAILED):
         found.setdefault((result.status, result.message), result)
 
     def place(result: Result) -> tuple[bool, ...]:
@@ -103,8 +111,8 @@ def _failures(run: Predicate) -> list[Result]:
     return sorted(found.values(), key=place)
 
 
-def _is_of_the_task(result: Result) -> bool:
-    return any(judgement.check in _OF_THE_TASK for judgement in result.judgements)
+def _judges_the_task(result: Result) -> bool:
+    return any(judgement.check in _TASK_CHECKS for judgement in result.judgements)
 
 
 def _name(result: Result) -> str:
@@ -126,7 +134,7 @@ def _isolation(result: Result) -> str:
 
 
 def _block(result: Result, details: Sequence[str], seen: set[str]) -> _Block:
-    """A result alone, with one example, and with three. Two checks of one cohort have the same errors to show."""
+    """Build a result's block: alone, with one example, and with three. Details that are in `seen` are not repeated."""
     entries: list[list[str]] = []
     for line in details:
         if line.startswith(" ") and entries:
@@ -152,10 +160,10 @@ def _block(result: Result, details: Sequence[str], seen: set[str]) -> _Block:
     return _Block([[_line(result), *causes], form(1), form(3)])
 
 
-def _fine_lines(result: Result, run: Predicate) -> Iterator[str]:
+def _held_lines(result: Result, run: Predicate) -> Iterator[str]:
     if result.status == "held":
         yield _line(result)
-        yield from (f"  {line}" for j in result.judgements if j.check in _TABLES for line in j.details)
+        yield from (f"  {line}" for j in result.judgements if j.check in _CHECKS_WITH_TABLES for line in j.details)
         if caught := [
             f"{r.control}: {r.violates}" for r in run.results if r.case == result.case and r.status == "caught"
         ]:
@@ -163,10 +171,10 @@ def _fine_lines(result: Result, run: Predicate) -> Iterator[str]:
 
 
 def _other_reasons(run: Predicate) -> Iterator[str]:
-    """Those that no single result stands for."""
-    of_results = tuple(f": {result.message}" for result in run.results if result.status not in _FINE)
+    """Yield the decision's reasons that are not already shown as a failed result."""
+    of_results = tuple(f": {result.message}" for result in run.results if result.status not in _NOT_FAILED)
     reasons = [reason for reason in run.reasons if not reason.endswith(of_results)]
-    partly = [reason for reason in reasons if reason.endswith(NOT_RUN) or "deselected or not reached" in reason]
+    partly = [reason for reason in reasons if reason.endswith(NOT_RUN) or NOT_REACHED in reason]
     if len(partly) > 2:
         names = some_of((reason.partition(":")[0] for reason in partly), 8)
         yield f"deselected, not collected or not reached, in whole or in part: {names}"
@@ -174,6 +182,7 @@ def _other_reasons(run: Predicate) -> Iterator[str]:
 
 
 def _general_behaviour(run: Predicate) -> Iterator[str]:
+    """Yield the losses on cohorts that a single-purpose adapter does not have to keep."""
     if rows := [row for row in views.cohort_rows(run) if row.status == views.NOT_REQUIRED]:
         lower = sorted((row for row in rows if row.delta < 0), key=lambda row: row.delta)
         told = [f"{row.name} {row.base:.2f} -> {row.adapter:.2f}" for row in lower]
@@ -183,7 +192,7 @@ def _general_behaviour(run: Predicate) -> Iterator[str]:
 
 
 def _warnings(run: Predicate) -> Iterator[str]:
-    """Of checks that held, one for each code."""
+    """Yield the warnings of the checks that held, one for each code."""
     by_code: dict[str, list[str]] = {}
     for _, judgement in views.own_judgements(run):
         for warning in judgement.warnings if judgement.status == "held" else ():
@@ -202,18 +211,20 @@ def _against_promoted(run: Predicate, promoted: Comparison | None) -> Iterator[s
 
 
 def _notes(run: Predicate, *, brief: bool) -> Iterator[str]:
-    """What was not applicable is told as not verified, where the receipt has it so."""
+    """Yield what was not applicable, waived or not verified. An item that is also not verified is listed only once."""
     shown = {row.name for row in views.cohort_rows(run)}
-    idle = [r for r in run.results if r.status == "not_applicable" and not r.control and _name(r) not in shown]
+    inapplicable = [r for r in run.results if r.status == "not_applicable" and not r.control and _name(r) not in shown]
     unverified = [what for what in run.unverified if not (run.single_purpose and what.startswith("general behaviour"))]
-    if brief and (named := [result for result in idle if result.message in unverified]):
+    if brief and (named := [result for result in inapplicable if result.message in unverified]):
         yield f"not verified: {', '.join(map(_name, named))} (-v says why)"
         unverified = [what for what in unverified if what not in {result.message for result in named}]
-    idle = [result for result in idle if not any(what.endswith(result.message) for what in run.unverified)]
-    if brief and idle:
-        yield f"not applicable: {', '.join(dict.fromkeys(map(_name, idle)))} (-v says why)"
+    inapplicable = [
+        result for result in inapplicable if not any(what.endswith(result.message) for what in run.unverified)
+    ]
+    if brief and inapplicable:
+        yield f"not applicable: {', '.join(dict.fromkeys(map(_name, inapplicable)))} (-v says why)"
     else:
-        yield from (f"not applicable: {result.contract}: {result.message}" for result in idle)
+        yield from (f"not applicable: {result.contract}: {result.message}" for result in inapplicable)
     for why in dict.fromkeys(run.waived.values()) if not brief else ():
         yield f"waived: {', '.join(name for name in run.waived if run.waived[name] == why)}: {why}"
     if brief and run.waived:
@@ -221,8 +232,8 @@ def _notes(run: Predicate, *, brief: bool) -> Iterator[str]:
     yield from (f"not verified: {what}" for what in unverified)
 
 
-def _everything(run: Predicate, promoted: Comparison | None) -> Iterator[str]:
-    """pytest has shown each failure's details already."""
+def _verbose_lines(run: Predicate, promoted: Comparison | None) -> Iterator[str]:
+    """Yield the `-v` summary. It leaves out the details of failures, which pytest has already shown."""
     yield from (*(f"  {reason}" for reason in run.reasons), *views.scope(run))
     contract = None
     for case in sorted({result.case for result in run.results}, key=[item.case for item in run.planned].index):
@@ -245,30 +256,40 @@ def _result_lines(result: Result) -> Iterator[str]:
         yield f"{status}{result.control}: {result.violates if result.status == 'caught' else result.message}{note}"
         return
     yield f"{status}{result.message}{_isolation(result)}"
-    for judgement in (judgement for judgement in result.judgements if judgement.status in _FINE):
+    for judgement in (judgement for judgement in result.judgements if judgement.status in _NOT_FAILED):
         yield from (f"    {line}" for line in [*judgement.details, *(f"warning: {w}" for w in judgement.warnings)])
 
 
 def comparison_lines(comparison: Comparison) -> Iterator[str]:
-    """Only what differs."""
-    moved = [cohort for cohort in comparison.cohorts if cohort.wins or cohort.losses]
-    width = max((len(cohort.name) for cohort in moved), default=0)
+    """Yield what differs between two receipts."""
+    moved = [
+        (
+            c.name,
+            f"{c.before:.3f} -> {c.after:.3f}",
+            signed(c.delta, c.low, c.high),
+            f"{c.wins:,} better and {c.losses:,} worse of {c.rows:,}",
+        )
+        for c in comparison.cohorts
+        if c.wins or c.losses
+    ]
     if moved or comparison.not_comparable:
         yield "cohorts (the second adapter against the first, with the 95% interval)"
-    for c in moved:
-        rows = f"{c.wins:,} better and {c.losses:,} worse of {c.rows:,}"
-        yield f"  {c.name:<{width}}  {c.before:.3f} -> {c.after:.3f}  {signed(c.delta, c.low, c.high)}  {rows}"
+    yield from (f"  {line}" for line in table_lines(moved))
     yield from (f"  {name}: not compared: {why}" for name, why in comparison.not_comparable.items())
     sections = {
-        section: lines for section, changes in comparison.changes.items() if (lines := list(_lines(section, changes)))
+        section: lines
+        for section, changes in comparison.changes.items()
+        if (lines := list(_change_lines(section, changes)))
     }
     for section, lines in sections.items():
-        yield from (section, *lines)
+        # The line above this output gives both decisions, and either may be HOLD.
+        yield section + ' ("held" means "passed", unlike the decision HOLD)' * (section == "results")
+        yield from lines
     if not sections:
         yield "the adapter, recipe, files, limits, results and environment are the same"
 
 
-def _lines(section: str, changes: list[Change]) -> Iterator[str]:
+def _change_lines(section: str, changes: list[Change]) -> Iterator[str]:
     for name, *values in changes:
         old, new = (_shown(section, value) for value in values)
         if old != new:

@@ -1,12 +1,13 @@
-"""A receipt arranged as every format shows it."""
+"""The tables and sentences that all report formats share, built from a receipt."""
 
 import json
+import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pytest_qlora.core.text import count, signed
 from pytest_qlora.data.adapter_files import WEIGHTS
-from pytest_qlora.gate.decision import Judgement, Planned, Result
+from pytest_qlora.gate.decision import NO_CONTROL, NOT_REACHED, NOT_RUN, Judgement, Planned, Result, reason_for
 from pytest_qlora.gate.receipt import Predicate, Receipt
 from pytest_qlora.subjects.quality.descriptions import what_it_measures
 from pytest_qlora.subjects.quality.evidence import BaselineScores
@@ -15,6 +16,12 @@ NOT_REQUIRED = "not required"
 """The status shown for general behaviour of a single-purpose adapter."""
 COHORT_COLUMNS = ("Cohort", "Rows", "Base", "Adapter", "Change (95% interval)", "Limit", "Status", "Score")
 _WORST_FIRST = ("violated", "error", "inconclusive", "not run", "skipped", "held", "not_applicable")
+_WHAT_HAPPENED = {
+    "inconclusive": "was inconclusive",
+    "skipped": "was skipped",
+    "error": "ended in an error",
+    "escaped": "escaped: its planted fault was not caught",
+}
 _DEFAULT_MODE = "in the chat template's default mode"
 _WHY_THIS_MODE = {
     "recipe": "as the recipe says",
@@ -25,7 +32,7 @@ _WHY_THIS_MODE = {
 
 @dataclass(frozen=True)
 class Case:
-    """A candidate item with its controls."""
+    """A contract's result on the candidate, together with its controls."""
 
     title: str
     candidate: Result | None
@@ -43,6 +50,8 @@ class Case:
 
 @dataclass(frozen=True)
 class CohortRow:
+    """One row of the cohort table: the candidate's change from the base or a baseline, and its verdict."""
+
     name: str
     contract: str
     scorer: str
@@ -66,7 +75,7 @@ class CohortRow:
 
     @property
     def cells(self) -> tuple[str, ...]:
-        """Under COHORT_COLUMNS."""
+        """The row as text, in the order of COHORT_COLUMNS."""
         change = signed(self.delta, self.low, self.high)
         return (
             self.name,
@@ -81,7 +90,7 @@ class CohortRow:
 
 
 def cases(run: Predicate) -> list[Case]:
-    """Those that failed come first."""
+    """List the run's cases, with failures first."""
     results = {result.id: result for result in run.results}
     contracts = {item.case: item.contract for item in run.planned}
     found = [
@@ -96,20 +105,90 @@ def cases(run: Predicate) -> list[Case]:
     return sorted(found, key=lambda case: _WORST_FIRST.index(case.status) if case.status in _WORST_FIRST else 0)
 
 
-def _variant(case: str) -> str:
-    function, _, parameters = case.rpartition("::")[2].removesuffix("]").partition("[")
-    return f" ({parameters.replace('candidate', '', 1).strip('-') or function.removeprefix('test_')})"
-
-
 def cohort_rows(run: Predicate) -> list[CohortRow]:
-    """Each verdict on the candidate's change from the base."""
+    """List a row for each verdict on the candidate's change from the base."""
     order = {name: index for index, name in enumerate(run.cohorts)}
     return sorted(_changes(run, "CohortScores"), key=lambda row: order.get(row.name, len(order)))
 
 
 def baseline_rows(run: Predicate) -> list[CohortRow]:
-    """The same for its change from another adapter, or from the prompted base."""
+    """List a row for each verdict on the candidate's change from a baseline: another adapter or the prompted base."""
     return list(_changes(run, "BaselineScores"))
+
+
+def own_judgements(run: Predicate) -> Iterator[tuple[Result, Judgement]]:
+    """Yield each judgement of the candidate, with its result. Those of controls are left out."""
+    return ((result, judgement) for result in run.results if not result.control for judgement in result.judgements)
+
+
+def adapter_line(receipt: Receipt) -> str:
+    """Name the adapter that was judged, and its base."""
+    run, weights = receipt.predicate, receipt.digests("candidate/").get(WEIGHTS)
+    name = (run.recipe.get("adapter") or {}).get("path") or run.candidate_folder
+    adapter = f"Adapter {name}" + f" (weights {weights!s:.12})" * bool(weights) if name else "No adapter was judged"
+    return adapter + (f"{', on' if name else '; the base is'} {run.base.model}" if run.base else "")
+
+
+def scope(run: Predicate) -> list[str]:
+    """Return a warning for a single-purpose adapter, or advice for one that lost general behaviour, or nothing."""
+    if run.single_purpose:
+        return [
+            "Single-purpose: it was gated on its task alone. "
+            "General behaviour does not block, so do not serve it for anything else."
+        ]
+    tables = run.recipe.get("cohorts", {})
+    general = (
+        j
+        for _, j in own_judgements(run)
+        if j.cohort not in (None, "task") and tables.get(j.cohort, {}).get("habits", True)
+    )
+    lost = any(found.code.startswith("regression.") for judgement in general for found in judgement.violations)
+    return [
+        "To keep general behaviour, train on the base's own answers too: `qlora replay`. "
+        "If the adapter will serve its task alone, set single_purpose = true in [gate], "
+        "as `qlora init --single-purpose` does."
+    ] * lost
+
+
+def headline(run: Predicate) -> str:
+    """Return the words that follow the decision: why a HOLD is not promoted, or else the count of what held."""
+    if run.decision != "HOLD":
+        return _tally(run)
+    why = f", because {_in_plain_words(run.reasons[0], run)}" if run.reasons else ""
+    more = f" (and {count(len(run.reasons) - 1, 'more reason')})" * (len(run.reasons) > 1)
+    return f"the adapter is not promoted{why}{more}"
+
+
+def hold_note(run: Predicate) -> list[str]:
+    """For a HOLD, return a sentence that tells the decision apart from the verdict "held", and gives the counts."""
+    if run.decision != "HOLD":
+        return []
+    return [f'HOLD means "do not ship yet"; "held" means "passed". {_tally(run)}.']
+
+
+def measured_on(run: Predicate) -> str:
+    if run.environment is None:
+        return "Nothing was measured"
+    devices = dict.fromkeys(environment.device.name for environment in (run.environment, *run.other_environments))
+    target = run.environment.target.name
+    return f"Measured on {' and '.join(devices)}" + f", for {target}" * (target not in devices)
+
+
+def asked_in(run: Predicate) -> list[str]:
+    """Return a sentence for each chat template mode that rows were asked in. A template without modes gives none."""
+    by_mode: dict[str, list[str]] = {}
+    for name, evidence in run.cohort_evidence().items():
+        if (mode := evidence.data.get("mode")) and name in run.cohorts:
+            kwargs = json.dumps(mode["chat_template_kwargs"], ensure_ascii=False)
+            how = f"with chat_template_kwargs = {kwargs}" if mode["chat_template_kwargs"] else _DEFAULT_MODE
+            by_mode.setdefault(f"{how}, {_WHY_THIS_MODE[mode['given_by']]}", []).append(name)
+    return [f"Asked {how}" + f": {', '.join(names)}" * (len(by_mode) > 1) for how, names in by_mode.items()]
+
+
+def _variant(case: str) -> str:
+    """Return a suffix that tells several cases of one contract apart: the test's parameters, or else its name."""
+    function, _, parameters = case.rpartition("::")[2].removesuffix("]").partition("[")
+    return f" ({parameters.replace('candidate', '', 1).strip('-') or function.removeprefix('test_')})"
 
 
 def _changes(run: Predicate, kind: str) -> Iterator[CohortRow]:
@@ -136,63 +215,27 @@ def _changes(run: Predicate, kind: str) -> Iterator[CohortRow]:
             )
 
 
-def own_judgements(run: Predicate) -> Iterator[tuple[Result, Judgement]]:
-    """Those of the candidate, and not of its controls."""
-    return ((result, judgement) for result in run.results if not result.control for judgement in result.judgements)
+def _in_plain_words(reason: str, run: Predicate) -> str:
+    """Shorten one of a HOLD's reasons to a clause. The reports give every reason in full further down."""
+    for result in run.results:
+        if reason == reason_for(result):
+            who = f"the control {result.control} of" if result.control else "the contract"
+            return f"{who} {result.contract} {_WHAT_HAPPENED.get(result.status, 'did not end as it should')}"
+    contract, _, rest = reason.partition(": ")
+    if rest == NOT_RUN:
+        return f"the required contract {contract} was not collected"
+    if NOT_REACHED in rest:
+        return f"the contract {contract} did not run in full"
+    if rest.endswith(NO_CONTROL):
+        return f"no control shows that the contract {contract} can fail"
+    return textwrap.shorten(reason, 200, placeholder=" ...")
 
 
-def adapter_line(receipt: Receipt) -> str:
-    run, weights = receipt.predicate, receipt.digests("candidate/").get(WEIGHTS)
-    name = (run.recipe.get("adapter") or {}).get("path") or run.candidate_folder
-    adapter = f"Adapter {name}" + f" (weights {weights!s:.12})" * bool(weights) if name else "No adapter was judged"
-    return adapter + (f"{', on' if name else '; the base is'} {run.base.model}" if run.base else "")
-
-
-def scope(run: Predicate) -> list[str]:
-    """What a reader must know before trusting the decision, or can do about it."""
-    if run.single_purpose:
-        return [
-            "Single-purpose: it was gated on its task alone. "
-            "General behaviour does not block, so do not serve it for anything else."
-        ]
-    tables = run.recipe.get("cohorts", {})
-    general = (
-        j
-        for _, j in own_judgements(run)
-        if j.cohort not in (None, "task") and tables.get(j.cohort, {}).get("habits", True)
-    )
-    lost = any(found.code.startswith("regression.") for judgement in general for found in judgement.violations)
-    return [
-        "To keep general behaviour, train on the base's own answers too: `qlora replay`. "
-        "If the adapter will serve its task alone, set single_purpose = true in [gate], "
-        "as `qlora init --single-purpose` does."
-    ] * lost
-
-
-def headline(run: Predicate) -> str:
+def _tally(run: Predicate) -> str:
     own = [result for result in run.results if not result.control]
     failed = {result.contract for result in own if result.status not in ("held", "not_applicable")}
     held = {result.contract for result in own if result.status == "held"} - failed
     caught = sum(result.status == "caught" for result in run.results)
-    idle = {result.contract for result in own} - held - failed
-    aside = f" and {len(idle)} did not apply" * bool(idle)
+    inapplicable = {result.contract for result in own} - held - failed
+    aside = f" and {len(inapplicable)} did not apply" * bool(inapplicable)
     return f"{len(held)} of {count(len(run.required), 'contract')} held{aside}, {count(caught, 'control')} caught"
-
-
-def measured_on(run: Predicate) -> str:
-    if run.environment is None:
-        return "Nothing was measured"
-    devices = dict.fromkeys(environment.device.name for environment in (run.environment, *run.other_environments))
-    target = run.environment.target.name
-    return f"Measured on {' and '.join(devices)}" + f", for {target}" * (target not in devices)
-
-
-def asked_in(run: Predicate) -> list[str]:
-    """A sentence for each mode of the chat template that rows were asked in. None where it has only one."""
-    by_mode: dict[str, list[str]] = {}
-    for name, evidence in run.cohort_evidence().items():
-        if (mode := evidence.data.get("mode")) and name in run.cohorts:
-            kwargs = json.dumps(mode["chat_template_kwargs"], ensure_ascii=False)
-            how = f"with chat_template_kwargs = {kwargs}" if mode["chat_template_kwargs"] else _DEFAULT_MODE
-            by_mode.setdefault(f"{how}, {_WHY_THIS_MODE[mode['given_by']]}", []).append(name)
-    return [f"Asked {how}" + f": {', '.join(names)}" * (len(by_mode) > 1) for how, names in by_mode.items()]

@@ -20,7 +20,7 @@ ACTION = yaml.safe_load((REPOSITORY / "action.yml").read_text())
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not on the PATH")
 def test_actionlint_accepts_the_workflow_and_the_action(tmp_path):
-    """It reads only an action's metadata, so the action's steps are also given to it as a workflow's."""
+    """actionlint reads only an action's metadata, so it also gets the action's steps wrapped in a workflow."""
     (tmp_path / ".git").mkdir()
     (tmp_path / WORKFLOW_PATH.parent).mkdir(parents=True)
     shutil.copy(REPOSITORY / "action.yml", tmp_path)

@@ -1,4 +1,4 @@
-"""The decision, on one change at a time to a run that promotes."""
+"""The decision. Each test makes one change to a run that would otherwise be promoted."""
 
 import pytest
 
@@ -44,7 +44,7 @@ def decided(results, unreached=(), version=None, **changes):
         ([result("x"), control("x", "not_applicable")], "HOLD"),
     ],
 )
-def test_one_more_result(more, expected):
+def test_the_decision_after_adding_one_result(more, expected):
     assert decided(BOTH + more) == expected
 
 
@@ -53,14 +53,14 @@ def test_a_receipt_keeps_the_rule_of_its_version():
     assert [decided(idle, version=version) for version in ("0.4.0", "0.5.0", "0.40.0")] == ["PROMOTE", "HOLD", "HOLD"]
 
 
-def test_whatever_did_not_run_or_was_not_judged_holds():
+def test_anything_not_run_or_not_judged_prevents_promotion():
     assert decided(BOTH, [control("task", name="Other")]) == decided(BOTH, required=["c", "d"]) == "HOLD"
     assert decided(BOTH, problems=["a file changed"]) == decided(BOTH, cohorts=["task", "other"]) == "HOLD"
     assert decided(GAIN) == decided(LOSS, cohorts=[]) == decided(LOSS, cohorts=[], single_purpose=True) == "HOLD"
     assert decided(GAIN, single_purpose=True) == "PROMOTE"
 
 
-def test_a_controls_judgement_judges_no_cohort():
+def test_a_cohort_is_not_counted_as_judged_by_a_control():
     idle = control("task", "not_applicable", "Other", check="improves", cohort="x")
     assert decided([*BOTH, idle], cohorts=["x"]) == "HOLD"
 

@@ -1,4 +1,4 @@
-"""Promotion and rollback, also when they are killed, run out of disk or meet each other."""
+"""Promotion and rollback, also when they are killed, run out of disk or run concurrently."""
 
 import os
 import random
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
 @pytest.fixture
 def two(finished, qlora, tmp_path):
-    """Releases with the first of two receipts promoted."""
+    """A releases folder in which the first of two receipts has been promoted."""
     first, second = finished("promoted") / RECEIPT, finished("other") / RECEIPT
     releases = Releases(tmp_path / "releases")
     assert qlora("promote", first, "--releases", releases.folder).code == 0
@@ -39,7 +39,7 @@ def _status(pid):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def test_a_version_stands_alone(finished, qlora):
+def test_a_release_verifies_without_its_project(finished, qlora):
     root = finished("promoted")
     assert qlora("keygen").code == qlora("sign", "--key", "qlora.key").code == 0
     assert qlora("promote", "--key", "qlora.pub", "--json").json["version"] == "v1"
@@ -56,7 +56,7 @@ def test_a_version_stands_alone(finished, qlora):
     assert qlora("verify", current, "--json").codes == {"file.changed"}
 
 
-def test_only_a_verified_promote_with_its_bytes_is_promoted(finished, qlora):
+def test_promotion_needs_a_verified_promote_and_unchanged_files(finished, qlora):
     finished("rejected")
     assert qlora("promote", "--json").codes == {"promote.decision"}
     save(load() | {"predicate": load()["predicate"] | {"decision": "PROMOTE", "reasons": []}})
@@ -136,7 +136,7 @@ def test_a_full_disk_changes_nothing(two, qlora):
     assert qlora("promote", second, "--releases", releases.folder, "--json").json["version"] == "v2"
 
 
-def test_promotions_at_once_each_get_a_version(two, qlora, tmp_path):
+def test_concurrent_promotions_each_get_a_version(two, qlora, tmp_path):
     _, *receipts = two
     releases = Releases(tmp_path / "raced")
     racers = [_forked(lambda r=r: qlora("promote", r, "--releases", releases.folder).code) for r in receipts * 2]

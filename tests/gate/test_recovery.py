@@ -1,4 +1,4 @@
-"""The cache's upkeep, and runs that are killed or run out of disk."""
+"""Listing and pruning the cache, and runs that are killed or run out of disk."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ GATE = [sys.executable, "-m", "pytest", "contracts", "--qlora-gate"]
 
 @pytest.fixture
 def cache(project, tmp_path, monkeypatch):
-    """A warm cache that is this test's own."""
+    """A warm cache that no other test shares."""
     assert project.gate().decision == "PROMOTE"
     copy = shutil.copytree(
         os.environ["QLORA_CACHE_DIR"], tmp_path / "cache", ignore=shutil.ignore_patterns("runs", ".*")
@@ -30,7 +30,7 @@ def cache(project, tmp_path, monkeypatch):
     return copy
 
 
-def test_cache_lists_and_prunes_only_its_own(cache, qlora):
+def test_the_cache_command_lists_and_prunes_only_its_own_files(cache, qlora):
     (theirs := cache / "rows" / "notes.txt").write_text("not ours")
     listed = qlora("cache", "--json").json
     entries = sorted((cache / "evidence").iterdir())
@@ -61,7 +61,8 @@ def test_runs_killed_at_random_moments_recover(project, cache, qlora):
     chance = random.Random(0)
     for _ in range(2):
         run = subprocess.Popen(GATE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        for _ in range(chance.randint(2, 6)):  # Counted in writes, since a fast machine could finish within any wait.
+        # The delay is counted in writes, since a fast machine could finish within any fixed time.
+        for _ in range(chance.randint(2, 6)):
             written = (cache / "evidence").stat().st_mtime_ns
             while run.poll() is None and (cache / "evidence").stat().st_mtime_ns == written:
                 time.sleep(0.001)

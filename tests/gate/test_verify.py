@@ -21,7 +21,7 @@ from tests.support.project import REPOSITORY
 from tests.support.receipts import RECEIPT, change_a_byte, evidence, load, package, result, save
 
 
-def test_the_published_schema_is_that_of_the_models():
+def test_the_published_schema_matches_the_models():
     assert json.loads(SCHEMA_FILE.read_text()) == json_schema()
 
 
@@ -30,7 +30,7 @@ def test_every_exported_check_is_known_as_built_in():
 
 
 @pytest.mark.parametrize(("name", "decision"), [("promoted", "PROMOTE"), ("rejected", "REJECT")])
-def test_a_true_receipt_verifies(finished, qlora, name, decision):
+def test_an_unedited_receipt_verifies(finished, qlora, name, decision):
     finished(name)
     ran = qlora("verify", RECEIPT, "--json")
     assert (ran.code, ran.json["decision"], ran.json["violations"]) == (0, decision, [])
@@ -39,7 +39,7 @@ def test_a_true_receipt_verifies(finished, qlora, name, decision):
     assert f"VERIFIED: the decision is {decision}" in qlora("verify").text
 
 
-def test_it_needs_no_torch_and_no_files(finished, tmp_path):
+def test_verify_needs_no_torch_and_no_files(finished, tmp_path):
     alone = shutil.copy(finished("promoted") / RECEIPT, tmp_path / "alone.json")
     script = "import sys; sys.modules['torch'] = None; from pytest_qlora.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", script, "verify", alone], cwd=tmp_path, capture_output=True, text=True)
@@ -86,7 +86,7 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_is_refused_even_with_its_hashes_made_right(finished, qlora, edit):
+def test_an_edit_is_refused_even_with_its_hashes_recomputed(finished, qlora, edit):
     finished("promoted")
     statement = load()
     EDITS[edit][0](statement)
@@ -112,7 +112,7 @@ def test_a_prediction_cannot_be_passed_off_as_measured(project, qlora):
     assert qlora("verify", save(statement), "--json").codes == {"evidence.source"}
 
 
-def test_a_reject_painted_over_is_still_a_reject(finished, qlora):
+def test_a_reject_edited_to_promote_is_still_a_reject(finished, qlora):
     finished("rejected")
     statement = load()
     statement["predicate"] |= {"decision": "PROMOTE", "reasons": []}
@@ -138,7 +138,7 @@ def test_changed_files_are_refused(finished, qlora):
     assert qlora("verify", "--json").codes == {"file.added", "file.missing"}
 
 
-def test_an_unrelated_project_is_not_held_against_a_receipt(finished, qlora, tmp_path):
+def test_a_receipt_is_not_compared_with_an_unrelated_project(finished, qlora, tmp_path):
     statement = load(finished("promoted") / RECEIPT)
     shutil.rmtree(finished("rejected") / "qlora-out")
     assert qlora("verify", save(statement, tmp_path / "theirs.json", reseal=False)).code == 0
@@ -154,7 +154,7 @@ def test_an_unrelated_project_is_not_held_against_a_receipt(finished, qlora, tmp
         ('{"payload": 3}', "not base64"),
     ],
 )
-def test_what_is_no_receipt_is_bad_input(qlora, tmp_path, text, cause):
+def test_a_file_that_is_not_a_receipt_is_bad_input(qlora, tmp_path, text, cause):
     (tmp_path / "r.json").write_text(text)
     for command in ("verify", "promote"):
         ran = qlora(command, tmp_path / "r.json")
@@ -192,7 +192,7 @@ def test_any_one_altered_field_of_a_signed_receipt_is_refused(finished, qlora):
     assert qlora("keygen").code == qlora("sign", "--key", "qlora.key").code == 0
     original = RECEIPT.read_text()
     by_shape = {}
-    for path in _fields(json.loads(original)):  # Or nearly every draw would be a row of a cohort.
+    for path in _fields(json.loads(original)):  # Without this grouping, nearly every draw would be a row of a cohort.
         by_shape.setdefault(tuple(key for key in path if isinstance(key, str) and len(key) < 64), []).append(path)
 
     @settings(max_examples=30, suppress_health_check=list(HealthCheck))
@@ -211,7 +211,8 @@ def test_any_one_altered_field_of_a_signed_receipt_is_refused(finished, qlora):
         found = verify(read_document(save(statement, reseal=False)), key=Path("qlora.pub"))
         codes = {violation.code for violation in found.violations}
         assert "signature.other_receipt" in codes
-        assert codes & {"receipt.schema", "receipt.checksum"}  # So it is refused unsigned too.
+        # This shows that the edit is refused even without a signature.
+        assert codes & {"receipt.schema", "receipt.checksum"}
         assert found.decision != "PROMOTE"
 
     altered()
@@ -257,7 +258,7 @@ def test_examples_can_be_left_out(project, qlora):
 
 @pytest.mark.slow
 def test_every_shipped_contract_is_recomputed_with_and_without_examples(project, qlora):
-    """Whatever each comes to on the tiny model, its evidence has to survive the trip through the receipt."""
+    """Whatever a contract's verdict is on the tiny model, it must be recomputable from the stored evidence."""
     shipped = (
         file.stem.removeprefix("test_").replace("_", "-") for file in (REPOSITORY / "contracts").glob("test_*.py")
     )

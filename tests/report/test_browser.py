@@ -21,7 +21,7 @@ FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 
 @pytest.fixture
 def opened(tmp_path):
-    """Opens a statement's report, or a page. It may ask for nothing but itself, and may log no error."""
+    """Open a statement's report, or any page. The test fails if the page makes a request or logs an error."""
     playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("Chromium is not on the PATH")
@@ -93,7 +93,7 @@ def test_many_classes_and_a_comparison_fit_a_phone(finished, opened):
     assert tab.locator("#steps circle").count() == 2
 
 
-def test_it_follows_the_colour_scheme(finished, opened):
+def test_the_page_follows_the_colour_scheme(finished, opened):
     finished("rejected")
     tabs = [opened(load(), color_scheme=scheme) for scheme in ("light", "dark")]
     colours = [tab.evaluate("getComputedStyle(document.body).backgroundColor") for tab in tabs]

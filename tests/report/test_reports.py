@@ -1,6 +1,7 @@
-"""Reports and comparisons."""
+"""The HTML, Markdown, CSV and JUnit reports, and `qlora diff`."""
 
 import csv
+import html
 import io
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
+from pytest_qlora import load_receipt
 from pytest_qlora.report.markdown import literal
 from tests.support.receipts import RECEIPT, evidence, load, save
 
@@ -102,6 +104,14 @@ def test_a_run_reports_to_ci_and_against_the_promoted_adapter(project, finished,
     assert float(properties[0]["qlora.cohort.task.low"]) > 0.1
     assert properties[1] == {"qlora.contract": "task-gain", "qlora.control": "TrainingRows", "qlora.status": "caught"}
     assert len(suite.findall("testcase")) == len(outcome.receipt["predicate"]["results"])
+
+
+def test_every_report_tells_hold_from_held(project, qlora):
+    outcome = project.gate(paths=["contracts/test_task_gain.py"])
+    markdown = qlora("report", "--format", "markdown").text
+    for text in (outcome.text, markdown, REPORT.read_text(), load_receipt()._repr_html_()):
+        assert "the adapter is not promoted, because " in text
+        assert 'HOLD means "do not ship yet"; "held" means "passed". 1 of ' in html.unescape(text)
 
 
 def test_a_run_in_which_nothing_ran_replaces_the_last_report(project):

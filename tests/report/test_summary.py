@@ -1,6 +1,8 @@
-"""What a run measures, and what it prints."""
+"""What a run measures, and the summary that it prints."""
 
-from pytest_qlora.gate.decision import Judgement, Result
+import pytest
+
+from pytest_qlora.gate.decision import Judgement, Planned, Result, Run, decide
 from pytest_qlora.gate.receipt import Predicate
 from pytest_qlora.lab.workers import Workers
 from pytest_qlora.report import terminal
@@ -19,7 +21,7 @@ def test_one_contract_measures_only_what_it_reads(project, monkeypatch):
     assert {label.rpartition(" on ")[2] for label in labels if label.startswith("scoring")} == {"task"}
 
 
-def test_the_decision_and_the_adapter_lead_and_each_failure_is_told_once(router):
+def test_the_decision_and_the_adapter_come_first_and_each_failure_is_shown_once(router):
     outcome = router.gate()
     _, decision, adapter, *rest = outcome.text.partition("= qlora =")[2].splitlines()
     assert (decision[:7], adapter[:8]) == ("REJECT:", "Adapter ")
@@ -28,7 +30,7 @@ def test_the_decision_and_the_adapter_lead_and_each_failure_is_told_once(router)
     assert "there is no floor" in outcome.text
 
 
-def test_giving_the_tasks_answers_is_told_before_the_habits_that_it_breaks():
+def test_no_task_answers_is_listed_before_the_other_habits_that_it_breaks():
     def violated(contract, cohort):
         judged = Judgement.model_construct(check="does_not_regress", cohort=cohort)
         return Result.model_construct(contract=contract, status="violated", message=cohort, judgements=[judged])
@@ -38,13 +40,38 @@ def test_giving_the_tasks_answers_is_told_before_the_habits_that_it_breaks():
     assert [result.message for result in told] == ["habits.no_task_answers", "habits.language", "knowledge"]
 
 
+@pytest.mark.parametrize(
+    ("statuses", "changes", "why"),
+    [
+        (["inconclusive", "caught"], {}, "the contract c was inconclusive"),
+        (["skipped", "skipped"], {}, "the contract c was skipped (and 1 more reason)"),
+        (["error", "caught"], {}, "the contract c ended in an error"),
+        (["held", "escaped"], {}, "the control Fault of c escaped: its planted fault was not caught"),
+        (["held", "not_applicable"], {}, "no control shows that the contract c can fail"),
+        (["held"], {}, "the contract c did not run in full"),
+        (["held", "caught"], {"required": ["c", "d"]}, "the required contract d was not collected"),
+        (["held", "caught"], {"problems": ["a\x1b[2J\nchanged"]}, "a\\x1b[2J changed"),
+    ],
+)
+def test_the_first_line_of_a_hold_says_why_the_adapter_is_not_promoted(statuses, changes, why):
+    planned = [
+        Planned(id="f::a", contract="c", case="f::a"),
+        Planned(id="f::b", contract="c", case="f::a", control="Fault"),
+    ]
+    results = [Result(**dict(item), status=status) for item, status in zip(planned, statuses, strict=False)]
+    run = Run(**{"required": ["c"], "waived": {}, "cohorts": [], "planned": planned, "results": results} | changes)
+    decision, reasons = decide(run)
+    line = terminal.decision_line(Predicate.model_construct(**dict(run), decision=decision, reasons=reasons))
+    assert line == f"HOLD: the adapter is not promoted, because {why}"
+
+
 def test_a_crash_keeps_its_traceback(project):
     project.use()
     project.add_contract("mine", "def test_it(candidate):\n    return 1 / 0\n")
     assert "return 1 / 0" in project.gate().text
 
 
-def test_a_control_that_only_ties_is_caught_only_where_that_is_named(project):
+def test_an_inconclusive_control_is_caught_only_if_it_names_that_code(project):
     project.use()
     project.add_contract(
         "mine",

@@ -1,4 +1,4 @@
-// The rows are drawn a page at a time, and only ever as text: they are a model's output.
+// Rows are drawn a page at a time. They are a model's output, so they are only ever inserted as text, never as HTML.
 "use strict";
 const byId = (id) => document.getElementById(id);
 const rows = JSON.parse(byId("data").textContent).map(([cohort, line, prompt, reference, seen, wrong, other, ...answers]) => {
@@ -8,7 +8,7 @@ const rows = JSON.parse(byId("data").textContent).map(([cohort, line, prompt, re
   // A score that is not finite counts as the worst loss.
   return { cohort, line, prompt, reference, seen, wrong, other, base, adapter, words, delta: Number.isFinite(delta) ? delta : -1e300 };
 });
-// Errors come in the order to read them in. Any other list starts with the largest loss.
+// Errors keep the order that html.py gave them. Every other list starts with the largest loss.
 const byLoss = rows.toSorted((a, b) => (a.delta >= 0) - (b.delta >= 0) || Math.abs(b.delta) - Math.abs(a.delta));
 
 const kinds = {
