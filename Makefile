@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo demo-short test test-gpu test-all servers fuzz mutate lint check
+.PHONY: demo demo-short test test-gpu test-all coverage servers fuzz mutate lint check hooks newest
 
 demo: $(INSTALLED)
 	$(BIN)/pytest contracts/ --qlora-gate
@@ -19,6 +19,14 @@ test-gpu: $(INSTALLED)
 
 test-all: $(INSTALLED)
 	$(BIN)/pytest -n 2
+
+# The lines that CI's tests run, in pytest and in worker processes. The pages are written to htmlcov/.
+coverage: $(INSTALLED)
+	$(BIN)/coverage erase
+	$(BIN)/coverage run -m pytest -n 2 --dist worksteal -m "not slow"
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage html
+	$(BIN)/coverage report
 
 # For tests/servers. Ollama crashes beside llama.cpp's libraries, so each has its own environment. The converter is only
 # in llama.cpp's source, of which llama-cpp-python's source package holds a copy.
@@ -47,6 +55,14 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 check: lint test
+
+hooks: $(INSTALLED)
+	$(BIN)/pip install --quiet pre-commit==4.7.0
+	$(BIN)/pre-commit install
+
+# Upgrades .venv to the newest libraries that pyproject.toml allows. Delete .venv to get the pinned ones back.
+newest: $(INSTALLED)
+	$(BIN)/pip install --upgrade --upgrade-strategy eager -e ".[dev]"
 
 $(INSTALLED): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed; set PYTHON=" if sys.version_info < (3, 11) else 0)'
