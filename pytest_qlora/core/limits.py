@@ -40,7 +40,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def read_text(path: Path, limit: int = TYPED) -> str:
-    """UTF-8 with any line ends, as transformers reads a template."""
+    """Read strict UTF-8 with any line ends. No encoding is detected, since transformers reads a template this way."""
     try:
         return read_bytes(path, limit).decode().replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError:

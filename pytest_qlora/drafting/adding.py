@@ -5,8 +5,9 @@ from typing import Any
 
 import tomlkit
 
+from pytest_qlora.core.decoding import decode_text
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.files import decode_text, write_atomically
+from pytest_qlora.core.files import write_atomically
 from pytest_qlora.core.recipe import parse_recipe, read_tables
 from pytest_qlora.core.text import nearest
 from pytest_qlora.drafting.contracts import BASELINES, FLOOR, Limits, contracts_for, file_of, order

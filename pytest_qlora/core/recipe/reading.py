@@ -10,8 +10,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from pytest_qlora.core import limits
+from pytest_qlora.core.decoding import decode_text
 from pytest_qlora.core.errors import BadInput, BadRecipe
-from pytest_qlora.core.files import decode_text
 from pytest_qlora.core.recipe.tables import Recipe
 from pytest_qlora.core.text import nearest
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pynvml
 
 from pytest_qlora.core import limits
+from pytest_qlora.core.decoding import decode_text
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.files import decode_text
 from pytest_qlora.core.recipe import Recipe
 from pytest_qlora.lab.environment import library_versions, measured_settings
 from pytest_qlora.lab.faults import Fault
