@@ -1,6 +1,5 @@
 """Hashing files, and writing them so that they appear whole or not at all."""
 
-import codecs
 import fcntl
 import hashlib
 import json
@@ -35,11 +34,6 @@ def text_digest(text: str) -> str:
 def json_digest(value: object) -> str:
     """Return the SHA-256 of the value as canonical JSON."""
     return text_digest(json.dumps(value, sort_keys=True, separators=(",", ":")))
-
-
-def decode_text(raw: bytes) -> str:
-    """UTF-8, or what Windows editors save: that with a byte-order mark, or UTF-16."""
-    return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
 
 
 def _remove(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""The one reader of training data and cohorts."""
+"""Read training data and cohorts as rows, from any supported kind of file or from the Hub."""
 
 import lzma
 import os
@@ -16,23 +16,15 @@ from pytest_qlora.core.recipe.sources import RowSource
 from pytest_qlora.core.rows import Row, key_of
 from pytest_qlora.core.text import excerpt, some_of
 from pytest_qlora.data.reading.arrow_records import hub_records, hub_reference, parquet_records
-from pytest_qlora.data.reading.decoding import encoding_of, open_text, undecodable
 from pytest_qlora.data.reading.formats import known_columns, to_row, unknown_columns, unread_columns, unread_note
-from pytest_qlora.data.reading.json_records import json_records, split_names, split_records
+from pytest_qlora.data.reading.json_records import json_records, json_splits, split_records
 from pytest_qlora.data.reading.records import MOST_BYTES, Damaged, Records
-from pytest_qlora.data.reading.table_records import (
-    Cells,
-    Header,
-    find_header,
-    names_of,
-    sheet_table,
-    table_records,
-    text_table,
-)
+from pytest_qlora.data.reading.table_records import Cells, Header, find_header, sheet_table, table_records, text_table
+from pytest_qlora.data.reading.text_files import open_text
 from pytest_qlora.data.reading.workbook import is_workbook, sheets_of
 
-_UNREADABLE = (OSError, EOFError, zlib.error, lzma.LZMAError)
-_MOST_UNREAD = 20
+_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError)
+_MOST_UNREAD_COLUMNS = 20
 _JSON_START = re.compile(r"""[\s\ufeff]*(?:\{\s*["'}]|\[\s*[\[\]{"])""")
 
 
@@ -42,25 +34,26 @@ def read_rows(location: str, root: Path, source: RowSource) -> list[Row]:
 
 
 def locate_rows(location: str, root: Path) -> tuple[Path, str | None]:
-    """The file, and the split or sheet that follows its name after a colon."""
+    """Split a location such as `data.json:train` into the file's path and the name of a split or sheet, if any."""
     file, _, part = location.rpartition(":")
     whole, before = (root / os.path.expanduser(name) for name in (location, file))
     return (before, part) if file and not os.path.exists(whole) and os.path.isfile(before) else (whole, None)
 
 
 class Reader:
-    """Rows one at a time, and an account of the file once they have all been read."""
+    """Iterate over a file's rows one at a time. Afterwards, the attributes say what was read and what was left out."""
 
     def __init__(self, location: str, root: Path, source: RowSource) -> None:
         self.location, self.root, self.source = location, root, source
         self.path, self.part = locate_rows(location, root)
         self.formats: Counter[str] = Counter()
-        """Rows by the name of their format."""
+        """How many rows there were of each format."""
         self.skipped: Counter[str] = Counter()
-        """Lines that are neither blank nor a row, by the reason."""
+        """How many non-blank lines were skipped for each reason."""
         self.unread_columns: list[str] = []
-        """Columns that may hold a part of the rows, and were not read."""
+        """Columns that were not read, although their names suggest that they hold part of a prompt or an answer."""
         self._unit = "line"
+        """What a position in the file is called in messages: "line" or "row"."""
 
     @property
     def unread_note(self) -> str | None:
@@ -76,23 +69,24 @@ class Reader:
                     unread = unread_columns(row, name)
                 except ValueError as error:
                     raise Damaged(line, str(error)) from None
-                if unread and len(self.unread_columns) < _MOST_UNREAD:
+                if unread and len(self.unread_columns) < _MOST_UNREAD_COLUMNS:
                     self.unread_columns = list(dict.fromkeys([*self.unread_columns, *unread]))
                 self.formats[name] += 1
                 yield row
         except Damaged as error:
             where = f", {self._unit} {error.line}" if error.line else ""
-            raise BadInput(f"{self.location}{where}: {error.cause}{self._about_splits()}") from None
-        except _UNREADABLE as error:
+            raise BadInput(f"{self.location}{where}: {error.cause}{self._split_advice()}") from None
+        except _READ_ERRORS as error:
             raise BadInput(f"cannot read {self.location}: {getattr(error, 'strerror', None) or error}") from None
         if not self.formats:
             raise BadInput(f"{self.location} has no rows")
 
-    def _about_splits(self) -> str:
-        with suppress(Damaged, UnicodeError, *_UNREADABLE):
+    def _split_advice(self) -> str:
+        """Advice to add to an error if the file looks like a JSON object of splits and none was chosen."""
+        with suppress(Damaged, *_READ_ERRORS):
             if self.part is None and self._unit == "line" and self.path.is_file():
-                with open_text(self.path, encoding_of(self.path, self.source.encoding)) as stream:
-                    names = split_names(stream)
+                with open_text(self.path, self.source.encoding) as stream:
+                    names = [name for name, _ in json_splits(stream)]
                 if names and known_columns(self.source).isdisjoint(map(key_of, names)):
                     listed = some_of(map(excerpt, names), 8)
                     return f"; or, if {listed} are splits, choose one, as in {self.location}:{names[0]}"
@@ -114,28 +108,24 @@ class Reader:
         if is_parquet or is_workbook(self.path):
             self._unit = "row"
             return parquet_records(self.path) if is_parquet else self._sheet_records()
-        return self._decoded_records()
+        return self._text_file_records()
 
-    def _decoded_records(self) -> Records:
-        encoding = encoding_of(self.path, self.source.encoding)
-        try:
-            with open_text(self.path, encoding) as stream:
-                records = self._text_records(stream) if self.part is None else split_records(stream, self.part)
-                for number, record in enumerate(records):
-                    if not number % 256:
-                        refuse_larger(self.path, MOST_BYTES, stream.buffer.tell())
-                    yield record
-        except UnicodeError:
-            raise undecodable(self.path, encoding) from None
+    def _text_file_records(self) -> Records:
+        with open_text(self.path, self.source.encoding) as stream:
+            records = self._table_or_json_records(stream) if self.part is None else split_records(stream, self.part)
+            for number, record in enumerate(records):
+                if not number % 256:  # A compressed file shows its true size only as it is read.
+                    refuse_larger(self.path, MOST_BYTES, stream.buffer.tell())
+                yield record
 
-    def _text_records(self, stream: TextIO) -> Records:
+    def _table_or_json_records(self, stream: TextIO) -> Records:
         head = stream.read(2**16)
         header = None if _JSON_START.match(head) else find_header(stream, known_columns(self.source))
-        if header and self._knows(header):
+        if header and self._has_known_column(header):
             return self._table_records(text_table(stream, header), header)
-        # What is neither is reported as the one that it resembles more.
+        # No known column was found. Report that, unless the content or the extension suggests damaged JSON.
         if header and not re.search(r"^[^\S\n]*[\[{]", head, re.MULTILINE) and "json" not in self.path.suffix.lower():
-            raise self._unknown(header)
+            raise self._unknown_header_error(header)
         stream.seek(0)
         return json_records(stream)
 
@@ -146,23 +136,23 @@ class Reader:
             known = known_columns(self.source)
             tables = {name: sheet_table(rows, known) for name, rows in sheets.items() if self.part in (None, name)}
             filled = {name: (table, header) for name, (header, table) in tables.items() if header}
-            usable = [name for name, (_, header) in filled.items() if self._knows(header)]
+            usable = [name for name, (_, header) in filled.items() if self._has_known_column(header)]
             if len(usable) > 1:
                 listed = some_of(map(excerpt, usable), 8)
                 raise Damaged(None, f"the sheets {listed} hold rows; choose one, as in {self.location}:{usable[0]}")
             if filled and not usable:
-                raise self._unknown(next(iter(filled.values()))[1])
+                raise self._unknown_header_error(next(iter(filled.values()))[1])
             yield from self._table_records(*filled[usable[0]]) if usable else ()
 
-    def _knows(self, header: Header) -> bool:
-        return not known_columns(self.source).isdisjoint(map(key_of, names_of(header)))
+    def _has_known_column(self, header: Header) -> bool:
+        return not known_columns(self.source).isdisjoint(header.keys)
 
     def _table_records(self, table: Cells, header: Header) -> Records:
         return table_records(table, header, lambda reason: self.skipped.update([reason]))
 
-    def _unknown(self, header: Header) -> Damaged:
+    def _unknown_header_error(self, header: Header) -> Damaged:
         if self.source.columns is None:
-            return Damaged(header.line, unknown_columns(names_of(header)))
-        both = (sorted(known_columns(self.source)), names_of(header))
+            return Damaged(header.line, unknown_columns(header.names))
+        both = (sorted(known_columns(self.source)), header.names)
         wanted, found = (some_of((excerpt(name, 30) for name in names), 8) for names in both)
         return Damaged(header.line, f"none of the mapped columns ({wanted}) is in the header ({found})")

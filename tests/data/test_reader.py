@@ -99,6 +99,44 @@ def test_another_encoding_is_never_guessed(read):
     assert pairs_of(read(table().encode("cp1252"), encoding="cp1252")) == PAIRS
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("title", ["", "数据\n", "№ 1\n"])
+@pytest.mark.parametrize("text", ["你好", "😀😀😀", "∑∫√≈\x1b[0m{}[]<>~^"])
+def test_unicode_is_recognised_however_odd_the_text_looks(read, encoding, title, text):
+    assert pairs_of(read((title + table([(text, text)])).encode(encoding))) == [(text, text)]
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "option"),
+    [("shift_jis", "sjis"), ("gb18030", "GB18030"), ("utf-16-le", "UTF-16LE"), ("utf-32-le", "utf_32_le")],
+)
+def test_the_encoding_option_takes_pythons_names(read, saved_as, option):
+    # In UTF-16-LE this title starts with a zero byte, as Latin text does in UTF-16-BE.
+    content = "一月\n" + table([("日本", "東京")])
+    assert pairs_of(read(content.encode(saved_as), encoding=option)) == [("日本", "東京")]
+
+
+@pytest.mark.parametrize("saved_as", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_file_that_reveals_its_encoding_overrules_the_option(read, saved_as):
+    assert pairs_of(read(table().encode(saved_as), encoding="cp1252")) == PAIRS
+
+
+@pytest.mark.parametrize(("write", "line"), [(table, 3002), (lambda pairs: lines(records(pairs)), 3001)])
+def test_the_only_accent_may_come_late_in_a_large_file(read, write, line):
+    content = write([("a" * 200, "b")] * 3000 + [("très", "tard")])
+    assert read(content)[-1].prompt == read(content.encode("cp1252"), encoding="cp1252")[-1].prompt == "très"
+    with pytest.raises(BadInput, match=f"line {line}: not valid UTF-8"):
+        read(content.encode("cp1252"))
+
+
+def test_a_wrapped_array_may_follow_blank_lines(read):
+    assert pairs_of(read("\n\n\n" + json.dumps({"data": records(PAIRS * 9)}))) == PAIRS * 9
+
+
+def test_json_as_python_writes_it_may_hold_nan_and_huge_integers(read):
+    assert pairs_of(read(lines([{"prompt": "a", "completion": 10**30, "score": float("nan")}]))) == [("a", str(10**30))]
+
+
 def test_lines_that_are_no_rows_are_counted(tmp_path):
     (tmp_path / "a.csv").write_text("Export\nprompt,completion\n---,---\na,b\nPrompt,Completion\n\nc,d\n")
     reader = Reader("a.csv", tmp_path, RowSource())

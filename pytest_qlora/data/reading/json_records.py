@@ -1,4 +1,8 @@
-"""Records from JSON Lines, a JSON array, or objects one after another. None of them is held in memory whole."""
+"""Stream records from JSON Lines, a JSON array, or objects one after another.
+
+The `json` module parses every value. This module only steps from one row to the next and counts lines. Streaming
+parsers such as ijson report no lines, refuse NaN and very large integers, and replace a lone surrogate silently.
+"""
 
 import json
 import re
@@ -22,111 +26,27 @@ _BLOCK = 2**18
 _SPACE = re.compile(r"[\s\ufeff]*")  # Joining files leaves their byte-order marks between the rows.
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _WRAPPER = re.compile(r'\{\s*"(?:data|rows|train|examples|instances|items|records)"\s*:\s*(?=\[\s*\{)', re.IGNORECASE)
-_TURNS = re.compile(r'\[\s*\{\s*"(?:role|from)"\s*:')
+"""The start of an object that only wraps the list of rows, such as {"data": [...]}."""
+_CONVERSATION = re.compile(r'\[\s*\{\s*"(?:role|from)"\s*:')
+"""The start of a list of turns, which is one row and not a list of rows."""
 _PAIRS = re.compile(r'\[\s*"(?:[^"\\]|\\.)*+"\s*,\s*(?:"(?:[^"\\]|\\.)*+"|[\w.-]+)\s*\]\s*\[')
-"""One [question, answer] after another, which would otherwise be taken for lists of two texts."""
-
-
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record = dict(pairs)
-    if len(record) < len(pairs):
-        twice = Counter(key for key, _ in pairs).most_common(1)[0][0]
-        raise ValueError(f"the key {excerpt(twice, 40)} appears twice in one object")
-    return record
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_once_each)
-
-
-class _Cursor:
-    """A window on the text that always knows its line."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self.stream, self.text, self.at, self.line = stream, "", 0, 1
-
-    def more(self) -> bool:
-        block = self.stream.read(max(_BLOCK, len(self.text) - self.at))
-        self.text, self.at = self.text[self.at :] + block, 0
-        return bool(block)
-
-    def move(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
-
-    def peek(self) -> str:
-        """The next character that is not a space; nothing at the end."""
-        line = self.line
-        for _ in range(MOST_CHARACTERS // _BLOCK):
-            self.move(_SPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if self.at < len(self.text) or not self.more():
-                return self.text[self.at : self.at + 1]
-        raise Damaged(line, TOO_BLANK)
-
-    def take(self, character: str) -> bool:
-        if found := self.peek() == character:
-            self.at += 1
-        return found
-
-    def record(self) -> tuple[int, Any]:
-        value, end = self._decode()
-        source, line = self.text[self.at : end], self.line
-        if len(source) > MOST_CHARACTERS:
-            raise Damaged(line, TOO_LONG)
-        if source.count("[") + source.count("{") > MOST_DEPTH and is_too_deep(value, MOST_DEPTH):
-            raise Damaged(line, TOO_DEEP)
-        if _SURROGATE.search(source):
-            try:
-                json.dumps(value, ensure_ascii=False).encode()
-            except UnicodeEncodeError:
-                raise Damaged(line, "half of an escaped character (a lone surrogate); was an emoji cut?") from None
-        self.move(end)
-        return line, value
-
-    def _decode(self) -> tuple[Any, int]:
-        while True:
-            try:
-                return _DECODER.raw_decode(self.text, self.at)
-            except RecursionError:
-                raise Damaged(self.line, TOO_DEEP) from None
-            except json.JSONDecodeError as error:
-                problem = self._invalid(error)
-                # The error may be no more than the end of the window.
-                if not error.msg.startswith("Unterminated") and error.pos < len(self.text) - 16:
-                    raise problem from None
-                if len(self.text) - self.at > MOST_CHARACTERS:
-                    raise Damaged(self.line, TOO_LONG) from None
-                if not self.more():
-                    raise problem from None
-            except ValueError as error:
-                raise Damaged(self.line, str(error).partition(";")[0]) from None
-
-    def _invalid(self, error: json.JSONDecodeError) -> Damaged:
-        line = self.line + self.text.count("\n", self.at, error.pos)
-        rest = self.text[error.pos : error.pos + 30].partition("\n")[0]
-        cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        if error.msg.startswith("Unterminated") or not self.text[error.pos :].strip():
-            return Damaged(self.line, "not valid JSON: the file ends in the middle of this row")
-        if error.msg.startswith("Invalid control"):
-            cause = "a line break, tab or other control character inside a string; is the row cut short?"
-        where = f" at {excerpt(rest)}" * bool(rest) + f" on line {line}" * (line != self.line)
-        return Damaged(self.line, f"not valid JSON: {cause}{where}")
+"""The start of a file of [question, answer] lists, each of which is one row."""
 
 
 def json_records(stream: TextIO) -> Records:
+    """The rows of a file that is not divided into splits."""
     cursor = _Cursor(stream)
-    pairs = cursor.peek() and _PAIRS.match(cursor.text, cursor.at)
+    holds_pairs = cursor.peek() and cursor.match(_PAIRS)
     while first := cursor.peek():
-        if len(cursor.text) - cursor.at < 256:
-            cursor.more()
-        if (wrapper := _WRAPPER.match(cursor.text, cursor.at)) and not _has_other_keys(cursor):
-            cursor.move(wrapper.end())
-            yield from _array(cursor)
+        if (wrapper := cursor.match(_WRAPPER)) and not cursor.at_object_with_several_keys():
+            cursor.skip(len(wrapper[0]))
+            yield from _array_records(cursor)
             if not cursor.take("}"):
                 raise Damaged(cursor.line, "more follows the list of rows; keep one list in each file")
-        elif first == "[" and not (pairs or _TURNS.match(cursor.text, cursor.at)):
-            yield from _array(cursor)
+        elif first == "[" and not (holds_pairs or cursor.match(_CONVERSATION)):
+            yield from _array_records(cursor)
         else:
-            line, record = cursor.record()
+            line, record = cursor.read_value()
             if not isinstance(record, dict | list):
                 raise Damaged(line, f"a row is a JSON object, not {record!r:.40}")
             yield line, record
@@ -134,9 +54,9 @@ def json_records(stream: TextIO) -> Records:
 
 
 def split_records(stream: TextIO, name: str) -> Records:
-    """The rows under one key of an object of splits."""
+    """The rows of one split of a file such as {"train": [...], "test": [...]}."""
     names = []
-    for key, rows in _splits(stream):
+    for key, rows in json_splits(stream):
         if key == name:
             yield from rows
         names.append(key)
@@ -145,49 +65,133 @@ def split_records(stream: TextIO, name: str) -> Records:
         raise Damaged(None, f"the split {excerpt(name)} is asked for, and the file {found}")
 
 
-def split_names(stream: TextIO) -> list[str]:
-    """Empty unless the file is one object that holds lists."""
-    try:
-        return [key for key, _ in _splits(stream)]
-    except Damaged:
-        return []
-
-
-def _splits(stream: TextIO) -> Iterator[tuple[str, Records]]:
-    stream.seek(0)
+def json_splits(stream: TextIO) -> Iterator[tuple[str, Records]]:
+    """The name and rows of each list in a file that is one JSON object. Values that are not lists are skipped."""
     cursor = _Cursor(stream)
     if not cursor.take("{"):
         raise Damaged(None, "it is not one JSON object of splits")
     while not cursor.take("}"):
-        key = cursor.record()[1] if cursor.peek() == '"' else None
+        key = cursor.read_value()[1] if cursor.peek() == '"' else None
         if key is None or not cursor.take(":"):
             raise Damaged(cursor.line, "not valid JSON: a split's name is missing, or the file is cut short")
         if cursor.peek() == "[":
-            yield key, (rows := _array(cursor))
-            for _ in rows:
+            yield key, (rows := _array_records(cursor))
+            for _ in rows:  # Step over the rows that the caller did not read.
                 pass
         else:
-            cursor.record()
+            cursor.read_value()
         cursor.take(",")
     if cursor.peek():
         raise Damaged(cursor.line, "more follows the object of splits")
 
 
-def _has_other_keys(cursor: _Cursor) -> bool:
-    """A row may happen to start with a list called "items". What is too long for the window is no such row."""
-    if len(cursor.text) - cursor.at < _BLOCK:
-        cursor.more()
-    try:
-        return len(json.JSONDecoder().raw_decode(cursor.text, cursor.at)[0]) > 1
-    except (ValueError, RecursionError):
-        return False
-
-
-def _array(cursor: _Cursor) -> Records:
+def _array_records(cursor: "_Cursor") -> Records:
     cursor.take("[")
     while not cursor.take("]"):
         if not cursor.peek():
             raise Damaged(cursor.line, "not valid JSON: the file ends before its list of rows does")
-        yield cursor.record()
+        yield cursor.read_value()
         if not cursor.take(",") and cursor.peek() not in ("]", ""):
             raise Damaged(cursor.line, "not valid JSON: a comma is missing between two rows")
+
+
+def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(record := dict(pairs)) < len(pairs):
+        repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the key {excerpt(repeated, 40)} appears twice in one object")
+    return record
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_refuse_repeated_keys)
+
+
+class _Cursor:
+    """A position in a stream, with its line number. Only a buffer of text around it is in memory."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._text, self._at, self.line = stream, "", 0, 1
+
+    def _read_more(self) -> bool:
+        """Drop the text behind the position and at least double the text ahead. False at the end of the file."""
+        block = self._stream.read(max(_BLOCK, len(self._text) - self._at))
+        self._text, self._at = self._text[self._at :] + block, 0
+        return bool(block)
+
+    def skip(self, characters: int) -> None:
+        self.line += self._text.count("\n", self._at, self._at + characters)
+        self._at += characters
+
+    def peek(self) -> str:
+        """Skip spaces and return the next character, or "" at the end of the file."""
+        line = self.line
+        for _ in range(MOST_CHARACTERS // _BLOCK):
+            self.skip(_SPACE.match(self._text, self._at).end() - self._at)  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+        raise Damaged(line, TOO_BLANK)
+
+    def take(self, character: str) -> bool:
+        """Step over `character` if it comes next, and return whether it did."""
+        if found := self.peek() == character:
+            self._at += 1
+        return found
+
+    def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if len(self._text) - self._at < 256:
+            self._read_more()
+        return pattern.match(self._text, self._at)
+
+    def at_object_with_several_keys(self) -> bool:
+        """Tell a row that starts with a key such as "items" from a wrapper. What overruns the buffer is a wrapper."""
+        if len(self._text) - self._at < _BLOCK:
+            self._read_more()
+        try:
+            return len(json.JSONDecoder().raw_decode(self._text, self._at)[0]) > 1
+        except (ValueError, RecursionError):
+            return False
+
+    def read_value(self) -> tuple[int, Any]:
+        """Parse the next value within the limits on a row. Return the line that it starts on, and the value."""
+        line = self.line
+        try:
+            value, source = self._parse()
+            if len(source) > MOST_CHARACTERS:
+                raise Damaged(line, TOO_LONG)
+            if source.count("[") + source.count("{") > MOST_DEPTH and is_too_deep(value, MOST_DEPTH):
+                raise Damaged(line, TOO_DEEP)
+            if _SURROGATE.search(source):
+                json.dumps(value, ensure_ascii=False).encode()  # Raises unless every surrogate has its partner.
+        except RecursionError:
+            raise Damaged(line, TOO_DEEP) from None
+        except UnicodeEncodeError:
+            raise Damaged(line, "half of an escaped character (a lone surrogate); was an emoji cut?") from None
+        self.skip(len(source))
+        return line, value
+
+    def _parse(self) -> tuple[Any, str]:
+        """The next value and its source text. Read on for as long as an error may only be the end of the buffer."""
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+                return value, self._text[self._at : end]
+            except json.JSONDecodeError as error:
+                problem = Damaged(self.line, f"not valid JSON: {self._explain(error)}")
+                may_be_cut = error.msg.startswith("Unterminated") or error.pos >= len(self._text) - 16
+                if may_be_cut and len(self._text) - self._at > MOST_CHARACTERS:
+                    raise Damaged(self.line, TOO_LONG) from None
+                if not (may_be_cut and self._read_more()):
+                    raise problem from None
+            except ValueError as error:  # A repeated key, or an integer with more digits than Python converts.
+                raise Damaged(self.line, str(error).partition(";")[0]) from None
+
+    def _explain(self, error: json.JSONDecodeError) -> str:
+        if error.msg.startswith("Unterminated") or not self._text[error.pos :].strip():
+            return "the file ends in the middle of this row"
+        cause = error.msg.removesuffix(" at")
+        if error.msg.startswith("Invalid control"):
+            cause = "a line break, tab or other control character inside a string; is the row cut short?"
+        if rest := self._text[error.pos : error.pos + 30].partition("\n")[0]:
+            cause += f" at {excerpt(rest)}"
+        if lines_below := self._text.count("\n", self._at, error.pos):
+            cause += f" on line {self.line + lines_below}"
+        return cause

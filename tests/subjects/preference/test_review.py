@@ -135,6 +135,18 @@ def test_a_sheet_comes_back_from_any_spreadsheet(tmp_path, encoding, delimiter):
 
 
 @pytest.mark.parametrize(
+    ("encoding", "note", "warns"),
+    [("cp1251", "плохо", True), ("shift_jis", "悪い、", True), ("cp1251", "bad", False), ("utf-8", "плохо", False)],
+)
+def test_a_note_in_a_guessed_encoding_is_imported_with_a_warning(tmp_path, caplog, encoding, note, warns):
+    sheet = sheet_of([(matchup("ответ"), 1)])
+    rows = [row | {"a_is": "tie", "right_a": "3", "right_b": "3", "note": note} for row in table(sheet_csv(sheet))]
+    mark = read_marks(save(tmp_path / "v.csv", rows, encoding), sheet).items[1]
+    assert (mark.a_is, mark.comment != note) == ("tie", warns)
+    assert ("read as cp1252, so notes may have wrong characters (row 2)" in caplog.text) is warns
+
+
+@pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"a_is": "good"}, "row 3: a_is must be better, tie or worse"),
