@@ -63,9 +63,11 @@ def init(
     workflow: Annotated[bool, typer.Option("--workflow", help="Add a GitHub workflow that runs the gate.")] = False,
 ) -> None:
     """Write a working project: the example, or a gate for your own fine-tune. Never overwrites."""
-    from pytest_qlora.drafting.contracts import Limits, example_project
+    from pytest_qlora.drafting.contracts import Limits
     from pytest_qlora.drafting.draft import Draft
     from pytest_qlora.drafting.files import RECIPE, paths_outside, workflow_files, write_project
+    from pytest_qlora.drafting.project import draft_project, example_project
+    from pytest_qlora.drafting.recipe import Given
 
     folder = folder.expanduser()
     of_rows = {"column": column, "system": system, "encoding": encoding}
@@ -75,9 +77,6 @@ def init(
     _refuse_idle({"scorer": scorer}, unless=task, needs="--task")
     limits = Limits(at_least=at_least, against=against or (), few_shot=few_shot)
     if adapter or config:
-        from pytest_qlora.drafting.project import draft_project
-        from pytest_qlora.drafting.recipe import Given
-
         _refuse_idle(limits.options(), unless=task, needs="--task")
         given = Given(
             task, scorer, train, row_source(column, system, encoding), base, quantization and quantization.value

@@ -1,42 +1,32 @@
-"""Which contracts a project gets, and its `[gate]`."""
+"""Choosing the contracts of a new project, and writing their files.
 
-import ast
+A contract's file is rendered from `templates/test_NAME.py.jinja` if that exists. Otherwise it is a copy of the example
+project's `contracts/test_NAME.py`.
+"""
+
 import json
-import textwrap
 import tomllib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import jinja2
-import tomlkit
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.drafting.adapter import set_adapter
 from pytest_qlora.drafting.draft import Draft, seen_from
-from pytest_qlora.drafting.files import IGNORED, RECIPE, template_files
-from pytest_qlora.drafting.task import ADD_THE_TASK, TASK
-from pytest_qlora.subjects.needs import tables_read_by
+from pytest_qlora.drafting.files import RECIPE, TEMPLATES, example_files
+from pytest_qlora.drafting.task import TASK
+from pytest_qlora.subjects.declarations import contract_named, declared_contracts, fixtures_named
 
 FLOOR, BASELINES = "task-floor", "baselines"
-_OWN_TABLES = {"judge": "judge", "review": "review", "quantized_base": "lora"}
-"""By fixture, beyond those that it cannot run without. A training's memory must not reject a finished adapter."""
-_MARKER = "@pytest.mark.contract("
-_READ_THE_COHORTS = """
-COHORTS = read_recipe(Path(__file__).parents[1] / "qlora.toml").get("cohorts", {})
-"""
-_WAIT_FOR_THE_TASK = f"""\
-NO_TASK = (
-{chr(10).join(f"    {part!r}" for part in textwrap.wrap(ADD_THE_TASK, 100, drop_whitespace=False))}
-)
-pytestmark = pytest.mark.skipif("{TASK}" not in COHORTS, reason=NO_TASK)
-"""
+OPTIONS_OF = {FLOOR: ("at-least", "each-class-at-least", "each-field-at-least"), BASELINES: ("against", "few-shot")}
+"""The contracts that have no default limits. Each is written only if one of its command-line options is given."""
 
 
 @dataclass(frozen=True)
 class Limits:
-    """The options from which the two contracts are written that have no default."""
+    """The values of the command-line options in `OPTIONS_OF`."""
 
     at_least: float | None = None
     each_class_at_least: float | None = None
@@ -45,119 +35,107 @@ class Limits:
     few_shot: int | None = None
 
     def options(self) -> dict[str, bool]:
-        """Whether each is given, by its flag."""
+        """Map each option's name, without the leading dashes, to whether it was given."""
         return {name.replace("_", "-"): value not in (None, ()) for name, value in asdict(self).items()}
 
 
-@dataclass(frozen=True)
-class Contract:
-    source: str
-    tables: frozenset[str]
-    """Those of the recipe that it reads. "adapter" stands for a candidate, given or trained."""
+def set_contracts(draft: Draft, limits: Limits, *, single_purpose: bool) -> None:
+    """Add the contracts that suit the draft's tables, and the `[gate]` table that requires them."""
+    tables = [name for name, table in draft.tables.items() if table is not None]
+    has_task = TASK in draft.tables["cohorts"]
+    chosen = add_contract_files(draft, tables, limits, has_task=has_task, single_purpose=single_purpose)
+    draft.tables["gate"] = ({"single_purpose": True} if single_purpose else {}) | {"require": chosen}
 
 
-def file_of(contract: str) -> str:
-    return f"contracts/test_{contract.replace('-', '_')}.py"
-
-
-def order() -> list[str]:
-    """Every contract, as the example runs them."""
-    names: list[str] = tomllib.loads(template_files(RECIPE)[RECIPE].decode())["gate"]["require"]
-    following = {"task-gain": (FLOOR, BASELINES), "habits": ("judge", "human-review")}
-    return [each for name in names for each in (name, *following.get(name, ()))]
-
-
-def contracts_for(folder: Path, limits: Limits, *, has_task: bool) -> dict[str, Contract]:
-    """The shipped contracts, and those that `limits` ask for, as they are written into a project in `folder`."""
-    sources = [content.decode() for name, content in template_files("contracts").items() if name.endswith(".py")]
-    floors = {name: floor for name, floor in asdict(limits).items() if name.endswith("at_least") and floor is not None}
-    for name, floor in floors.items():
-        if not 0 < floor < 1:
-            raise BadInput(
-                f"--{name.replace('_', '-')} is a share of the rows, above 0 and below 1, such as 0.85; not {floor:g}"
-            )
-    sources += [_written(FLOOR, floors=floors)] if floors else []
-    if limits.against or limits.few_shot is not None:
-        against = [_baseline(folder, name) for name in dict.fromkeys(limits.against)]
-        sources.append(
-            _written(BASELINES, against=against and json.dumps(against, ensure_ascii=False), few_shot=limits.few_shot)
-        )
-    found = {}
-    for source in sources:
-        tests = list(_contracts(ast.parse(source)))
-        fixtures = [fixture for _, used in tests for fixture in used]
-        tables = {*tables_read_by(fixtures), *(_OWN_TABLES[name] for name in fixtures if name in _OWN_TABLES)}
-        found[tests[0][0]] = Contract(_fitted(source, has_task=has_task), frozenset(tables))
-    return {name: found[name] for name in order() if name in found}
-
-
-def _written(contract: str, **values: Any) -> str:
-    template = Path(__file__).with_name("templates") / f"{Path(file_of(contract)).name}.jinja"
-    return (
-        jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
-        .from_string(template.read_text("utf-8"))
-        .render(values)
-    )
-
-
-def _baseline(folder: Path, name: str) -> str:
-    if name == "promoted":
-        return name
-    path = seen_from(folder, set_adapter(Draft(folder), Path(name)))
-    return f"./{path}" if path in ("promoted", "few-shot") else path
-
-
-def _choose(
+def add_contract_files(
     draft: Draft, tables: Collection[str], limits: Limits, *, has_task: bool, single_purpose: bool
 ) -> list[str]:
-    """Writes the contracts that have something to judge, and returns their names."""
-    to_come = () if "adapter" in tables else ("adapter", "lora", "data")
-    contracts = contracts_for(draft.folder, limits, has_task=has_task)
-    chosen = [name for name, contract in contracts.items() if contract.tables <= {*tables, *to_come}]
-    draft.files |= {file_of(name): contracts[name].source.encode() for name in chosen}
+    """Add the file of each contract that a recipe with these tables can run. Return their names in running order."""
+    # A recipe without [adapter] trains its candidate, so it has [lora] and [data], or its user is told to add them.
+    available = {*tables} if "adapter" in tables else {*tables, "lora", "data"}
+    given = {option for option, is_given in limits.options().items() if is_given}
+    offered = [name for name in contract_names() if name not in OPTIONS_OF or given & {*OPTIONS_OF[name]}]
+    optional = {name: table.name for name in offered if (table := contract_named(name).optional_table)}
+    not_set_up = [name for name, table in optional.items() if table not in available]
+    chosen = [name for name in offered if tables_needed_by(name) <= available and name not in not_set_up]
+    draft.files |= {file_of(name): contract_source(name, draft.folder, limits, has_task=has_task) for name in chosen}
+
     if FLOOR not in chosen:
         draft.notes.append(
             f"No floor is set, so any clear gain over the base will do. `qlora add {FLOOR} --at-least X` sets one."
         )
     if single_purpose:
         draft.notes.append("Single-purpose: a loss of general behaviour is shown, and does not block.")
-    training = "those on the training, " * any("lora" in contracts[name].tables for name in contracts.keys() - chosen)
+    of_training = any("lora" in tables_needed_by(name) for name in offered if name not in chosen)
+    training = "those on the training, " if of_training else ""
     draft.notes.append(
-        f"Left out, with nothing to judge: {training}judge and human-review. `qlora add NAME` adds a contract."
+        f"Left out, with nothing to judge: {training}{' and '.join(not_set_up)}. `qlora add NAME` adds a contract."
     )
     return chosen
 
 
-def set_contracts(draft: Draft, limits: Limits, *, single_purpose: bool) -> None:
-    tables = [name for name, table in draft.tables.items() if table is not None]
-    chosen = _choose(draft, tables, limits, has_task=TASK in draft.tables["cohorts"], single_purpose=single_purpose)
-    draft.tables["gate"] = ({"single_purpose": True} if single_purpose else {}) | {"require": chosen}
+def contract_names() -> list[str]:
+    """Return every shipped contract in running order: the example's `[gate] require`, with the others inserted."""
+    names: list[str] = tomllib.loads(example_files(RECIPE)[RECIPE].decode())["gate"]["require"]
+
+    def insert(name: str) -> None:
+        if name in names:
+            return
+        if earlier := contract_named(name).runs_after:
+            insert(earlier)
+        names.insert(names.index(earlier) + 1 if earlier else len(names), name)
+
+    for name in declared_contracts():
+        insert(name)
+    return names
 
 
-def example_project(folder: Path, limits: Limits, *, single_purpose: bool) -> Draft:
-    draft = Draft(folder, files=template_files(RECIPE, "conftest.py", "fixtures", "training") | IGNORED)
-    recipe: Any = tomlkit.parse(draft.files[RECIPE].decode())
-    chosen = _choose(draft, recipe, limits, has_task=True, single_purpose=single_purpose)
-    recipe["gate"]["require"] = tomlkit.item(chosen).multiline(True)
-    del recipe["gate"]["waive"]
-    if single_purpose:
-        recipe["gate"]["single_purpose"] = True
-    draft.files[RECIPE] = tomlkit.dumps(recipe).encode()
-    return draft
+def tables_needed_by(name: str) -> set[str]:
+    """Return the recipe tables that a project must have for this contract, other than its optional table."""
+    contract = contract_named(name)
+    return {*contract.also_needs, *(table for fixture in fixtures_named(contract.fixtures) for table in fixture.tables)}
 
 
-def _contracts(tree: ast.Module) -> Iterator[tuple[str, list[str]]]:
-    for function in (node for node in tree.body if isinstance(node, ast.FunctionDef)):
-        for marker in function.decorator_list:
-            match marker:
-                case ast.Call(func=ast.Attribute(attr="contract"), args=[ast.Constant(value=str(name))]):
-                    yield name, [argument.arg for argument in function.args.args]
+def file_of(contract: str) -> str:
+    return f"contracts/test_{contract.replace('-', '_')}.py"
 
 
-def _fitted(source: str, *, has_task: bool) -> str:
-    """Without a task, a contract that names it waits until the recipe has one."""
-    if has_task or not any(form in source for form in (f'cohorts["{TASK}"]', f'on="{TASK}"')):
-        return source
-    source = source.replace("import pytest\n", "from pathlib import Path\n\nimport pytest\n", 1)
-    source = source.replace("checks, faults\n", "checks, faults, read_recipe\n", 1)
-    return source.replace(f"\n\n{_MARKER}", f"{_READ_THE_COHORTS}{_WAIT_FOR_THE_TASK}\n\n{_MARKER}", 1)
+def contract_source(name: str, folder: Path, limits: Limits, *, has_task: bool) -> bytes:
+    """Return the contents of the contract's file, for a project in `folder`."""
+    file = file_of(name)
+    template = f"{Path(file).name}.jinja"
+    if not (TEMPLATES / template).is_file():
+        return example_files(file)[file]
+    baselines = [_baseline_name(folder, baseline) for baseline in dict.fromkeys(limits.against)]
+    jinja = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    source = jinja.get_template(template).render(
+        has_task=has_task,
+        floors=_floors(limits),
+        against=baselines and json.dumps(baselines, ensure_ascii=False),
+        few_shot=limits.few_shot,
+    )
+    return source.encode()
+
+
+def _floors(limits: Limits) -> dict[str, float]:
+    """Return the floors that were given, as keyword arguments of `checks.reaches`."""
+    floors = {name: floor for name, floor in asdict(limits).items() if name.endswith("at_least") and floor is not None}
+    for name, floor in floors.items():
+        if not 0 < floor < 1:
+            raise BadInput(
+                f"--{name.replace('_', '-')} is a share of the rows, above 0 and below 1, such as 0.85; not {floor:g}"
+            )
+    return floors
+
+
+def _baseline_name(folder: Path, given: str) -> str:
+    """Turn a value of `--against` into the argument of `against()` in a project in `folder`."""
+    if given == "promoted":
+        return given
+    path = seen_from(folder, set_adapter(Draft(folder), Path(given)))
+    return f"./{path}" if path in ("promoted", "few-shot") else path  # A folder must not be mistaken for a keyword.

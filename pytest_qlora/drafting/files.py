@@ -60,11 +60,12 @@ def _comment(text: str) -> str:
 
 
 RECIPE = RECIPE_FILE.name
+TEMPLATES = Path(__file__).with_name("templates")
 IGNORED = {".gitignore": b".qlora_cache/\nqlora-out/\n__pycache__/\n"}
 _OWN_WILL_DO = {".gitignore", "conftest.py", "requirements.txt"}
 
 
-def template_files(*names: str) -> Files:
+def example_files(*names: str) -> Files:
     """These files and folders of the example project."""
     root = template_folder()
     found = (path for name in names for path in [root / name, *sorted((root / name).rglob("*"))] if path.is_file())
@@ -78,7 +79,7 @@ def workflow_files() -> Files:
     requirement = f"pytest-qlora @ {origin['url']}" if origin else f"pytest-qlora=={installed.version}"
     if source := origin.get("vcs_info"):
         requirement = f"pytest-qlora @ {source['vcs']}+{origin['url']}@{source['commit_id']}"
-    workflow = Path(__file__).with_name("templates") / "workflow.yml"
+    workflow = TEMPLATES / "workflow.yml"
     return {".github/workflows/qlora.yml": workflow.read_bytes(), "requirements.txt": f"{requirement}\n".encode()}
 
 

@@ -1,8 +1,11 @@
-"""A project for a fine-tune that began elsewhere."""
+"""Drafting the project that `qlora init` writes: the example, or a gate for the user's own adapter or config."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import tomlkit
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.recipe.sources import Columns, RowSource
@@ -10,12 +13,25 @@ from pytest_qlora.data.reader import read_rows
 from pytest_qlora.drafting.adapter import set_adapter
 from pytest_qlora.drafting.base import NoSuchBase, set_base
 from pytest_qlora.drafting.configs import carry_over
-from pytest_qlora.drafting.contracts import Limits, set_contracts
+from pytest_qlora.drafting.contracts import Limits, add_contract_files, set_contracts
 from pytest_qlora.drafting.draft import Draft
-from pytest_qlora.drafting.files import IGNORED, RECIPE, recipe_text, template_files
+from pytest_qlora.drafting.files import IGNORED, RECIPE, example_files, recipe_text
 from pytest_qlora.drafting.recipe import Given, set_model
 from pytest_qlora.drafting.starters import rows_of_the_config, set_starters
 from pytest_qlora.drafting.task import set_task, set_training_rows
+
+
+def example_project(folder: Path, limits: Limits, *, single_purpose: bool) -> Draft:
+    """Draft a copy of the example project, without the contracts that it waives."""
+    draft = Draft(folder, files=example_files(RECIPE, "conftest.py", "fixtures", "training") | IGNORED)
+    recipe: Any = tomlkit.parse(draft.files[RECIPE].decode())
+    chosen = add_contract_files(draft, recipe, limits, has_task=True, single_purpose=single_purpose)
+    recipe["gate"]["require"] = tomlkit.item(chosen).multiline(True)
+    del recipe["gate"]["waive"]
+    if single_purpose:
+        recipe["gate"]["single_purpose"] = True
+    draft.files[RECIPE] = tomlkit.dumps(recipe).encode()
+    return draft
 
 
 def draft_project(
@@ -28,7 +44,7 @@ def draft_project(
     *,
     single_purpose: bool,
 ) -> Draft:
-    draft = Draft(folder, files=template_files("conftest.py") | IGNORED)
+    draft = Draft(folder, files=example_files("conftest.py") | IGNORED)
     finished = set_adapter(draft, adapter) if adapter else None
     named = carry_over(draft, config) if config else None
     trained = set_training_rows(draft, given.train, given.source) if given.train else rows_of_the_config(draft)

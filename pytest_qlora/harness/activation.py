@@ -1,7 +1,6 @@
 """Switching the harness on for a run that has a recipe."""
 
 import importlib
-import pkgutil
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,15 +8,14 @@ from types import ModuleType
 
 import pytest
 
-from pytest_qlora import subjects
-from pytest_qlora.comparing import fixtures as comparing_fixtures
 from pytest_qlora.core import limits
 from pytest_qlora.core.errors import QloraError, boundary
 from pytest_qlora.core.files import file_digest
 from pytest_qlora.core.text import printable
-from pytest_qlora.harness import collection, fixtures, hosts, outcomes, scheduling
+from pytest_qlora.harness import collection, hosts, outcomes, scheduling
 from pytest_qlora.harness.recorder import Recorder
 from pytest_qlora.harness.state import STATE, State, is_xdist_worker
+from pytest_qlora.subjects.declarations import declaring_packages
 
 _MARKERS = (
     "contract(name, needs=None): this test is a contract of the promotion gate; without the table it needs, HOLD",
@@ -27,9 +25,9 @@ _MARKERS = (
 
 
 def fixture_modules() -> list[ModuleType]:
-    """The harness's own fixtures, and the `fixtures` module of each subject that has one."""
-    names = [f"{subjects.__name__}.{m.name}.fixtures" for m in pkgutil.iter_modules(subjects.__path__) if m.ispkg]
-    return [fixtures, comparing_fixtures, *(importlib.import_module(name) for name in names if find_spec(name))]
+    """Import and return every `fixtures` module: those of the harness, of `comparing` and of the subjects."""
+    names = [f"{package.__name__}.fixtures" for package in declaring_packages()]
+    return [importlib.import_module(name) for name in names if find_spec(name)]
 
 
 def activate(config: pytest.Config, recipe_file: Path) -> None:

@@ -11,13 +11,19 @@ import pytest
 from pytest_qlora.core.errors import QloraError, boundary
 from pytest_qlora.core.recipe import Recipe, read_tables, salvage_recipe
 from pytest_qlora.core.text import count, nearest, printable
-from pytest_qlora.harness.markers import contract_name, controls_of, is_another_cases_control, marker_problems, plan_of
+from pytest_qlora.harness.markers import (
+    contract_name,
+    controls_of,
+    fixtures_of,
+    is_another_cases_control,
+    marker_problems,
+    plan_of,
+)
 from pytest_qlora.harness.startup import tracker_of
 from pytest_qlora.harness.state import STATE, asks_for_a_gpu, is_xdist_worker, overrides, uncaptured
 from pytest_qlora.lab.gpus import installed_gpus
 from pytest_qlora.lab.lab import Lab, workers_for
 from pytest_qlora.lab.progress import ProgressLine
-from pytest_qlora.subjects.needs import tables_read_by
 from pytest_qlora.subjects.validation import open_lab
 
 _MADE = pytest.StashKey[list[pytest.Function]]()
@@ -126,13 +132,10 @@ def _listed(problems: list[str]) -> QloraError:
 def _needed_tables(recipe: Recipe, items: list[pytest.Item]) -> Iterator[tuple[str, str]]:
     for item in items:
         if (contract := contract_name(item)) in recipe.gate.require:
-            for table in tables_read_by(getattr(item, "fixturenames", ())):
-                if table != "adapter":
-                    yield table, f'the contract "{contract}"'
-                elif recipe.adapter is None:
-                    yield from (
-                        (trained, "training a candidate (there is no [adapter])") for trained in ("lora", "data")
-                    )
+            for fixture in fixtures_of(item):
+                if fixture.needs_candidate and recipe.adapter is None:
+                    yield from ((table, "training a candidate (there is no [adapter])") for table in ("lora", "data"))
+                yield from ((table, f'the contract "{contract}"') for table in fixture.tables)
 
 
 def _note_contract_files(lab: Lab, items: list[pytest.Function]) -> None:

@@ -9,6 +9,7 @@ import pytest
 from pytest_qlora.core.recipe import Recipe
 from pytest_qlora.core.text import nearest
 from pytest_qlora.gate.decision import Planned
+from pytest_qlora.subjects.declarations import Fixture, fixtures_named
 
 _PARAMETER_SET = type(pytest.param())
 
@@ -109,6 +110,11 @@ def _control_problem(marker: pytest.Mark) -> str | None:
     if callable(marker.args[0]) or marker.args[0] is None:
         return f"a fault is an instance, such as faults.ZeroedAdapter(), and {marker.args[0]!r} is not"
     return None
+
+
+def fixtures_of(item: pytest.Item) -> list[Fixture]:
+    """Return the declarations of the fixtures that the item uses, directly or through other fixtures."""
+    return fixtures_named(getattr(item, "fixturenames", ()))
 
 
 def faults_by_fixture(items: Iterable[pytest.Item]) -> Mapping[str, list[object]]:

@@ -12,7 +12,7 @@ from pytest_qlora.core.text import printable
 from pytest_qlora.core.verdict import Verdict, watching_verdicts
 from pytest_qlora.gate.decision import Planned, Result, Status
 from pytest_qlora.harness.item_report import dispatch_for
-from pytest_qlora.harness.markers import needed_table
+from pytest_qlora.harness.markers import fixtures_of, needed_table
 from pytest_qlora.harness.state import STATE
 
 _LETTERS = {
@@ -151,7 +151,7 @@ def pytest_runtest_makereport(
         **plan.model_dump(),
         status=outcome.status,
         message=outcome.message.partition("\n")[0],
-        isolated="quantized_model" not in getattr(item, "fixturenames", ()),
+        isolated=all(fixture.isolated for fixture in fixtures_of(item)),
         seconds=round(outcome.seconds, 2),
     )
     try:

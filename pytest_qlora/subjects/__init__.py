@@ -1,1 +1,1 @@
-"""What the contracts are about, one folder for each subject."""
+"""What the contracts judge, with one folder for each subject. `declarations.py` says how the framework finds them."""

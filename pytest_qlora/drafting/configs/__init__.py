@@ -6,7 +6,7 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.drafting.configs import axolotl, llama_factory, trl_cli
 from pytest_qlora.drafting.configs.config import Config
 from pytest_qlora.drafting.draft import Draft
-from pytest_qlora.drafting.files import template_files
+from pytest_qlora.drafting.files import example_files
 
 _TOOLS = {"axolotl": axolotl, "LLaMA-Factory": llama_factory, "TRL": trl_cli}
 _TRAINER = "training/sft.py"
@@ -23,7 +23,7 @@ def carry_over(draft: Draft, file: Path) -> tuple[str, str | None] | None:
     model, revision = _TOOLS[name].translate(config)
     config.account_for_the_rest()
     draft.tables["trainer"] = {"build": f"{_TRAINER}:build_trainer"}
-    draft.files |= template_files("training")
+    draft.files |= example_files("training")
     draft.notes += [
         f"Read {file} as a config of {name}, with its defaults for what the file leaves out.",
         f"Memory figures describe our trainer, {_TRAINER}, not that of {name}: the trainer alone can double the peak.",
