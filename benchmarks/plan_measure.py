@@ -28,7 +28,7 @@ from pytest_qlora.core.integrity import Pinned
 from pytest_qlora.core.recipe import parse_recipe
 from pytest_qlora.lab.jobs import ModelSpec, TrainerSpec, UserFunction
 from pytest_qlora.lab.worker.load import stand_in_tokenizer
-from pytest_qlora.subjects.plan.worker.checkpoint import checkpoint_layout, load_without_files
+from pytest_qlora.subjects.plan.worker.weightless_base import load_without_files, weights_layout
 from pytest_qlora.subjects.plan.worker.windows import run_lengths
 
 ROOT = Path(__file__).parents[1]
@@ -89,7 +89,7 @@ def measure(row):
     kernels = [getattr(SDPBackend, name) for name in row.get("sdpa", [])]
     with tempfile.TemporaryDirectory() as folder:
         base, trainer = specs(row, Path(folder), "cuda")
-        layout = checkpoint_layout(base)
+        layout = weights_layout(base)
         try:
             model = load_without_files(base, layout, random_weights(layout, row.get("weight_deviation", 0.02)))
             with sdpa_kernel(kernels) if kernels else contextlib.nullcontext():

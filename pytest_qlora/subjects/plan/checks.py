@@ -8,7 +8,7 @@ from pytest_qlora.subjects.plan.evidence import Preflight, ShapeBudget
 
 @check
 def will_fit(preflight: Preflight, *, reserve: int) -> Verdict:
-    """For the typical and the worst shape, persistent + peak + `reserve` bytes are within the usable capacity."""
+    """Check that the predicted memory plus `reserve` bytes fits the target, at the typical and the worst shape."""
     refuse_negative(reserve=reserve)
     usable = preflight.usable_bytes
     if usable >= preflight.nominal_bytes:

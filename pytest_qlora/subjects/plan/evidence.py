@@ -1,4 +1,4 @@
-"""Predicted memory."""
+"""The evidence of predicted memory, and the jobs that produce it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -11,61 +11,68 @@ from pytest_qlora.subjects.memory.evidence import Phase, PhasePeak, Shape
 Tenant = Literal[
     "weights", "adapters", "gradients", "optimizer", "activations", "workspace", "fragmentation", "context"
 ]
+"""What a part of the card's memory is used for."""
 PERSISTENT: tuple[Tenant, ...] = ("weights", "adapters", "gradients", "optimizer")
+"""The tenants that stay in memory from one step to the next."""
 Fit = Literal["fits", "tight", "oom"]
 
 TIGHT_BELOW = 0.15
-"""The share of a card that has to stay spare."""
-
-
-def fit_of(needed: int, capacity: int) -> Fit:
-    return "oom" if needed > capacity else "tight" if capacity - needed < TIGHT_BELOW * capacity else "fits"
+"""A run is "tight" if it leaves less than this share of the card free."""
 
 
 class PredictedPeak(PhasePeak):
     tenant_bytes: dict[Tenant, int]
-    """At the moment when most was allocated. They add up to `used_bytes`."""
+    """The bytes of each tenant at the moment when the most was allocated. They add up to `used_bytes`."""
 
 
-def highest(peaks: Sequence[PredictedPeak]) -> PredictedPeak:
-    """The peak that allocated most, beside the most that was ever reserved and held outside."""
+def fit_of(needed: int, capacity: int) -> Fit:
+    """Classify a run that needs `needed` bytes on a card with `capacity` usable bytes."""
+    return "oom" if needed > capacity else "tight" if capacity - needed < TIGHT_BELOW * capacity else "fits"
+
+
+def highest_peak(peaks: Sequence[PredictedPeak]) -> PredictedPeak:
+    """Combine peaks: take the one that allocated most, with the highest reserved and outside bytes of them all."""
     top = max(peaks, key=lambda peak: peak.allocated_bytes)
     reserved, outside = max(peak.reserved_bytes for peak in peaks), max(peak.outside_bytes for peak in peaks)
     tenants = dict(top.tenant_bytes)
     tenants["fragmentation"] = reserved - top.allocated_bytes
-    tenants["optimizer"] += outside - top.outside_bytes  # Paged state.
+    tenants["optimizer"] += outside - top.outside_bytes  # Only paged state grows outside the allocator.
     return top.model_copy(update={"reserved_bytes": reserved, "outside_bytes": outside, "tenant_bytes": tenants})
 
 
 class LargeTensor(Frozen):
+    """A tensor of more than 1 MiB, which `qlora explain-oom` can name."""
+
     what: str
     shape: tuple[int, ...]
     dtype: str
     phase: Phase
-    """Where it is first made."""
+    """The phase in which the tensor is first made."""
     size_bytes: int
     segment_bytes: int
-    """What the allocator asks the driver for."""
+    """The bytes that the allocator requests from the driver to hold the tensor."""
 
 
 class Prediction(Frozen):
+    """A run's predicted memory, from a trace of every layer."""
+
     source: Literal["predicted"] = "predicted"
     peaks: list[PredictedPeak]
-    """On a card with room to spare."""
+    """The peak of each phase, on a card with room to spare."""
     squeezed: dict[int, list[PredictedPeak]]
-    """By capacity, where the run survives only because the allocator gives up cached blocks and tries again."""
+    """The peaks on each capacity where the run fits only because the allocator releases cached blocks and retries."""
     with_expandable_segments_bytes: int | None
-    """Given where the run does not fit its target without them."""
+    """The peak with expandable segments. It is set only if the run is tight or out of memory without them."""
     worst_shape: Shape
     parameters: int
     trainable_parameters: int
     layers: int
     outer_parameters: int
-    """Those outside the language model's layers: its embeddings and head, and any vision or audio tower."""
+    """The parameters outside the language model's layers: embeddings, head, and any vision or audio tower."""
     saved_by_layers_bytes: int
     """The activations that the layers keep for the backward pass."""
     cache_bytes_per_token: int | None
-    """Of keys and values in 16 bits; None where the config does not say."""
+    """The size of the 16-bit KV cache for one token, or None if the config does not say."""
     tensors: list[LargeTensor]
     notes: list[str] = []
 
@@ -73,22 +80,24 @@ class Prediction(Frozen):
         return self.squeezed.get(capacity, self.peaks)
 
     def peak_on(self, capacity: int) -> PredictedPeak:
-        return highest(self.peaks_on(capacity))
+        return highest_peak(self.peaks_on(capacity))
 
 
 class Alternative(Frozen):
+    """A change to the recipe, and the memory that the run would need with it."""
+
     what: str
     settings: dict[str, Any]
-    """By `table.key`."""
+    """The new values, by `table.key`."""
     needed_bytes: int
 
 
 class Advice(Frozen):
-    """Extrapolated from a few layers, and so less exact than a prediction."""
+    """Estimates for variants of a run. They are extrapolated from a few layers, so a prediction is more exact."""
 
     needed_bytes: dict[Architecture, int]
     changes: list[Alternative] = []
-    """Least harmful first."""
+    """Changes that save memory, least harmful first."""
     largest_batch: Alternative | None = None
     longest_rows: Alternative | None = None
 
@@ -101,42 +110,50 @@ class GridPoint(Frozen):
 
 
 class Grid(Frozen):
+    """Estimates at several micro-batch sizes, lengths and ranks, for the page that `qlora plan --html` writes."""
+
     points: list[GridPoint]
 
 
 class ShapeBudget(Frozen):
+    """The predicted memory for one shape of batch: "typical", "worst" or "data"."""
+
     name: str
     shape: Shape | None = None
     persistent_bytes: int
     """Weights, adapters, gradients and optimizer state."""
     peak_bytes: int
-    """What comes and goes on top of them: activations, workspace and fragmentation."""
+    """The temporary memory on top of `persistent_bytes`: activations, workspace and fragmentation."""
 
 
 class Preflight(Frozen):
+    """A recipe's predicted memory, next to the capacity of its target."""
+
     source: Literal["predicted"] = "predicted"
     target: str
     nominal_bytes: int
+    """The size that the card is sold as."""
     usable_bytes: int
-    """What is left for tensors once the driver and the CUDA context have had their share."""
+    """The bytes left for tensors after the driver and the CUDA context have taken theirs."""
     budgets: list[ShapeBudget]
 
 
 class PlannedRun(Frozen):
-    """A training on a kind of card."""
+    """A training run on cards of one architecture."""
 
     model: ModelSpec
     trainer: TrainerSpec
     architecture: Architecture
     expandable_segments: bool
     processes: int = 1
-    """More than one train together under DDP, each on a card of its own."""
+    """The number of DDP processes, each of which has its own card."""
 
     def on(self, architecture: Architecture) -> "PlannedRun":
-        """The same run on other cards, with float16 and SDPA where they have no bfloat16 or FlashAttention."""
+        """Return this run on another architecture, using float16 and SDPA if it lacks bfloat16 and FlashAttention."""
         return self.changed(self.substitutes(architecture)).model_copy(update={"architecture": architecture})
 
     def substitutes(self, architecture: Architecture) -> dict[str, Any]:
+        """Return the settings that must change for this run to work on `architecture`."""
         if architecture != "turing":
             return {}
         settings: dict[str, Any] = {"base.dtype": "float16"} if self.model.dtype == "bfloat16" else {}
@@ -149,7 +166,7 @@ class PlannedRun(Frozen):
         return settings
 
     def changed(self, settings: Mapping[str, Any]) -> "PlannedRun":
-        """With other values in `[base]` and the library tables, each named as `table.key`."""
+        """Return a copy with new values in `[base]` or the library tables. `settings` names each as `table.key`."""
 
         def table(name: str) -> dict[str, Any]:
             return {key.partition(".")[2]: value for key, value in settings.items() if key.startswith(f"{name}.")}
@@ -161,7 +178,7 @@ class PlannedRun(Frozen):
 
 
 class PredictJob(Job[Prediction]):
-    """The measured ledger's window, unless `lengths` or `in_their_order` asks for particular rows."""
+    """Traces the same steps that the ledger measures, unless `lengths` or `in_their_order` asks for specific rows."""
 
     runs = "pytest_qlora.subjects.plan.worker.prediction:predict"
     evidence = Prediction
@@ -169,12 +186,13 @@ class PredictJob(Job[Prediction]):
 
     run: PlannedRun
     capacities: list[int]
-    """The target's usable bytes, then those of any other cards."""
+    """The usable bytes of the target, followed by those of any other cards to predict for."""
     rows: PinnedRows | None = None
     in_their_order: bool = False
+    """Trace the batches of `rows` in the order that the trainer would see them."""
     lengths: list[int] | None = None
     adapter_bytes: int | None = None
-    """Set to replace the recipe's rank by one at which the adapter takes this much in 16 bits."""
+    """If set, the recipe's rank is replaced by one at which the adapter takes this many bytes in 16 bits."""
 
 
 class AdviceJob(Job[Advice]):
@@ -188,7 +206,7 @@ class AdviceJob(Job[Advice]):
     fused_trainer: UserFunction
     rows: PinnedRows | None
     every_change: bool
-    """Otherwise the search ends at the best next step."""
+    """If false, the search stops at the first change that makes the run fit."""
     other_cards: bool
 
 

@@ -1,4 +1,4 @@
-"""The fixture for predicted memory."""
+"""The fixture of the preflight contract."""
 
 import pytest
 
@@ -15,5 +15,5 @@ def preflight(_lab: Lab, planted: Fault | None) -> Preflight:
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    """A preflight is only of use before anything has loaded a weight."""
+    """Run the preflight first, because it is only useful before any weights have been loaded."""
     items.sort(key=lambda item: "preflight" not in getattr(item, "fixturenames", ()))

@@ -1,4 +1,4 @@
-"""Predicting a recipe's memory on CUDA, whatever this machine is. No weight is read."""
+"""Predicts a recipe's memory on CUDA. This works on any machine, and reads no weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,33 +30,24 @@ from pytest_qlora.subjects.plan.evidence import (
     PredictJob,
     Preflight,
     ShapeBudget,
-    highest,
+    highest_peak,
 )
 from pytest_qlora.subjects.validation import library_tables_job
 
 
-def named_target(recipe: Recipe) -> Card | None:
-    """A bare capacity is taken to be part of an H200, the card on which predictions were validated."""
-    target = recipe.target
-    if target.usable_bytes is None:
-        return None
-    if target.card and not target.capacity:
-        return target.card
-    if card := target.card:
-        name = f"{card.model} limited to {target.capacity}"
-        return Card(name, target.usable_bytes, target.usable_bytes, card.architecture, count=card.count)
-    return Card(f"a card of {target.capacity}", target.usable_bytes, target.usable_bytes, "hopper")
-
-
 @dataclass
 class Planner:
+    """Runs the jobs that predict one recipe's memory on one target."""
+
     lab: Lab
     target: Card
     lengths: Sequence[int] | None = None
     card_as_written: str | None = None
+    """The card's name as the user typed it, which may match more than one size."""
 
     @cached_property
     def as_written(self) -> PlannedRun:
+        """The run as the recipe describes it, before any changes for an older card."""
         recipe = self.lab.recipe
         if recipe.lora is None:
             raise BadInput(f"{recipe.file.name} has no [lora] table, which a plan needs")
@@ -71,16 +62,18 @@ class Planner:
 
     @property
     def _allocator_options(self) -> list[str]:
-        """As a measurement would have them: from `[target]`, else from the environment."""
+        """The allocator options that a measurement would use: from `[target]`, or else from the environment."""
         variables = (self.lab.workers.environment.get(f"PYTORCH{name}_ALLOC_CONF", "") for name in ("", "_CUDA"))
         return [option for value in variables for option in value.replace(" ", "").split(",") if option]
 
     @property
     def run(self) -> PlannedRun:
+        """The run that is traced: the recipe, changed where the target lacks a feature."""
         return self.as_written.on(self.target.architecture)
 
     @cached_property
     def rows(self) -> PinnedRows | None:
+        """The training rows, or None if there is no data or no tokenizer, or if `lengths` replaces them."""
         usable = self.lab.recipe.data and not self.lengths and has_tokenizer(self.run.model.folder.path)
         return self.lab.pinned_training_rows if usable else None
 
@@ -108,27 +101,29 @@ class Planner:
 
     @cached_property
     def workers(self) -> Workers:
-        """With any GPU hidden: a plan must not take its memory, nor wait for it."""
-        theirs = self.lab.workers
+        """Workers that see no GPU, because a plan must neither take a GPU's memory nor wait for it."""
+        workers = self.lab.workers
         if not installed_gpus():
-            return theirs
+            return workers
         return Workers(
-            theirs.cache,
-            environment=theirs.environment | {"CUDA_VISIBLE_DEVICES": ""},
-            fresh_since=theirs.fresh_since,
-            stall_seconds=theirs.stall_seconds,
-            progress=theirs.progress,
+            workers.cache,
+            environment=workers.environment | {"CUDA_VISIBLE_DEVICES": ""},
+            fresh_since=workers.fresh_since,
+            stall_seconds=workers.stall_seconds,
+            progress=workers.progress,
         )
 
     @cached_property
     def predictions(self) -> list[Prediction]:
-        """Of the worst shape, or of `lengths`; then, if there is data, of its rows in their order."""
+        """The prediction for the worst shape or for `lengths`, then one for the training rows if there are any."""
         recipe = self.lab.recipe
-        alike = sorted({card.usable_bytes for card in CARDS if card.architecture == self.target.architecture})
+        same_architecture = sorted(
+            {card.usable_bytes for card in CARDS if card.architecture == self.target.architecture}
+        )
         job = PredictJob(
             label="tracing the recipe",
             run=self.run,
-            capacities=[self.target.usable_bytes, *alike],
+            capacities=[self.target.usable_bytes, *same_architecture],
             rows=self.rows,
             lengths=list(self.lengths) if self.lengths else None,
         )
@@ -137,7 +132,8 @@ class Planner:
         checking = library_tables_job(self.lab, "starting the training stack")
         if checking.tables != tables:
             raise BadInput(f"{recipe.file.name} has a date or a NaN in a library table; quote it if it is text")
-        together: list[Job[Any]] = [checking, job, *over_data]  # Starting the stack is much of the cost of each.
+        # The jobs run together, because importing the libraries is much of the cost of each.
+        together: list[Job[Any]] = [checking, job, *over_data]
         try:
             self.workers.measure_all(together)
         except QloraError:
@@ -148,7 +144,10 @@ class Planner:
         return self.workers.measure_all([job, *over_data])
 
     def at_oversized_rank(self) -> Prediction:
-        """With an adapter as large as the card. The data and accumulation are left out, since they only add to that."""
+        """Predict the run with an adapter as large as the card.
+
+        Data and gradient accumulation are left out, because they could only add memory.
+        """
         job = PredictJob(
             label="tracing the recipe (control)",
             run=self.run.changed({"training.gradient_accumulation_steps": 1}),
@@ -161,7 +160,7 @@ class Planner:
         job = AdviceJob(
             label="trying alternatives",
             run=self.run,
-            predicted=highest(self.predictions[0].peaks),
+            predicted=highest_peak(self.predictions[0].peaks),
             capacity_bytes=self.target.usable_bytes,
             fused_trainer=default_trainer(),
             rows=self.rows,
@@ -171,12 +170,54 @@ class Planner:
         return self.workers.measure(job)
 
     def grid(self) -> Grid:
-        predicted = highest(self.predictions[0].peaks)
+        predicted = highest_peak(self.predictions[0].peaks)
         return self.workers.measure(GridJob(label="tracing the grid", run=self.run, predicted=predicted))
 
 
+def preflight(lab: Lab, fault: Fault | None = None) -> Preflight:
+    """Predict the recipe's memory on its target, at the typical shape, at the worst shape and on its data."""
+    target = gate_target(lab)
+    planner = Planner(lab, target)
+    shapes, *over_data = [planner.at_oversized_rank()] if isinstance(fault, OversizedRank) else planner.predictions
+    peaks = shapes.peaks_on(target.usable_bytes)
+    budgets = [
+        _budget("typical", [peak for peak in peaks if peak.step == "typical"]),
+        _budget("worst", peaks),
+        *(_budget("data", prediction.peaks_on(target.usable_bytes)) for prediction in over_data),
+    ]
+    context = highest_peak(peaks).tenant_bytes["context"]
+    usable = target.nominal_bytes if isinstance(fault, NominalCapacity) else target.usable_bytes - context
+    return Preflight(target=target.name, nominal_bytes=target.nominal_bytes, usable_bytes=usable, budgets=budgets)
+
+
+def predicted_ledger(lab: Lab) -> list[PhasePeak]:
+    """Return the predicted peaks to show next to the ledger. The list is empty for a CPU or an untraceable run."""
+    try:
+        target = gate_target(lab)
+        peaks = Planner(lab, target).predictions[0].peaks_on(target.usable_bytes)
+    except QloraError:
+        return []
+    return [PhasePeak(**peak.model_dump(exclude={"tenant_bytes"})) for peak in peaks]
+
+
+def named_target(recipe: Recipe) -> Card | None:
+    """Return the card that `[target]` describes, or None if the table names no card and no capacity.
+
+    A capacity without a card is treated as part of an H200, the card on which predictions were validated.
+    """
+    target = recipe.target
+    if target.usable_bytes is None:
+        return None
+    if target.card and not target.capacity:
+        return target.card
+    if card := target.card:
+        name = f"{card.model} limited to {target.capacity}"
+        return Card(name, target.usable_bytes, target.usable_bytes, card.architecture, count=card.count)
+    return Card(f"a card of {target.capacity}", target.usable_bytes, target.usable_bytes, "hopper")
+
+
 def gate_target(lab: Lab) -> Card:
-    """The GPU that the contracts are for: the named one, else the one that runs them."""
+    """Return the card that the contracts are judged for: the one in `[target]`, or else this machine's."""
     target = lab.recipe.target
     if target.gpu and (named := named_target(lab.recipe)):
         return named
@@ -194,33 +235,8 @@ def default_target() -> Card:
     return find_card("H200")
 
 
-def preflight(lab: Lab, fault: Fault | None = None) -> Preflight:
-    target = gate_target(lab)
-    planner = Planner(lab, target)
-    shapes, *over_data = [planner.at_oversized_rank()] if isinstance(fault, OversizedRank) else planner.predictions
-    peaks = shapes.peaks_on(target.usable_bytes)
-    budgets = [
-        _budget("typical", [peak for peak in peaks if peak.step == "typical"]),
-        _budget("worst", peaks),
-        *(_budget("data", prediction.peaks_on(target.usable_bytes)) for prediction in over_data),
-    ]
-    context = highest(peaks).tenant_bytes["context"]
-    usable = target.nominal_bytes if isinstance(fault, NominalCapacity) else target.usable_bytes - context
-    return Preflight(target=target.name, nominal_bytes=target.nominal_bytes, usable_bytes=usable, budgets=budgets)
-
-
-def predicted_ledger(lab: Lab) -> list[PhasePeak]:
-    """The preflight's phases, to show beside the measured ones; none for a CPU or for what cannot be traced."""
-    try:
-        target = gate_target(lab)
-        peaks = Planner(lab, target).predictions[0].peaks_on(target.usable_bytes)
-    except QloraError:
-        return []
-    return [PhasePeak(**peak.model_dump(exclude={"tenant_bytes"})) for peak in peaks]
-
-
 def _budget(name: str, peaks: Sequence[PredictedPeak]) -> ShapeBudget:
-    peak = highest(peaks)
+    peak = highest_peak(peaks)
     persistent = sum(size for tenant, size in peak.tenant_bytes.items() if tenant in PERSISTENT)
-    passing = peak.used_bytes - peak.tenant_bytes["context"] - persistent
-    return ShapeBudget(name=name, shape=peak.shape, persistent_bytes=persistent, peak_bytes=passing)
+    temporary = peak.used_bytes - peak.tenant_bytes["context"] - persistent
+    return ShapeBudget(name=name, shape=peak.shape, persistent_bytes=persistent, peak_bytes=temporary)

@@ -1,4 +1,4 @@
-"""A plan for a terminal, as JSON and as one offline page."""
+"""Shows a plan as terminal text, as JSON or as a self-contained HTML page."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -7,10 +7,9 @@ from importlib import resources
 from typing import Any, get_args
 
 import jinja2
-from tabulate import tabulate
 
 from pytest_qlora.core.cards import CARDS, CONTEXT_BYTES, NCCL_BYTES, Card
-from pytest_qlora.core.text import count
+from pytest_qlora.core.text import count, table_lines
 from pytest_qlora.core.units import GiB, format_size
 from pytest_qlora.subjects.memory.evidence import Phase
 from pytest_qlora.subjects.plan import estimates
@@ -24,7 +23,7 @@ from pytest_qlora.subjects.plan.evidence import (
     Prediction,
     Tenant,
     fit_of,
-    highest,
+    highest_peak,
 )
 
 VALIDATED_ON = ("H100", "H200")
@@ -38,10 +37,13 @@ _SHARDING = ("no sharding", "ZeRO-1", "ZeRO-2", "ZeRO-3 or FSDP")
 
 @dataclass(frozen=True)
 class Plan:
+    """The predictions for one recipe and target, and the figures that follow from them."""
+
     model: str
     target: Card
     prediction: Prediction
     over_data: Prediction | None
+    """The prediction for the recipe's training rows, if it has any."""
     notes: Sequence[str]
 
     @property
@@ -50,11 +52,12 @@ class Plan:
 
     @property
     def phases(self) -> list[PredictedPeak]:
+        """The highest peak of each phase, over all steps."""
         peaks = self.prediction.peaks_on(self.target.usable_bytes)
-        return [highest(found) for phase in get_args(Phase) if (found := [p for p in peaks if p.phase == phase])]
+        return [highest_peak(found) for phase in get_args(Phase) if (found := [p for p in peaks if p.phase == phase])]
 
     def needed_on(self, card: Card) -> int:
-        """On a card of the target's architecture, for the worst shape or the data, whichever needs more."""
+        """Return the bytes needed on a card of the target's architecture, for the worst shape or the data if higher."""
         return max(found.peak_on(card.usable_bytes).used_bytes for found in (self.prediction, self.over_data) if found)
 
     @property
@@ -62,6 +65,7 @@ class Plan:
         return fit_of(self.needed_on(self.target), self.target.usable_bytes)
 
     def cards(self, advice: Advice | None) -> Iterator[tuple[Card, int]]:
+        """Yield each known card with the bytes needed on it. Other architectures than the target's need `advice`."""
         for card in CARDS:
             if card.architecture == self.target.architecture:
                 yield card, self.needed_on(card)
@@ -69,25 +73,26 @@ class Plan:
                 yield card, advice.needed_bytes[card.architecture]
 
     def sharded(self, gpus: int) -> dict[str, int]:
+        """Estimate the bytes per GPU of full fine-tuning, for each kind of sharding."""
         activations = max(peak.tenant_bytes["activations"] for peak in self.prediction.peaks)
         footprint = estimates.full_fine_tuning(self.prediction.parameters, activations)
         return {name: estimates.per_gpu(footprint, gpus=gpus, stage=stage) for stage, name in enumerate(_SHARDING)}
 
     def split_over_cards(self) -> dict[str, int]:
-        """The fullest card's bytes where the target's cards share the model; nothing for a single card."""
+        """Estimate the fullest card's bytes for each way to split the model. The result is empty for a single card."""
         if (gpus := self.target.count) == 1:
             return {}
         tenants, outer = self.peak.tenant_bytes, 2 * self.prediction.outer_parameters
         persistent = sum(tenants[tenant] for tenant in PERSISTENT)
-        buckets = min(tenants["gradients"], tenants["adapters"])  # Only DDP has them.
+        buckets = min(tenants["gradients"], tenants["adapters"])  # Only DDP needs gradient buckets.
         saved = min(self.prediction.saved_by_layers_bytes, tenants["activations"])
-        passing = self.peak.used_bytes - persistent - saved
-        run = estimates.Traced(self.prediction.layers, persistent - buckets - outer, outer, saved, passing)
-        one_process = run._replace(passing=passing - NCCL_BYTES)
+        temporary = self.peak.used_bytes - persistent - saved
+        run = estimates.TracedPeak(self.prediction.layers, persistent - buckets - outer, outer, saved, temporary)
+        one_process = run._replace(temporary=temporary - NCCL_BYTES)
         return {"layer_split": estimates.layer_split(one_process, gpus=gpus), "fsdp": estimates.fsdp(run, gpus=gpus)}
 
     def changes(self, advice: Advice) -> list[Alternative]:
-        """Those that save memory, least harmful first."""
+        """Return the changes that save memory, least harmful first."""
         expanded = self.prediction.with_expandable_segments_bytes
         if not expanded or expanded >= 0.99 * self.peak.used_bytes:
             return advice.changes
@@ -96,17 +101,19 @@ class Plan:
 
     @property
     def cache_bytes(self) -> int:
-        """What merged 16-bit weights leave of the target."""
+        """The bytes left for a KV cache when the target serves the merged 16-bit weights."""
         return max(0, self.target.usable_bytes - CONTEXT_BYTES - 2 * self.prediction.parameters)
 
     @property
     def served_requests(self) -> int | None:
+        """How many requests of `_SERVED_TOKENS` tokens fit in that cache, or None if the config does not say."""
         if not (per_token := self.prediction.cache_bytes_per_token):
             return None
         return estimates.concurrent_requests(self.cache_bytes, bytes_per_token=per_token, tokens=_SERVED_TOKENS)
 
 
 def answer_lines(plan: Plan) -> Iterator[str]:
+    """Yield whether the run fits, the notes, and a table of memory by tenant and phase."""
     peak, needed, capacity = plan.peak, plan.needed_on(plan.target), plan.target.usable_bytes
     margin = f"{format_size(needed - capacity)} over" if needed > capacity else f"{1 - needed / capacity:.0%} spare"
     where = "each of " * (plan.target.count > 1) + plan.target.name
@@ -117,85 +124,74 @@ def answer_lines(plan: Plan) -> Iterator[str]:
         real = format_size(plan.over_data.peak_on(capacity).used_bytes)
         yield f"  The worst shape needs {format_size(peak.used_bytes)}; the data, in its order, {real}."
     yield from (f"  {note}" for note in plan.notes)
-    tenants: list[Tenant] = list(get_args(Tenant))
     yield ""
-    yield f"{'GiB':<14}" + "".join(f"{phase.phase:>11}" for phase in plan.phases)
-    rows = {tenant: [phase.tenant_bytes[tenant] for phase in plan.phases] for tenant in tenants}
-    totals = {"total": [p.used_bytes for p in plan.phases], "  allocated": [p.allocated_bytes for p in plan.phases]}
-    for name, sizes in [*rows.items(), *totals.items(), ("  reserved", [p.reserved_bytes for p in plan.phases])]:
-        yield f"{name:<14}" + "".join(f"{size / GiB:>11.2f}" for size in sizes)
+    yield from _phase_table(plan.phases)
 
 
 def split_lines(plan: Plan) -> Iterator[str]:
+    """Yield estimates for splitting the model over the target's cards, unless the run fits without that."""
     if plan.verdict != "fits" and (splits := plan.split_over_cards()):
         yield ""
         yield "With the model shared between the cards (estimates by arithmetic, not traced), on the fullest card:"
-        for way, needed in splits.items():
-            yield _sized(plan, needed, _SPLITS[way])
+        rows = [Alternative(what=_SPLITS[way], settings={}, needed_bytes=needed) for way, needed in splits.items()]
+        yield from _change_table(plan, rows)
 
 
 def next_step_lines(plan: Plan, advice: Advice) -> Iterator[str]:
-    """The largest batch where the run fits. Else the least harmful change that fits, or the one that saves most."""
+    """Yield one suggestion.
+
+    For a run that fits, it is the largest micro-batch. Otherwise it is the least harmful change that fits or, failing
+    that, the change that saves most.
+    """
     capacity, changes = plan.target.usable_bytes, plan.changes(advice)
     enough = next((change for change in changes if fit_of(change.needed_bytes, capacity) == "fits"), None)
     yield ""
     if advice.largest_batch:
         yield "The largest micro-batch that still fits:"
-        yield from _change_lines(plan, advice.largest_batch)
+        yield from _change_table(plan, [advice.largest_batch])
     elif not enough and any(needed <= capacity for needed in plan.split_over_cards().values()):
         yield "The best next step is to share the model between the cards, as above."
     elif best := enough or min(changes, key=lambda change: change.needed_bytes, default=None):
         yield "The best next step:"
-        yield from _change_lines(plan, best)
+        yield from _change_table(plan, [best])
     yield from _nothing_is_enough(plan, advice)
-    yield "More on request: --alternatives, --cards, --estimates (ZeRO and serving)."
+    yield "For more, add --alternatives, --cards or --estimates (ZeRO and serving)."
 
 
 def alternative_lines(plan: Plan, advice: Advice) -> Iterator[str]:
+    """Yield every change that saves memory or, for a run that fits, the largest sizes that still fit."""
+    changes = plan.changes(advice)
     yield ""
     if advice.largest_batch and advice.longest_rows:
         yield "The most that still fits, one change at a time:"
-        yield from _change_lines(plan, advice.largest_batch, "a micro-batch of ")
-        yield from _change_lines(plan, advice.longest_rows, "rows of ")
+        limits = {"a micro-batch of": advice.largest_batch, "rows of": advice.longest_rows}
+        named = [limit.model_copy(update={"what": f"{prefix} {limit.what}"}) for prefix, limit in limits.items()]
+        changes = [*named, *changes]
     else:
         yield "Changes, least harmful first:"
-    for change in plan.changes(advice):
-        yield from _change_lines(plan, change)
+    yield from _change_table(plan, changes)
     yield from _nothing_is_enough(plan, advice)
-    yield "~ is extrapolated from a few layers. To trace one in full, pass its keys with --set."
-
-
-def _sized(plan: Plan, needed: int, title: str) -> str:
-    return f"  {fit_of(needed, plan.target.usable_bytes):<6}{'~' + format_size(needed):>11}  {title}"
-
-
-def _change_lines(plan: Plan, change: Alternative, prefix: str = "") -> Iterator[str]:
-    yield _sized(plan, change.needed_bytes, prefix + change.what)
-    yield from (f"{'':<23}{key} = {json.dumps(value)}" for key, value in change.settings.items())
-
-
-def _nothing_is_enough(plan: Plan, advice: Advice) -> Iterator[str]:
-    if not advice.largest_batch and all(c.needed_bytes > plan.target.usable_bytes for c in plan.changes(advice)):
-        yield f"  No change of the recipe is enough for one {plan.target.model}."
+    yield "Sizes marked ~ are extrapolated from a few layers. To trace a change in full, pass its keys with --set."
 
 
 def card_lines(plan: Plan | None = None, advice: Advice | None = None) -> Iterator[str]:
-    """Every known card and, given a plan, the verdict on it."""
+    """Yield a table of the known cards. Given a plan, add the memory needed on each and whether it fits."""
     needs = dict(plan.cards(advice)) if plan else {}
     rows = []
     for card in CARDS:
         row = [card.name, format_size(card.usable_bytes), "estimated" if card.estimated else "reported"]
         row.append("yes" if card.bf16 else "no")
         if plan and card in needs:
-            sketched = "~" * (card.architecture != plan.target.architecture)
-            row += [sketched + format_size(needs[card]), fit_of(needs[card], card.usable_bytes)]
+            mark = "~" * (card.architecture != plan.target.architecture)
+            row += [mark + format_size(needs[card]), fit_of(needs[card], card.usable_bytes)]
         rows.append(row)
     headers = ["card", "usable", "size is", "bf16", *(["needed", "verdict"] if plan else [])]
     yield ""
-    yield tabulate(rows, headers, tablefmt="plain", disable_numparse=True)
+    yield from table_lines(rows, headers)
 
 
 def estimate_lines(plan: Plan, gpus: int) -> Iterator[str]:
+    """Yield the estimates for full fine-tuning on `gpus` GPUs, and for serving on the target."""
     yield ""
     yield "Estimates by arithmetic, not traced:"
     yield f"  Full fine-tuning, 18 bytes a parameter plus activations, on each of {count(gpus, 'GPU')}:"
@@ -207,6 +203,7 @@ def estimate_lines(plan: Plan, gpus: int) -> Iterator[str]:
 
 
 def plan_json(plan: Plan, advice: Advice | None, gpus: int) -> dict[str, Any]:
+    """Return the object that `qlora plan --json` prints."""
     peak, target = plan.peak, plan.target
     data = plan.over_data.peak_on(target.usable_bytes).model_dump(mode="json") if plan.over_data else None
     return {
@@ -251,6 +248,7 @@ def plan_json(plan: Plan, advice: Advice | None, gpus: int) -> dict[str, Any]:
 
 
 def plan_page(plan: Plan, grid: Grid, rank: int) -> str:
+    """Return an HTML page on which the reader can vary the card, micro-batch, length and rank."""
     cards = CARDS if plan.target in CARDS else (plan.target, *CARDS)
     shape = plan.prediction.worst_shape
     data = {
@@ -266,3 +264,27 @@ def plan_page(plan: Plan, grid: Grid, rank: int) -> str:
     source = resources.files(__package__).joinpath("plan_page.html").read_text("utf-8")
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(source)
     return template.render(plan=plan, data=data, validated=", ".join(VALIDATED_ON))
+
+
+def _phase_table(phases: Sequence[PredictedPeak]) -> list[str]:
+    sizes = {tenant: [phase.tenant_bytes[tenant] for phase in phases] for tenant in get_args(Tenant)}
+    sizes["total"] = [phase.used_bytes for phase in phases]
+    sizes["torch allocated"] = [phase.allocated_bytes for phase in phases]
+    sizes["torch reserved"] = [phase.reserved_bytes for phase in phases]
+    rows = [[name, *(f"{size / GiB:.2f}" for size in row)] for name, row in sizes.items()]
+    return table_lines(rows, ["GiB", *(phase.phase for phase in phases)], align="<" + ">" * len(phases))
+
+
+def _change_table(plan: Plan, changes: Sequence[Alternative]) -> list[str]:
+    """Return an indented row for each change, with the settings that make it on the rows below."""
+    rows = []
+    for change in changes:
+        needed = change.needed_bytes
+        rows.append([fit_of(needed, plan.target.usable_bytes), f"~{format_size(needed)}", change.what])
+        rows += [["", "", f"{key} = {json.dumps(value)}"] for key, value in change.settings.items()]
+    return [f"  {line}" for line in table_lines(rows, align="<>")]
+
+
+def _nothing_is_enough(plan: Plan, advice: Advice) -> Iterator[str]:
+    if not advice.largest_batch and all(c.needed_bytes > plan.target.usable_bytes for c in plan.changes(advice)):
+        yield f"  No change of the recipe is enough for one {plan.target.model}."

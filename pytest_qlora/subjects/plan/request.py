@@ -1,4 +1,4 @@
-"""From the arguments of `qlora plan` to a planner."""
+"""Turns the arguments of `qlora plan` into a planner."""
 
 import copy
 import re
@@ -20,10 +20,10 @@ DEFAULTS: dict[str, Any] = {
     "lora": {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"},
     "training": {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8, "max_length": 2048},
 }
-"""The recipe of `qlora plan MODEL`."""
+"""The recipe that `qlora plan MODEL` uses when no recipe file is given."""
 DEFAULTS_NOTE = "Defaults, which --set changes: NF4, rank 16 on all linear layers, checkpointing."
 
-_MOST_TOKENS = 1 << 24
+_MAX_TOKENS = 1 << 24
 
 
 def open_planner(
@@ -34,8 +34,11 @@ def open_planner(
     assignments: Sequence[str],
     trainer: str | None = None,
 ) -> Planner:
-    """`model` alone is planned on DEFAULTS; beside `file`, it takes the place of that recipe's base."""
-    rows = parse_lengths(lengths) if lengths is not None else None
+    """Build the recipe that the arguments describe, and return its planner.
+
+    With only `model`, the recipe is DEFAULTS. With both `model` and `file`, the model replaces that recipe's base.
+    """
+    rows = _parse_lengths(lengths) if lengths is not None else None
     if model is None and file is None:
         if not RECIPE_FILE.is_file():
             raise BadInput("there is no qlora.toml here; name a model (`qlora plan MODEL`) or a recipe (--recipe FILE)")
@@ -53,7 +56,7 @@ def open_planner(
     if trainer is not None:
         _table(tables, "trainer")["build"] = f"{template_folder() / 'training' / trainer}.py:build_trainer"
     for assignment in assignments:
-        assign(tables, assignment)
+        _assign(tables, assignment)
     if not file and not any(tables.get("quantization", {}).get(key) for key in ("load_in_4bit", "load_in_8bit")):
         tables.pop("quantization", None)
     recipe = parse_recipe(tables, file or Path("the plan"))
@@ -65,18 +68,21 @@ def open_planner(
     )
 
 
-def parse_lengths(text: str) -> list[int]:
+def _parse_lengths(text: str) -> list[int]:
     words = [word.strip() for word in text.split(",")]
     for word in words:
         if not re.fullmatch("[0-9]{1,8}", word) or int(word) < 2:
             raise BadInput(f"--lengths: {excerpt(word)} is not a token count of 2 or more; write them as 512,2048,130")
-    if sum(map(int, words)) > _MOST_TOKENS:
-        raise BadInput(f"--lengths: at most {_MOST_TOKENS:,} tokens in all can be traced; put the rows under [data]")
+    if sum(map(int, words)) > _MAX_TOKENS:
+        raise BadInput(f"--lengths: at most {_MAX_TOKENS:,} tokens in all can be traced; put the rows under [data]")
     return [int(word) for word in words]
 
 
-def assign(tables: dict[str, Any], assignment: str) -> None:
-    """The value is read as TOML, or else taken as text; `key=` takes the key out, and `table=` the table."""
+def _assign(tables: dict[str, Any], assignment: str) -> None:
+    """Apply one `--set TABLE.KEY=VALUE` to the recipe's tables.
+
+    The value is read as TOML if possible, and as text otherwise. `TABLE.KEY=` removes the key, and `TABLE=` the table.
+    """
     path, equals, text = assignment.partition("=")
     *names, key = path.strip().split(".")
     if not equals or not key or (text and not names):

@@ -1,3 +1,5 @@
+"""A small base config, and a fixture that runs the `qlora` command."""
+
 import json
 import sys
 
@@ -17,7 +19,7 @@ SMALL = {
     "max_position_embeddings": 8192,
     "tie_word_embeddings": False,
 }
-"""As wide as a real model, which costs a trace nothing, and one layer deep."""
+"""A base with a real model's width, which does not slow a trace, and only one layer."""
 
 
 class Command:
@@ -37,11 +39,11 @@ class Command:
         return json.loads(self.out)
 
     def plan(self, *settings, options=()):
-        """The plan of the base on the defaults, changed by `settings`."""
+        """Return the base's plan as JSON, with each of `settings` passed to `--set`."""
         return self.json("plan", self.base, *options, *(word for setting in settings for word in ("--set", setting)))
 
 
 @pytest.fixture
 def qlora(project, monkeypatch, capsys):
-    """The command, in this process and in the project's environment, so that one fork server does for all tests."""
+    """Run `qlora` in this process and in the project's environment, so that all tests share one fork server."""
     return Command(project.root, monkeypatch, capsys)

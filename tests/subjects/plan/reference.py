@@ -1,4 +1,4 @@
-"""Rows measured on a GPU, as recipes for `qlora plan`. The benchmarks use this too."""
+"""Runs that were measured on a GPU, and recipes with which `qlora plan` predicts them. The benchmarks use these too."""
 
 import json
 from pathlib import Path
@@ -23,7 +23,7 @@ QWEN_7B = {
 
 
 def own_rows(card="h200"):
-    """Measured by benchmarks/plan_measure.py."""
+    """Return the runs that benchmarks/plan_measure.py measured on this card."""
     return [json.loads(line) for line in Path(__file__).with_name(f"{card}-rows.jsonl").read_text().splitlines()]
 
 
@@ -46,7 +46,8 @@ def write_recipe(folder, row):
     target = {"gpu": f"{row.get('processes', 1)}x{card_of(row)}"} | (
         {"expandable_segments": True} if row["expandable_segments"] else {}
     )
-    if row["allocator_cap_bytes"]:  # That cap was on the allocator alone, and a capacity also holds the context.
+    # The measured cap limited only the allocator, but a capacity also includes the CUDA context.
+    if row["allocator_cap_bytes"]:
         target["capacity"] = f"{row['allocator_cap_bytes'] + CONTEXT_BYTES} B"
     tables = row["recipe"] | {
         "base": row["recipe"]["base"] | {"model": str(write_base(folder, row["config"]))},

@@ -1,9 +1,11 @@
+"""The model of CUDA's caching allocator."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_qlora.core.units import MiB
-from pytest_qlora.subjects.plan.worker.allocator import Allocator, Exhausted
+from pytest_qlora.subjects.plan.worker.cuda.allocator import Allocator, Exhausted
 
 
 @pytest.mark.parametrize(
@@ -14,7 +16,7 @@ from pytest_qlora.subjects.plan.worker.allocator import Allocator, Exhausted
         (MiB + 1, MiB + 512, 20 * MiB),
         (10 * MiB, 10 * MiB, 10 * MiB),
         (10 * MiB + 512, 10 * MiB + 512, 12 * MiB),
-        (11 * MiB, 12 * MiB, 12 * MiB),  # A rest of 1 MiB is not worth splitting off.
+        (11 * MiB, 12 * MiB, 12 * MiB),  # A remainder of 1 MiB is too small to be split off.
     ],
 )
 def test_rounding(size, allocated, reserved):
@@ -57,7 +59,7 @@ def test_only_expandable_segments_release_part_of_a_segment(expandable):
 
 
 @given(st.lists(st.integers(-8, 0) | st.integers(1, MiB) | st.integers(MiB, 90 * MiB), max_size=60), st.booleans())
-def test_blocks_never_overlap_and_everything_comes_back(steps, expandable):
+def test_blocks_never_overlap_and_all_memory_is_released(steps, expandable):
     allocator, live = Allocator(expandable=expandable), []
     for step in steps:
         if step > 0:

@@ -1,3 +1,5 @@
+"""The parts of planning that need no trace: formulas, card names and the preflight's check."""
+
 import pytest
 
 from pytest_qlora import GiB, checks
@@ -61,7 +63,7 @@ def test_card_spellings(spelling, name):
 
 
 @pytest.mark.parametrize("name", ["V100-32GB", "RTX 4090 48GB", "RTX 4095", "RTX 6000", "RTX 40", "0GB", "0x3090", ""])
-def test_an_unknown_card_is_taken_for_no_other_and_none_is_suggested(name):
+def test_an_unknown_card_is_refused_without_suggesting_another(name):
     with pytest.raises(ValueError, match=r"unknown card.*capacity") as refused:
         find_card(name)
     advice = str(refused.value).partition(";")[2]
@@ -81,13 +83,13 @@ def test_an_estimated_size_is_under_that_of_each_reported_desktop_card():
 
 
 def test_sharing_a_model_between_cards():
-    run = estimates.Traced(layers=80, in_layers=32_000, outer=4_000, saved=8_000, passing=3_000)
+    run = estimates.TracedPeak(layers=80, in_layers=32_000, outer=4_000, saved=8_000, temporary=3_000)
     assert estimates.layer_split(run, gpus=2) == 22_000 + 500 + 3_000
     assert estimates.fsdp(run, gpus=2) == 18_000 + 4_000 + 800 + 8_000 + 3_000
     assert estimates.layer_split(run, gpus=64) == 2_000 + 500 + 3_000  # The head is not split.
 
 
-def test_every_card_has_less_than_it_is_sold_by():
+def test_every_cards_usable_size_is_below_its_nominal_size():
     assert all(0.89 * card.nominal_bytes < card.usable_bytes < card.nominal_bytes for card in CARDS)
 
 
@@ -117,5 +119,5 @@ def test_preflight_reports_the_overage(persistent, peak, overage):
         (budget(GiB, 0, 20 * GiB), "preflight.shapes"),
     ],
 )
-def test_preflight_refuses_kinder_evidence(evidence, code):
+def test_preflight_refuses_a_nominal_capacity_or_a_missing_shape(evidence, code):
     assert [violation.code for violation in checks.will_fit(evidence, reserve=0).violations] == [code]

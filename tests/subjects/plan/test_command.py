@@ -1,3 +1,5 @@
+"""The `qlora plan` command."""
+
 import json
 
 import pytest
@@ -70,7 +72,7 @@ def test_a_base_that_comes_quantized(qlora):
 
 
 @pytest.mark.slow
-def test_a_trainer_cannot_turn_on_unseen_kernels_by_itself(qlora, project):
+def test_an_untraceable_setting_in_the_trainers_code_is_refused(qlora, project):
     project.edit("training/sft.py", "SFTConfig(**setup.training)", "SFTConfig(**setup.training, torch_compile=True)")
     assert "the trainer sets torch_compile" in qlora.plan("trainer.build=training/sft.py:build_trainer")["error"]
 
@@ -188,7 +190,7 @@ def test_a_dpo_trainer_with_its_own_pairs_is_planned_at_the_worst_shape(qlora):
 
 
 @pytest.mark.slow
-def test_liger_spares_the_classic_trainer_its_logits(qlora):
+def test_liger_saves_the_memory_of_the_classic_trainers_logits(qlora):
     given = [f"{BATCH}=8", "training.use_liger_kernel=true"]
     liger = qlora.plan(*given, options=["--trainer", "classic"])["peak_allocated_bytes"]
     plain = qlora.plan(given[0], options=["--trainer", "classic"])["peak_allocated_bytes"]

@@ -1,3 +1,5 @@
+"""The `qlora explain-oom` command, on torch's new and old message formats."""
+
 import io
 import sys
 
@@ -8,7 +10,7 @@ from pytest_qlora.core.units import MiB
 from pytest_qlora.subjects.plan.oom import read_message
 
 
-def new(asked, free, own, allocated, idle, before=""):
+def new_message(asked, free, own, allocated, idle, before=""):
     return (
         f"torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {asked}. GPU 0 has a total capacity of "
         f"22.03 GiB of which {free} is free. {before}"
@@ -18,14 +20,14 @@ def new(asked, free, own, allocated, idle, before=""):
     )
 
 
-def old(asked, allocated, free, rest):
+def old_message(asked, allocated, free, rest):
     return (
         f"RuntimeError: CUDA out of memory. Tried to allocate {asked} (GPU 0; 14.76 GiB total capacity; "
         f"{allocated} already allocated; {free} free; {rest})"
     )
 
 
-FRAGMENTED = new("1.16 GiB", "300.00 MiB", "21.73 GiB", "16.00 GiB", "5.40 GiB")
+FRAGMENTED = new_message("1.16 GiB", "300.00 MiB", "21.73 GiB", "16.00 GiB", "5.40 GiB")
 
 
 @pytest.mark.parametrize(
@@ -34,20 +36,25 @@ FRAGMENTED = new("1.16 GiB", "300.00 MiB", "21.73 GiB", "16.00 GiB", "5.40 GiB")
         (FRAGMENTED, "fragmentation"),
         (FRAGMENTED.replace("capacity", "capacty"), "fragmentation"),
         (FRAGMENTED.replace(" of ", "\n   \x1b[31mof "), "fragmentation"),
-        (new("2.32 GiB", "300.00 MiB", "21.73 GiB", "21.00 GiB", "400.00 MiB"), "shortfall"),
-        (new("20.00 MiB", "3.00 MiB", "22.02 GiB", "21.60 GiB", "120.00 MiB"), "shortfall"),
-        (new("9.00 GiB", "300.00 MiB", "21.73 GiB", "19.00 GiB", "2.40 GiB"), "shortfall"),
-        (new("1.16 GiB", "300.00 MiB", "9.00 GiB", "8.50 GiB", "100.00 MiB"), "another-process"),
-        (new("1 GiB", "30 MiB", None, "21 GiB", "90 MiB", "Process 7 has 22 GiB memory in use. "), "shortfall"),
+        (new_message("2.32 GiB", "300.00 MiB", "21.73 GiB", "21.00 GiB", "400.00 MiB"), "shortfall"),
+        (new_message("20.00 MiB", "3.00 MiB", "22.02 GiB", "21.60 GiB", "120.00 MiB"), "shortfall"),
+        (new_message("9.00 GiB", "300.00 MiB", "21.73 GiB", "19.00 GiB", "2.40 GiB"), "shortfall"),
+        (new_message("1.16 GiB", "300.00 MiB", "9.00 GiB", "8.50 GiB", "100.00 MiB"), "another-process"),
+        (new_message("1 GiB", "30 MiB", None, "21 GiB", "90 MiB", "Process 7 has 22 GiB memory in use. "), "shortfall"),
         (
-            new("1 GiB", "30 MiB", None, "9 GiB", "90 MiB", "Process 3 has 12.5 GiB in use. Process 7 has 9.5 GiB "),
+            new_message(
+                "1 GiB", "30 MiB", None, "9 GiB", "90 MiB", "Process 3 has 12.5 GiB in use. Process 7 has 9.5 GiB "
+            ),
             "another-process",
         ),
-        (new("2.32 GiB", "9 GiB", "3.72 GiB", "2.80 GiB", "255.95 MiB", "4.00 GiB allowed; "), "shortfall"),
-        (old("512.00 MiB", "10.00 GiB", "0 bytes", "13.90 GiB reserved in total by PyTorch"), "fragmentation"),
-        (old("512.00 MiB", "13.60 GiB", "120.00 MiB", "13.70 GiB reserved in total by PyTorch"), "shortfall"),
-        (old("512.00 MiB", "3.60 GiB", "120.00 MiB", "3.70 GiB reserved in total by PyTorch"), "another-process"),
-        (old("512.00 MiB", "11.00 GiB", "120.00 MiB", "2.80 GiB cached"), "fragmentation"),
+        (new_message("2.32 GiB", "9 GiB", "3.72 GiB", "2.80 GiB", "255.95 MiB", "4.00 GiB allowed; "), "shortfall"),
+        (old_message("512.00 MiB", "10.00 GiB", "0 bytes", "13.90 GiB reserved in total by PyTorch"), "fragmentation"),
+        (old_message("512.00 MiB", "13.60 GiB", "120.00 MiB", "13.70 GiB reserved in total by PyTorch"), "shortfall"),
+        (
+            old_message("512.00 MiB", "3.60 GiB", "120.00 MiB", "3.70 GiB reserved in total by PyTorch"),
+            "another-process",
+        ),
+        (old_message("512.00 MiB", "11.00 GiB", "120.00 MiB", "2.80 GiB cached"), "fragmentation"),
         ("CUDA out of memory. Tried to allocate 112.00 MiB. GPU ", "unknown"),
     ],
 )
@@ -57,7 +64,8 @@ def test_cause(message, cause):
 
 def test_the_last_message_of_a_log_is_read():
     assert (
-        read_message(f"{FRAGMENTED}\nretrying\n{old('64.00 MiB', '1 GiB', '0 bytes', '')}").requested_bytes == 64 * MiB
+        read_message(f"{FRAGMENTED}\nretrying\n{old_message('64.00 MiB', '1 GiB', '0 bytes', '')}").requested_bytes
+        == 64 * MiB
     )
 
 

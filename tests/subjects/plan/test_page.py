@@ -1,3 +1,5 @@
+"""The page that `qlora plan --html` writes, tested in a real browser."""
+
 import html
 import json
 import os

@@ -1,3 +1,5 @@
+"""The preflight contract and its controls."""
+
 import pytest
 
 from pytest_qlora import MiB, checks, faults

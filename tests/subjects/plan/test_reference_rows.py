@@ -63,7 +63,7 @@ def test_peak(qlora, row):
 @pytest.mark.slow
 @pytest.mark.parametrize(("index", "gpu"), [(20, "A100"), (28, "T4")])
 def test_attention_kernels_of_older_cards(qlora, index, gpu):
-    """These rows confined the H200 to such a card's kernels. Its two cuBLAS workspaces stayed its own."""
+    """These runs limited an H200 to an older card's attention kernels, but kept its two larger cuBLAS workspaces."""
     workspaces = 2 * (32 - 8.125) * MiB
     allocated = predicted(qlora, ROWS[index], "--gpu", gpu)["peak_allocated_bytes"]
     assert allocated + workspaces == pytest.approx(reference.measured_peak(ROWS[index], "allocated"), rel=0.005)

@@ -1,4 +1,4 @@
-"""One traced run: load, attach, train, evaluate and save."""
+"""Records the trace of one run: load, attach, train, evaluate and save."""
 
 import contextlib
 import io
@@ -14,37 +14,39 @@ from pytest_qlora.lab.worker.load import stand_in_tokenizer
 from pytest_qlora.subjects.memory.evidence import Phase, Shape, Step
 from pytest_qlora.subjects.memory.worker.window import Observer
 from pytest_qlora.subjects.plan.evidence import PlannedRun, Tenant
-from pytest_qlora.subjects.plan.worker.checkpoint import checkpoint_layout, load_without_files, staged
-from pytest_qlora.subjects.plan.worker.cuda import pretending_cuda
-from pytest_qlora.subjects.plan.worker.refusals import refuse_untraceable, refusing_failures
+from pytest_qlora.subjects.plan.worker.patches import pretending_cuda
 from pytest_qlora.subjects.plan.worker.trace import PhaseStart, Trace
 from pytest_qlora.subjects.plan.worker.tracer import Tracer
+from pytest_qlora.subjects.plan.worker.untraceable import explaining_failures, refuse_untraceable
+from pytest_qlora.subjects.plan.worker.weightless_base import config_only_base, load_without_files, weights_layout
 
 Window = Callable[[TrainerSpec, Any, Any, Observer], None]
-"""Runs the trainer, given its spec, the loaded base and a tokenizer."""
+"""A function that runs the trainer briefly, given its spec, the loaded base, a tokenizer and an observer of phases."""
 
-_TENANT_OF_NEWCOMERS: dict[Phase, Tenant] = {"attach": "weights", "optimizer": "optimizer"}
-_NOT_ON_A_CPU = ("tf32", "dataloader_prefetch_factor", "dataloader_persistent_workers")
+_TENANT_BY_PHASE: dict[Phase, Tenant] = {"attach": "weights", "optimizer": "optimizer"}
+"""The tenant of a phase's new allocations. In the other phases they are activations."""
+_DROPPED_SETTINGS = ("tf32", "dataloader_prefetch_factor", "dataloader_persistent_workers")
+"""Training arguments that are invalid on a CPU or without data loader workers."""
 
 
 def record(run: PlannedRun, window: Window, layers: int | None = None) -> Trace:
-    """`layers` cuts the model short."""
+    """Trace `window` on the run's base. If `layers` is given, the base is cut down to that many layers."""
     refuse_untraceable(run)
-    training = {key: value for key, value in run.trainer.training.items() if key not in _NOT_ON_A_CPU}
+    training = {key: value for key, value in run.trainer.training.items() if key not in _DROPPED_SETTINGS}
     training |= {"use_cpu": True, "dataloader_pin_memory": False, "dataloader_num_workers": 0}
     trainer = run.trainer.model_copy(update={"training": training})
     tracer = Tracer(run.architecture, run.processes)
-    with _quietly(), refusing_failures(run), staged(run.model, layers) as base:
-        layout = checkpoint_layout(base)
+    with _quietly(), explaining_failures(run), config_only_base(run.model, layers) as base:
+        layout = weights_layout(base)
         with pretending_cuda(tracer), tracer:
-            model = load_without_files(base, layout, _OnTheHost)
-            window(trainer, model, stand_in_tokenizer(), _Marker(tracer, model))
+            model = load_without_files(base, layout, _HostTensor)
+            window(trainer, model, stand_in_tokenizer(), _PhaseMarker(tracer, model))
             return tracer.finish()
 
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The libraries' losses, progress and advice are about a run that is not real."""
+    """Hide the libraries' logs, progress bars and warnings, which describe a run that is not real."""
     logging.disable(logging.WARNING)
     try:
         with (
@@ -57,8 +59,8 @@ def _quietly() -> Iterator[None]:
         logging.disable(logging.NOTSET)
 
 
-class _OnTheHost:
-    """A checkpoint's tensor, which takes no room until it is moved to the device."""
+class _HostTensor:
+    """A tensor from a weights file. It takes no memory on the card until the loader moves it there."""
 
     def __init__(self, shape: tuple[int, ...], dtype: Any) -> None:
         self._shape, self._dtype = shape, dtype
@@ -67,7 +69,9 @@ class _OnTheHost:
         return torch.empty(self._shape, dtype=dtype or self._dtype)
 
 
-class _Marker:
+class _PhaseMarker:
+    """An observer that marks each phase in the trace, and charges adapters and gradients to their tenants."""
+
     def __init__(self, tracer: Tracer, model: Any) -> None:
         self._tracer, self._model = tracer, model
         self._trainable: list[Any] = []
@@ -75,12 +79,12 @@ class _Marker:
     def enter(self, phase: Phase, step: Step | None = None, shape: Shape | None = None) -> None:
         tracer = self._tracer
         tracer.trace.events.append(PhaseStart(phase, step, shape))
-        tracer.tenant = _TENANT_OF_NEWCOMERS.get(phase, "activations")
+        tracer.tenant = _TENANT_BY_PHASE.get(phase, "activations")
         if phase == "forward" and not self._trainable:
             self._trainable = [parameter for parameter in self._model.parameters() if parameter.requires_grad]
             tracer.trace.trainable_parameters = sum(parameter.numel() for parameter in self._trainable)
             for parameter in self._trainable:
-                tracer.arrive(parameter)
+                tracer.move_to_device(parameter)
                 tracer.assign(parameter, "adapters")
         if phase == "optimizer":
             for parameter in self._trainable:

@@ -1,4 +1,4 @@
-"""What a traced run allocated and freed, in order."""
+"""The trace: a record of what a run allocated and freed, in order."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -8,7 +8,7 @@ from pytest_qlora.subjects.plan.evidence import Tenant
 
 
 class PhaseStart(NamedTuple):
-    """A phase starts."""
+    """The event that marks the start of a phase."""
 
     phase: Phase
     step: Step | None = None
@@ -16,23 +16,27 @@ class PhaseStart(NamedTuple):
 
 
 class Origin(NamedTuple):
+    """The operation that made an allocation, with the shape and dtype of its tensor."""
+
     operation: str
     shape: tuple[int, ...]
     dtype: str
 
 
 class Paged(NamedTuple):
-    """Managed memory, which the allocator never sees."""
+    """An allocation of CUDA managed memory, which torch's allocator never sees."""
 
     size: int
 
 
 Event = int | PhaseStart | Paged | Literal["empty-cache"]
-"""An integer `n` is the birth of allocation `n`, and `~n` is its death."""
+"""An integer `n` means that allocation number `n` is made, and `~n` that it is freed."""
 
 
 @dataclass
 class Trace:
+    """The events of one process. `sizes`, `tenants` and `origins` are indexed by allocation number."""
+
     events: list[Event] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     tenants: list[Tenant] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Running torch code without its arithmetic, and noting each storage's birth and death."""
+"""The tracer, which runs torch code without its arithmetic and records when each storage is allocated and freed."""
 
 import functools
 import weakref
@@ -11,9 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_qlora.core.cards import Architecture
 from pytest_qlora.subjects.plan.evidence import Tenant
-from pytest_qlora.subjects.plan.worker import kernels
-from pytest_qlora.subjects.plan.worker.hollow import hollow_tensor, is_hollow
-from pytest_qlora.subjects.plan.worker.shapes import origin_of, result_of, signature
+from pytest_qlora.subjects.plan.worker.cuda import kernels
+from pytest_qlora.subjects.plan.worker.placeholders import (
+    is_placeholder,
+    origin_of,
+    outputs_of,
+    placeholder_tensor,
+    signature,
+)
 from pytest_qlora.subjects.plan.worker.trace import Origin, Trace
 
 aten = torch.ops.aten
@@ -21,32 +26,38 @@ Tensor = torch.Tensor
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _IN_PLACE_IN_BACKWARD = (aten.add.Tensor, aten.index_put.default, aten.scatter.src, aten.scatter_add.default)
-"""Autograd runs these in place on a tensor that nobody else holds, except under a dispatch mode such as ours."""
+"""Autograd runs these operations in place on a tensor with no other owner, but not under a dispatch mode like ours."""
 
 
 class Tracer(TorchDispatchMode):
+    """A dispatch mode that answers each operation with placeholder tensors, and records them in `trace`.
+
+    New allocations are charged to `tenant`, which the caller changes as the phases go by.
+    """
+
     def __init__(self, architecture: Architecture, processes: int = 1) -> None:
         super().__init__()
         self.trace = Trace(processes=processes)
         self.tenant: Tenant = "weights"
         self.architecture = architecture
         self._handlers: dict[Any, Handler] = {}
-        self._living: dict[int, tuple[int, Any]] = {}
+        self._live_storages: dict[int, tuple[int, Any]] = {}
         self._workspaces: set[tuple[str, bool]] = set()
         self._on_host = False
         self._maybe_in_place: tuple[int, int, int] | None = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # The wrapper that hides a handler from torch.compile would double our cost.
+        return False  # torch would wrap the handler to hide it from torch.compile, which doubles the time of a trace.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if self._maybe_in_place:
-            self._settle_in_place()
+            self._resolve_in_place()
         handler = self._handlers.get(op) or self._handlers.setdefault(op, self._handler_for(op))
         return handler(op, args, kwargs or {})
 
     def allocate(self, size: int, origin: Origin, tenant: Tenant | None = None) -> int:
+        """Record an allocation of `size` bytes, and return its number."""
         trace = self.trace
         number = len(trace.sizes)
         trace.events.append(number)
@@ -56,11 +67,16 @@ class Tracer(TorchDispatchMode):
         return number
 
     def assign(self, tensor: Any, tenant: Tenant) -> None:
-        if living := self._living.get(tensor.untyped_storage()._cdata):
-            self.trace.tenants[living[0]] = tenant
+        """Charge a tensor that is already allocated to another tenant."""
+        if live := self._live_storages.get(tensor.untyped_storage()._cdata):
+            self.trace.tenants[live[0]] = tenant
+
+    def empty_cache(self) -> None:
+        self.trace.events.append("empty-cache")
 
     @contextmanager
     def as_workspace(self) -> Iterator[None]:
+        """Charge allocations in this block to the workspace, if they would otherwise count as activations."""
         before = self.tenant
         self.tenant = "workspace" if before == "activations" else before
         try:
@@ -70,26 +86,28 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def on_the_host(self) -> Iterator[None]:
-        """Tensors made in this block take no room until they are passed to `arrive`."""
+        """Do not count tensors that are made in this block until they are passed to `move_to_device`."""
         before, self._on_host = self._on_host, True
         try:
             yield
         finally:
             self._on_host = before
 
-    def arrive(self, tensor: Any) -> None:
+    def move_to_device(self, tensor: Any) -> None:
+        """Start counting a tensor that was made on the host. A tensor that is already counted is left alone."""
         if not tensor.is_meta:
-            self._follow(tensor, origin_of(aten.to.device, tensor))
+            self._track(tensor, origin_of(aten.to.device, tensor))
 
     def finish(self) -> Trace:
-        self._living.clear()
+        """Stop recording frees, and return the trace."""
+        self._live_storages.clear()
         return self.trace
 
     def _handler_for(self, op: Any) -> Handler:
         if op is aten.lift_fresh.default:
             return self._literal
         if op.overloadpacket is aten.set_:
-            return self._given_storage
+            return self._set_storage
         if (
             op.is_view
             or op is aten._unsafe_view.default
@@ -98,7 +116,7 @@ class Tracer(TorchDispatchMode):
         ):
             return lambda op, args, kwargs: op(*args, **kwargs)
         if torch.Tag.data_dependent_output in op.tags:
-            return self._value
+            return self._scalar_result
         if torch.Tag.dynamic_output_shape in op.tags:
             return self._shaped_by_values
         if op._schema.is_mutable:
@@ -106,40 +124,44 @@ class Tracer(TorchDispatchMode):
         if op.name().startswith("aten::_foreach_"):
             return self._for_each
         if op is aten.topk.default:
-            return self._routing
-        return self._fresh
+            return self._topk
+        return self._new_tensors
 
     def _literal(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Handle a tensor that is built from Python values, as by `torch.tensor`."""
         tensor = args[0]
-        if tensor.dim() and not tensor.is_meta:  # Lone numbers, such as Adam's step counts, stay on the host.
-            self._follow(tensor, origin_of(op, tensor))
+        if tensor.dim() and not tensor.is_meta:  # Scalars, such as Adam's step counts, stay on the host.
+            self._track(tensor, origin_of(op, tensor))
         return tensor
 
-    def _given_storage(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`deepcopy` makes a storage without any operation, and then sets a tensor on it."""
+    def _set_storage(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Handle `set_`. `deepcopy` allocates a storage without any operation, and then sets a tensor on it."""
         tensor = op(*args, **kwargs)
         if not tensor.is_meta:
-            self._follow(tensor, origin_of(op, tensor))
+            self._track(tensor, origin_of(op, tensor))
         return tensor
 
-    def _value(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _all_known(args):
+    def _scalar_result(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Handle an operation that returns a Python value, such as `item`. A placeholder gives zero or False."""
+        if _all_real(args):
             return op(*args, **kwargs)
         return torch.zeros((), dtype=args[0].dtype).item() if op is aten._local_scalar_dense.default else False
 
     def _shaped_by_values(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _all_known(args):
+        """Handle an operation whose result's shape depends on its arguments' values, such as indexing by a mask."""
+        if _all_real(args):
             return self._compute(op, args, kwargs)
         if op is aten.index.Tensor:
             indices: list[Any] = []
             for index in args[1]:
-                masks = index is not None and index.dtype == torch.bool and not is_hollow(index)
+                masks = index is not None and index.dtype == torch.bool and not is_placeholder(index)
                 indices += index.nonzero().unbind(1) if masks else [index]
             args = (args[0], indices)
-        return self._fresh(op, args, kwargs)
+        return self._new_tensors(op, args, kwargs)
 
     def _mutation(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _all_known(args) and _all_known(kwargs.values()):
+        """Handle an in-place operation. It really runs only if none of its arguments is a placeholder."""
+        if _all_real(args) and _all_real(kwargs.values()):
             return op(*args, **kwargs)
         self._blas_workspaces(op, args)
         written = [
@@ -150,80 +172,88 @@ class Tracer(TorchDispatchMode):
 
     def _for_each(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if "norm" in op.name() or "max" in op.name():
-            return [self._fresh(aten.new_empty.default, (tensor, []), {}) for tensor in args[0]]
-        return [self._fresh(aten.empty_like.default, (tensor,), {}) for tensor in args[0]]
+            return [self._new_tensors(aten.new_empty.default, (tensor, []), {}) for tensor in args[0]]
+        return [self._new_tensors(aten.empty_like.default, (tensor,), {}) for tensor in args[0]]
 
-    def _routing(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A router's choice of experts, taken to be even, for models that size tensors by it."""
-        weights, chosen = self._fresh(op, args, kwargs)
-        if is_hollow(chosen):
+    def _topk(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Handle `topk` as a router that picks all experts equally often. Some models size tensors by its choice."""
+        weights, chosen = self._new_tensors(op, args, kwargs)
+        if is_placeholder(chosen):
             among = args[0].shape[args[2] if len(args) > 2 else -1]
-            number = self._living.pop(chosen.untyped_storage()._cdata)[0]
+            number = self._live_storages.pop(chosen.untyped_storage()._cdata)[0]
             chosen = torch.arange(chosen.numel()).remainder_(among).reshape(chosen.shape).clone()
             self._watch(chosen.untyped_storage(), number)
         return weights, chosen
 
-    def _fresh(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _new_tensors(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Handle an ordinary operation: make its outputs, and record them and its kernel's scratch space."""
         tensors: list[Any] = []
         key = signature(args, tensors), signature(kwargs.items(), tensors) if kwargs else None
         device = kwargs.get("device")
         if device.type == "meta" if device is not None else tensors and tensors[0].is_meta:
             return op(*args, **kwargs)
-        result = result_of(op, args, kwargs, key)
-        if result.computable and not any(is_hollow(tensor) or tensor.is_meta for tensor in tensors):
+        result = outputs_of(op, args, kwargs, key)
+        if result.computable and not any(is_placeholder(tensor) or tensor.is_meta for tensor in tensors):
             return self._compute(op, args, kwargs)
-        made = [out and hollow_tensor(out.shape, out.strides, out.dtype, out.size) for out in result.outputs]
+        made = [out and placeholder_tensor(out.shape, out.strides, out.dtype, out.size) for out in result.outputs]
         for at, origin in result.origins.items():
-            self._follow(made[at], origin)
+            self._track(made[at], origin)
         if result.scratch:
             origin = Origin(op.overloadpacket.__name__, (), "")
             numbers = [self.allocate(size, origin, "workspace") for size in result.scratch]
             self.trace.events += [~number for number in reversed(numbers)]
         self._blas_workspaces(op, args)
         if op in _IN_PLACE_IN_BACKWARD and _in_backward() and not torch.is_grad_enabled():
-            self._suspect_in_place(args[0], made[0])
+            self._note_possible_in_place(args[0], made[0])
         return result.container(made) if result.container else made[0]
 
     def _compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Really run an operation, and record its outputs."""
         result = op(*args, **kwargs)
         for tensor in result if isinstance(result, tuple | list) else [result]:
             if isinstance(tensor, Tensor):
                 if "empty" in op.name():
                     tensor.zero_()
-                self._follow(tensor, origin_of(op, tensor))
+                self._track(tensor, origin_of(op, tensor))
         return result
 
-    def _follow(self, tensor: Any, origin: Origin) -> None:
+    def _track(self, tensor: Any, origin: Origin) -> None:
+        """Record the allocation of a tensor's storage, unless it is empty, on the host or already recorded."""
         storage = tensor.untyped_storage()
-        if (size := storage.nbytes()) and not self._on_host and storage._cdata not in self._living:
+        if (size := storage.nbytes()) and not self._on_host and storage._cdata not in self._live_storages:
             self._watch(storage, self.allocate(size, origin))
 
     def _watch(self, storage: Any, number: int) -> None:
-        self._living[storage._cdata] = number, weakref.ref(storage, functools.partial(self._died, storage._cdata))
+        """Arrange for allocation `number` to be recorded as freed when Python frees `storage`."""
+        self._live_storages[storage._cdata] = (
+            number,
+            weakref.ref(storage, functools.partial(self._on_freed, storage._cdata)),
+        )
 
-    def _died(self, key: int, _: Any) -> None:
-        self.trace.events.append(~self._living.pop(key)[0])
+    def _on_freed(self, key: int, _: Any) -> None:
+        self.trace.events.append(~self._live_storages.pop(key)[0])
 
     def _blas_workspaces(self, op: Any, args: tuple[Any, ...]) -> None:
         if op in kernels.BLAS:
             for name, size in kernels.blas_workspaces(op, args, self.architecture):
-                if (held := (name, _in_backward())) not in self._workspaces:  # Backward has a thread of its own.
-                    self._workspaces.add(held)
+                # Each thread has its own workspaces, and the backward pass runs in a separate thread.
+                if (workspace := (name, _in_backward())) not in self._workspaces:
+                    self._workspaces.add(workspace)
                     self.allocate(size, Origin(name, (), ""), "workspace")
 
-    def _suspect_in_place(self, source: Any, result: Any) -> None:
-        living = self._living.get(source.untyped_storage()._cdata)
-        if living and source._base is None and self.trace.sizes[living[0]] == source.nbytes == result.nbytes:
-            self._maybe_in_place = living[0], result.untyped_storage()._cdata, len(self.trace.events) - 1
+    def _note_possible_in_place(self, source: Any, result: Any) -> None:
+        live = self._live_storages.get(source.untyped_storage()._cdata)
+        if live and source._base is None and self.trace.sizes[live[0]] == source.nbytes == result.nbytes:
+            self._maybe_in_place = live[0], result.untyped_storage()._cdata, len(self.trace.events) - 1
 
-    def _settle_in_place(self) -> None:
-        """If the source died as soon as the result was made, they are one allocation."""
+    def _resolve_in_place(self) -> None:
+        """Merge a result with its source into one allocation, if the source was freed right after the operation."""
         assert self._maybe_in_place
         (source, key, at), self._maybe_in_place = self._maybe_in_place, None
-        events, living = self.trace.events, self._living.get(key)
-        if living and events[at] == living[0] and ~source in events[at:]:
+        events, live = self.trace.events, self._live_storages.get(key)
+        if live and events[at] == live[0] and ~source in events[at:]:
             events[at:] = [event for event in events[at + 1 :] if event != ~source]
-            self._living[key] = source, living[1]
+            self._live_storages[key] = source, live[1]
 
 
 def _in_backward() -> bool:
@@ -236,8 +266,9 @@ def _written_arguments(op: Any) -> list[tuple[int, Any]]:
     return [(at, argument) for at, argument in arguments if argument.alias_info and argument.alias_info.is_write]
 
 
-def _all_known(values: Any) -> bool:
+def _all_real(values: Any) -> bool:
+    """Return whether no value is a placeholder, or a list that holds one."""
     for value in values:
-        if is_hollow(value) if isinstance(value, Tensor) else isinstance(value, list) and not _all_known(value):
+        if is_placeholder(value) if isinstance(value, Tensor) else isinstance(value, list) and not _all_real(value):
             return False
     return True

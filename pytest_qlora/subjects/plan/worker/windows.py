@@ -1,4 +1,4 @@
-"""Windows over particular rows, where the measured ledger has a schedule of shapes."""
+"""Short training runs over given rows. The ledger's standard window uses a fixed schedule of shapes instead."""
 
 import math
 import tempfile
@@ -14,14 +14,15 @@ from pytest_qlora.lab.jobs import TrainerSpec
 from pytest_qlora.lab.worker.trainer import BRIEF, build_trainer
 from pytest_qlora.subjects.memory.worker.window import Observer, announce_phases, in_order, synthetic_rows
 
-_LAYER_PASSES = 400
-"""Batches times layers that a window over a data set may take: about ten seconds."""
+_MAX_LAYER_PASSES = 400
+"""The most batches times layers to trace for a data set. That many take about ten seconds."""
 
 
 def run_lengths(spec: TrainerSpec, model: Any, tokenizer: Any, observer: Observer, lengths: Sequence[int]) -> None:
     """Train once over rows of these lengths, evaluate the first two batches of them, and save.
 
-    Rows that fill no more than a batch are repeated for three steps, so that the optimizer's state is seen.
+    If the rows fill no more than one batch, they are repeated for three steps, so that the optimizer's state is
+    counted.
     """
     rows = spec.training["per_device_train_batch_size"]
     accumulation = spec.training.get("gradient_accumulation_steps", 1)
@@ -36,21 +37,32 @@ def run_lengths(spec: TrainerSpec, model: Any, tokenizer: Any, observer: Observe
 
 
 def run_data(spec: TrainerSpec, model: Any, tokenizer: Any, observer: Observer, rows: Sequence[Encoded]) -> None:
-    """Train over the batches of an epoch that decide its memory, in the order of the trainer's own sampler."""
+    """Train on the batches that decide an epoch's memory, in the order that the trainer's sampler gives them."""
     accumulation = min(spec.training.get("gradient_accumulation_steps", 1), 2)
-    most = max(6, _LAYER_PASSES // model.config.get_text_config().num_hidden_layers)
+    most = max(6, _MAX_LAYER_PASSES // model.config.get_text_config().num_hidden_layers)
 
-    def thin_out(trainer: Any) -> None:
+    def keep_decisive_batches(trainer: Any) -> None:
         with _disable_current_modes():
-            batches = telling_batches(trainer.get_train_dataloader(), most)
+            batches = _decisive_batches(trainer.get_train_dataloader(), most)
         trainer.get_train_dataloader = lambda: DataLoader(batches, batch_size=None, collate_fn=dict)
         trainer.args.max_steps = max(2, math.ceil(len(batches) / accumulation))
 
-    _run(spec.with_training(gradient_accumulation_steps=accumulation), model, tokenizer, observer, rows, thin_out)
+    _run(
+        spec.with_training(gradient_accumulation_steps=accumulation),
+        model,
+        tokenizer,
+        observer,
+        rows,
+        keep_decisive_batches,
+    )
 
 
-def telling_batches(batches: Iterable[Any], most: int) -> list[Any]:
-    """Every batch that is larger than all before it, since those grow the cache; then the earliest, up to `most`."""
+def _decisive_batches(batches: Iterable[Any], most: int) -> list[Any]:
+    """Choose up to `most` batches, and repeat the largest one at the end.
+
+    A batch that is larger than all before it is chosen first, because it grows the allocator's cache. The earliest
+    other batches fill the remaining places.
+    """
     records: dict[int, Any] = {}
     earliest: dict[int, Any] = {}
     largest = 0
@@ -59,7 +71,8 @@ def telling_batches(batches: Iterable[Any], most: int) -> list[Any]:
             records[at], largest = batch, tokens
         elif len(earliest) < most:
             earliest[at] = batch
-    # Rows sorted by length set a record every time. The largest is then repeated, to meet the optimizer's state.
+    # If rows are sorted by length, every batch is the largest so far, so only the last ones are kept. The largest batch
+    # is repeated so that it also runs once the optimizer's state exists.
     chosen = dict([*list(records.items())[-most:], *earliest.items()][:most])
     return [*(chosen[at] for at in sorted(chosen)), records[max(records)]]
 

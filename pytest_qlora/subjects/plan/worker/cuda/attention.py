@@ -1,41 +1,18 @@
-"""CUDA's attention kernels: which one SDPA picks on each architecture, and what each allocates."""
+"""Models of CUDA's attention kernels: which one SDPA picks on each architecture, and what each one allocates."""
 
-import functools
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from typing import Any, Literal
-from unittest.mock import patch
 
 import torch
-from transformers import PreTrainedModel
-from transformers import modeling_flash_attention_utils as flash_utils
 
-from pytest_qlora.core.errors import BadInput
-from pytest_qlora.subjects.plan.worker.allocator import round_up
+from pytest_qlora.subjects.plan.worker.cuda.allocator import round_up
 from pytest_qlora.subjects.plan.worker.cuda.autocast import cast, without_autocast
 from pytest_qlora.subjects.plan.worker.tracer import Tracer
 
 Kernel = Literal["cudnn", "flash", "efficient", "math"]
 
 
-def stand_ins(tracer: Tracer) -> Iterator[AbstractContextManager[Any]]:
-    yield patch.object(torch.nn.functional, "scaled_dot_product_attention", functools.partial(_sdpa, tracer))
-    yield from _flash_attn_package(tracer)
-
-
-def choose_kernel(tracer: Tracer, query: Any, key: Any, value: Any, mask: Any) -> Kernel:
-    half, width = query.dtype != torch.float32, max(query.shape[-1], value.shape[-1])
-    if mask is not None and mask.requires_grad:
-        return "math"
-    if half and width <= 256:
-        if tracer.architecture == "hopper" and width % 8 == 0:
-            return "cudnn"
-        if tracer.architecture != "turing" and mask is None and query.shape[-1] == value.shape[-1]:
-            return "flash"
-    return "efficient" if query.shape[1] == key.shape[1] and width % (8 if half else 4) == 0 else "math"
-
-
-def _sdpa(
+def sdpa(
     tracer: Tracer,
     query: Any,
     key: Any,
@@ -46,11 +23,12 @@ def _sdpa(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
+    """Allocate what `scaled_dot_product_attention` allocates on CUDA, and return a tensor of the result's shape."""
     with_autocast = torch.is_autocast_enabled("cpu")
     with without_autocast():
-        if with_autocast:  # C++ evaluates the casts from the last argument to the first.
+        if with_autocast:  # torch's C++ code casts the arguments from the last to the first.
             attn_mask, value, key, query = cast([attn_mask, value, key, query], torch.get_autocast_dtype("cpu"))
-        kernel = choose_kernel(tracer, query, key, value, attn_mask)
+        kernel = _choose_kernel(tracer, query, key, value, attn_mask)
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = torch.empty(attn_mask.shape, dtype=query.dtype)
         if kernel == "math":
@@ -62,33 +40,49 @@ def _sdpa(
         return _Attention.apply(tracer, kernel, torch.is_grad_enabled(), query, key, value, attn_mask)
 
 
-def _bytes(size: int) -> Any:
-    return torch.empty(size, dtype=torch.uint8)
+def flash_functions(tracer: Tracer) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Return models of the flash-attn package's two functions: one for padded batches, one for unpadded rows."""
+
+    def padded(query: Any, key: Any, value: Any, **_: Any) -> Any:
+        by_head = [tensor.transpose(1, 2) for tensor in (query, key, value)]
+        return _Attention.apply(tracer, "flash", torch.is_grad_enabled(), *by_head, None).transpose(1, 2)
+
+    def unpadded(query: Any, key: Any, value: Any, **_: Any) -> Any:
+        return padded(query[None], key[None], value[None])[0]
+
+    return padded, unpadded
 
 
-def _heads_last(like: Any, width: int) -> Any:
-    batch, heads, length, _ = like.shape
-    strides = (length * heads * width, width, heads * width, 1)
-    return torch.empty_strided((batch, heads, length, width), strides, dtype=like.dtype)
+def _choose_kernel(tracer: Tracer, query: Any, key: Any, value: Any, mask: Any) -> Kernel:
+    """Return the kernel that SDPA picks for these arguments on the traced architecture."""
+    half, width = query.dtype != torch.float32, max(query.shape[-1], value.shape[-1])
+    if mask is not None and mask.requires_grad:
+        return "math"
+    if half and width <= 256:
+        if tracer.architecture == "hopper" and width % 8 == 0:
+            return "cudnn"
+        if tracer.architecture != "turing" and mask is None and query.shape[-1] == value.shape[-1]:
+            return "flash"
+    return "efficient" if query.shape[1] == key.shape[1] and width % (8 if half else 4) == 0 else "math"
 
 
 class _Attention(torch.autograd.Function):
-    """Takes and gives (batch, heads, length, width)."""
+    """The allocations of a fused attention kernel. Inputs and output have the shape (batch, heads, length, width)."""
 
     @staticmethod
     def forward(
         ctx: Any, tracer: Tracer, kernel: Kernel, grad: bool, query: Any, key: Any, value: Any, mask: Any
     ) -> Any:
         ctx.tracer, ctx.kernel = tracer, kernel
-        seeds = [_bytes(8), _bytes(8)] if kernel != "efficient" else []
+        seeds = [_allocate_bytes(8), _allocate_bytes(8)] if kernel != "efficient" else []
         width = value.shape[-1]
         as_query = kernel != "efficient" and width == query.shape[-1]
-        output = torch.empty_like(query) if as_query else _heads_last(query, width)
+        output = torch.empty_like(query) if as_query else _empty_heads_last(query, width)
         training = grad and any(ctx.needs_input_grad)
         log_sum_exp = torch.empty(query.shape[:-1], dtype=torch.float32) if training or kernel == "flash" else None
         if kernel == "efficient" and query.shape[-1] > 128 and query.dtype != torch.float32:
             with tracer.as_workspace():
-                _bytes(4 * output.numel())
+                _allocate_bytes(4 * output.numel())
         ctx.save_for_backward(query, key, value, mask, output, log_sum_exp, *seeds)
         return output
 
@@ -99,15 +93,19 @@ class _Attention(torch.autograd.Function):
             grads = [torch.empty_like(tensor) for tensor in (query, key, value)]
         else:
             grad = grad.transpose(1, 2).contiguous()
-            grads = [_heads_last(tensor, tensor.shape[-1]) for tensor in (query, key, value)]
+            grads = [_empty_heads_last(tensor, tensor.shape[-1]) for tensor in (query, key, value)]
         with ctx.tracer.as_workspace():
-            held = [_bytes(size) for size in _backward_scratch(ctx.kernel, query, key, value)]
-        del held
+            scratch = [_allocate_bytes(size) for size in _backward_scratch(ctx.kernel, query, key, value)]
+        del scratch
         return None, None, None, *grads, None
 
 
 def _backward_scratch(kernel: Kernel, query: Any, key: Any, value: Any) -> list[int]:
-    """Row statistics, the query's gradient in float32 and, with grouped heads, unreduced gradients of key and value."""
+    """Return the sizes of a kernel's temporary buffers in the backward pass.
+
+    They hold row statistics, the query's gradient in float32 and, with grouped heads, the gradients of key and value
+    before these are summed over each group.
+    """
     batch, heads, length, width = query.shape
     grouped = heads != key.shape[1]
     ungrouped = [tensor.nbytes * heads // tensor.shape[1] for tensor in (key, value)] if grouped else []
@@ -120,26 +118,12 @@ def _backward_scratch(kernel: Kernel, query: Any, key: Any, value: Any) -> list[
     return [4 * batch * heads * length, 4 * batch * heads * round_up(length, 64) * accumulated]
 
 
-def _flash_attn_package(tracer: Tracer) -> Iterator[AbstractContextManager[Any]]:
-    """Every FlashAttention is traced as version 2, whose kernels torch also ships, through transformers' own glue."""
+def _allocate_bytes(size: int) -> Any:
+    return torch.empty(size, dtype=torch.uint8)
 
-    def padded(query: Any, key: Any, value: Any, **_: Any) -> Any:
-        by_head = [tensor.transpose(1, 2) for tensor in (query, key, value)]
-        return _Attention.apply(tracer, "flash", torch.is_grad_enabled(), *by_head, None).transpose(1, 2)
 
-    def unpadded(query: Any, key: Any, value: Any, **_: Any) -> Any:
-        return padded(query[None], key[None], value[None])[0]
-
-    def accept(model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> Any:
-        if "flash" not in (attn_implementation or ""):
-            return check(model, attn_implementation, *args, **kwargs)
-        if tracer.architecture == "turing" or not model._supports_flash_attn:
-            lacking = "cards older than Ampere" if model._supports_flash_attn else type(model).__name__
-            raise BadInput(f'base.attn_implementation: FlashAttention does not run on {lacking}; use "sdpa"')
-        return "flash_attention_2"
-
-    check = PreTrainedModel._check_and_adjust_attn_implementation
-    package = (padded, unpadded, None, flash_utils._pad_input, flash_utils._unpad_input)
-    yield patch.object(PreTrainedModel, "_check_and_adjust_attn_implementation", accept)
-    yield patch.object(flash_utils, "_lazy_imports", lambda *_, **__: package)
-    yield patch.object(flash_utils, "_loaded_implementation", None)
+def _empty_heads_last(like: Any, width: int) -> Any:
+    """Make a (batch, heads, length, width) tensor that is stored in the order (batch, length, heads, width)."""
+    batch, heads, length, _ = like.shape
+    strides = (length * heads * width, width, heads * width, 1)
+    return torch.empty_strided((batch, heads, length, width), strides, dtype=like.dtype)

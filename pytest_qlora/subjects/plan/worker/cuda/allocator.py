@@ -1,4 +1,4 @@
-"""A model of torch's CUDA caching allocator on one stream: c10/cuda/CUDACachingAllocator.cpp with default settings."""
+"""A model of torch's CUDA caching allocator (c10/cuda/CUDACachingAllocator.cpp), on one stream and default settings."""
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass
@@ -14,11 +14,13 @@ _UNBOUNDED = 1 << 60
 
 
 class Exhausted(Exception):
-    """The request did not fit under the cap, even with every cached segment released."""
+    """A request did not fit under the cap, even after every cached segment was released."""
 
 
 @dataclass(slots=True, eq=False)
 class Block:
+    """A part of a segment, linked to its neighbours. Only an expandable segment has blocks that are not mapped."""
+
     address: int
     size: int
     small: bool
@@ -28,18 +30,9 @@ class Block:
     after: "Block | None" = None
 
 
-def round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
-def segment_for(size: int) -> int:
-    """What is asked of the driver when no cached block will do, and so what an out-of-memory message names."""
-    if size <= SMALL_REQUEST:
-        return SMALL_SEGMENT
-    return LARGE_SEGMENT if size < OWN_SEGMENT_FROM else round_up(size, 2 * MiB)
-
-
 class Allocator:
+    """Counts allocated and reserved bytes as torch does. Small and large requests use separate pools."""
+
     def __init__(self, *, cap: int | None = None, expandable: bool = False) -> None:
         self.allocated = self.reserved = 0
         self._cap = cap
@@ -79,30 +72,32 @@ class Allocator:
                     self.reserved -= block.size
 
     def _take_cached(self, size: int, small: bool) -> Block | None:
-        """The smallest that is large enough, and of those the lowest."""
+        """Take the smallest cached block that is large enough. A tie goes to the lowest address."""
         pool = self._cached[small]
         at = bisect_left(pool, (size,))
         if at == len(pool):
             return None
         if self._expandable:  # A block that could grow counts as larger than it is.
-            while at + 1 < len(pool) and _reach(pool[at + 1][2]) < _reach(pool[at][2]):
+            while at + 1 < len(pool) and _growable_size(pool[at + 1][2]) < _growable_size(pool[at][2]):
                 at += 1
         return pool.pop(at)[2]
 
     def _grow(self, size: int, small: bool) -> Block | None:
+        """Reserve more memory from the driver for a request. Return None if that would exceed the cap."""
         segment = segment_for(size)
         if self._cap is not None and self.reserved + segment > self._cap:
             return None
         if self._expandable:
             return self._map(size, small)
         self.reserved += segment
-        self._next_address -= segment  # The driver hands out addresses downwards, which decides ties.
+        # The driver hands out descending addresses, and `_take_cached` breaks ties by address.
+        self._next_address -= segment
         return Block(self._next_address, segment, small)
 
     def _map(self, size: int, small: bool) -> Block:
-        """Back the first stretch of idle addresses that is long enough with pages."""
+        """Map pages into the first unused stretch of the expandable segment that is long enough."""
         block = self._ranges.setdefault(small, Block(0, _UNBOUNDED, small, mapped=False))
-        while _idle_bytes(block) < size:
+        while _unused_bytes_from(block) < size:
             assert block.after is not None
             block = block.after
         if block.mapped:
@@ -121,6 +116,7 @@ class Allocator:
         return block
 
     def _unmap(self, block: Block) -> None:
+        """Release the whole pages inside an unused block of an expandable segment."""
         page = SMALL_SEGMENT if block.small else LARGE_SEGMENT
         start, end = round_up(block.address, page), (block.address + block.size) // page * page
         if start >= end:
@@ -144,6 +140,7 @@ class Allocator:
         return rest
 
     def _merge(self, block: Block) -> Block:
+        """Join a block with its unused neighbours, and return the joined block."""
         before, after = block.before, block.after
         if after and not after.used and after.mapped == block.mapped:
             self._uncache(after)
@@ -163,6 +160,20 @@ class Allocator:
             del pool[bisect_left(pool, (block.size, block.address))]
 
 
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def segment_for(size: int) -> int:
+    """Return the bytes requested from the driver when no cached block fits.
+
+    An out-of-memory message names this size.
+    """
+    if size <= SMALL_REQUEST:
+        return SMALL_SEGMENT
+    return LARGE_SEGMENT if size < OWN_SEGMENT_FROM else round_up(size, 2 * MiB)
+
+
 def _absorb(block: Block, after: Block) -> None:
     block.size += after.size
     block.after = after.after
@@ -170,11 +181,12 @@ def _absorb(block: Block, after: Block) -> None:
         after.after.before = block
 
 
-def _reach(block: Block) -> int:
+def _growable_size(block: Block) -> int:
+    """Return the block's size plus that of the unmapped addresses directly after it."""
     return block.size + (block.after.size if block.after and not block.after.mapped else 0)
 
 
-def _idle_bytes(block: Block | None) -> int:
+def _unused_bytes_from(block: Block | None) -> int:
     total = 0
     while block and not block.used:
         total, block = total + block.size, block.after

@@ -1,4 +1,4 @@
-"""Naming the large tensors of a trace, so that an out-of-memory message can be matched to one."""
+"""Names the large tensors of a trace, so that an out-of-memory message can be matched to one of them."""
 
 import math
 from typing import Any
@@ -6,14 +6,18 @@ from typing import Any
 from pytest_qlora.core.units import MiB
 from pytest_qlora.subjects.memory.evidence import Shape
 from pytest_qlora.subjects.plan.evidence import LargeTensor, Tenant
-from pytest_qlora.subjects.plan.worker.allocator import segment_for
+from pytest_qlora.subjects.plan.worker.cuda.allocator import segment_for
 from pytest_qlora.subjects.plan.worker.trace import Origin, PhaseStart, Trace
 
-_KEPT: dict[Tenant, str] = {"adapters": "a trained weight", "gradients": "a gradient", "optimizer": "optimizer state"}
+_BY_TENANT: dict[Tenant, str] = {
+    "adapters": "a trained weight",
+    "gradients": "a gradient",
+    "optimizer": "optimizer state",
+}
 
 
 def large_tensors(trace: Trace, config: Any) -> list[LargeTensor]:
-    """One of each kind and size, largest first."""
+    """Return the tensors of more than 1 MiB, largest first, with one entry for each description and size."""
     found: dict[tuple[str, int], LargeTensor] = {}
     seen = set()
     mark = PhaseStart("load")
@@ -37,8 +41,8 @@ def large_tensors(trace: Trace, config: Any) -> list[LargeTensor]:
     return sorted(found.values(), key=lambda tensor: -tensor.size_bytes)
 
 
-def saved_by_layers(trace: Trace, config: Any) -> int:
-    """The most bytes of activations, logits aside, that are alive when a backward pass begins."""
+def saved_activation_bytes(trace: Trace, config: Any) -> int:
+    """Return the most bytes of activations, not counting logits, that exist at the start of a backward pass."""
     held = most = 0
     for event in trace.events:
         if isinstance(event, PhaseStart) and event.phase == "backward":
@@ -51,9 +55,10 @@ def saved_by_layers(trace: Trace, config: Any) -> int:
 
 
 def _describe(origin: Origin, tenant: Tenant, batch: Shape | None, config: Any) -> str:
+    """Say in words what a tensor probably holds, judging by its tenant and its shape."""
     shape = origin.shape
-    if tenant in _KEPT:
-        return _KEPT[tenant]
+    if tenant in _BY_TENANT:
+        return _BY_TENANT[tenant]
     if not shape:
         return f"the {origin.operation}" if "workspace" in origin.operation else f"scratch space of {origin.operation}"
     if batch is None:

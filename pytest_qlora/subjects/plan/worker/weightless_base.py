@@ -1,4 +1,4 @@
-"""Loading a base through `from_pretrained` when only its config is at hand."""
+"""Loads a base through `from_pretrained` from its config alone, without its weight files."""
 
 import re
 import shutil
@@ -8,27 +8,29 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from transformers import modeling_utils
 from transformers.core_model_loading import revert_weight_conversion
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.integrity import Pinned
 from pytest_qlora.lab.jobs import ModelSpec
 from pytest_qlora.lab.worker.load import load_base, load_config, weightless_model
+from pytest_qlora.subjects.plan.worker.patches.transformers import reading_weights_from
 
 Layout = dict[str, tuple[tuple[int, ...], Any]]
-"""The shape and dtype of each tensor in a checkpoint."""
+"""The shape and dtype of each tensor in a base's weight files, by name."""
 
 Reader = Callable[[tuple[int, ...], Any], Any]
-"""Makes up a checkpoint's tensor from its shape and dtype. The loader only calls `to` on the result."""
+"""A function that invents a saved tensor from its shape and dtype. The loader only calls `to` on the result."""
 
 
 @contextmanager
-def staged(spec: ModelSpec, layers: int | None = None) -> Iterator[ModelSpec]:
-    """The base on a CPU, with only its first `layers` layers, and quantized while loading even if it comes so."""
+def config_only_base(spec: ModelSpec, layers: int | None = None) -> Iterator[ModelSpec]:
+    """Yield the spec of a temporary copy of the base that has only its config and code, and loads on a CPU.
+
+    The copy keeps the first `layers` layers. A base that is stored quantized is changed to be quantized while loading.
+    """
     config, quantization = load_config(spec), spec.quantization
     if stored := vars(config).pop("quantization_config", None):
         if (method := stored.get("quant_method", "bitsandbytes")) != "bitsandbytes":
@@ -48,8 +50,11 @@ def staged(spec: ModelSpec, layers: int | None = None) -> Iterator[ModelSpec]:
         yield spec.model_copy(update={"folder": place, "device": "cpu", "quantization": quantization})
 
 
-def checkpoint_layout(spec: ModelSpec) -> Layout:
-    """What `save_pretrained` would write: no tied copies, and experts one by one, to be fused while loading."""
+def weights_layout(spec: ModelSpec) -> Layout:
+    """Return the tensors that `save_pretrained` would write.
+
+    Tied weights appear once. Experts appear one by one, and are fused while loading.
+    """
     options = {"dtype": torch.bfloat16, "attn_implementation": "eager"}
     model = weightless_model(load_config(spec), spec.model_class, spec.trust_remote_code, **options)
     untied = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
@@ -57,16 +62,14 @@ def checkpoint_layout(spec: ModelSpec) -> Layout:
 
 
 def layer_and_part(name: str) -> tuple[int, str] | None:
-    """The number of the language model's layer that holds a tensor, and the rest of the tensor's name."""
+    """Split a tensor's name into its layer number and the rest. Return None outside the language model's layers."""
     numbered = re.search(r"\.(\d+)\.(.*)", name)
     return (int(numbered[1]), numbered[2]) if numbered and not re.search("vis|audio", name) else None
 
 
 def load_without_files(spec: ModelSpec, layout: Layout, read: Reader) -> Any:
-    with (
-        patch.object(modeling_utils, "_get_resolved_checkpoint_files", lambda **_: (["absent.safetensors"], None)),
-        patch.object(modeling_utils, "safe_open", lambda *_, **__: _File(layout, read)),
-    ):
+    """Load the base, taking each tensor in `layout` from `read` instead of from a file."""
+    with reading_weights_from(_File(layout, read)):
         return load_base(spec)
 
 
@@ -82,6 +85,8 @@ class _Slice:
 
 @dataclass(eq=False)
 class _File:
+    """An imitation of an open safetensors file."""
+
     layout: Layout
     read: Reader
 

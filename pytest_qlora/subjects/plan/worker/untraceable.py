@@ -1,4 +1,4 @@
-"""What cannot be traced is refused by name, never guessed."""
+"""Refuses a run that cannot be traced, and names the reason. Its memory is never guessed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from pytest_qlora.core.versions import other_versions
 from pytest_qlora.lab.worker import private_names
 from pytest_qlora.subjects.plan.evidence import PlannedRun
 
-_OWN_KERNELS = {
+_PACKAGES_WITH_KERNELS = {
     "unsloth": "Unsloth",
     "unsloth_zoo": "Unsloth",
     "cut_cross_entropy": "Cut Cross-Entropy",
@@ -17,25 +17,27 @@ _OWN_KERNELS = {
     "deepspeed": "DeepSpeed",
     "triton": "Triton",
 }
-SETTINGS = ("torch_compile", "torch_compile_backend", "activation_offloading", "deepspeed", "fsdp")
-INSTEAD = "the memory-ledger contract measures it on a GPU"
+UNTRACEABLE_SETTINGS = ("torch_compile", "torch_compile_backend", "activation_offloading", "deepspeed", "fsdp")
+MEASURE_INSTEAD = "measure it on a GPU with the memory-ledger contract"
 
 
 def refuse_untraceable(run: PlannedRun) -> None:
+    """Raise BadInput if the trainer or the recipe uses something whose allocations the tracer cannot see."""
     build = run.trainer.build
     used = names_used(build.reference, build.root)
-    for package, name in _OWN_KERNELS.items():
+    for package, name in _PACKAGES_WITH_KERNELS.items():
         if package in used:
-            raise BadInput(f"{build.reference} uses {name}, whose GPU kernels cannot be traced; {INSTEAD}")
-    asked = [f"training.{key}" for key in SETTINGS if run.trainer.training.get(key)]
+            raise BadInput(f"{build.reference} uses {name}, whose GPU kernels cannot be traced; {MEASURE_INSTEAD}")
+    asked = [f"training.{key}" for key in UNTRACEABLE_SETTINGS if run.trainer.training.get(key)]
     asked += ["base.use_kernels"] * run.model.use_kernels
     asked += ['base.attn_implementation = "flex_attention"'] * (run.model.attn_implementation == "flex_attention")
     if asked:
-        raise BadInput(f"{', '.join(asked)} cannot be traced; {INSTEAD}")
+        raise BadInput(f"{', '.join(asked)} cannot be traced; {MEASURE_INSTEAD}")
 
 
 @contextmanager
-def refusing_failures(run: PlannedRun) -> Iterator[None]:
+def explaining_failures(run: PlannedRun) -> Iterator[None]:
+    """Report any library error in the block as BadInput. Refuse to start if the libraries lack a name that we use."""
     if complaint := private_names.complaint():
         raise CannotMeasure(f"memory cannot be traced: {complaint}")
     try:
