@@ -7,8 +7,6 @@ from pytest_qlora.subjects.environment.faults import OtherLock
 from pytest_qlora.subjects.memory.faults import (
     Ballast,
     HalfAByteEach,
-    NominalCapacity,
-    OversizedRank,
     PaddedOutRows,
     StalledOptimizer,
     StopAfterLoad,
@@ -18,6 +16,7 @@ from pytest_qlora.subjects.memory.faults import (
 )
 from pytest_qlora.subjects.merge.faults import AppliedTwice, LostTune
 from pytest_qlora.subjects.package.faults import ChangedByte, OtherBase, WrongWeights
+from pytest_qlora.subjects.plan.faults import NominalCapacity, OversizedRank
 from pytest_qlora.subjects.preference.faults import BaseAgainstItself, DivergedTune, JudgePicksFirst, OtherAdaptersSheet
 from pytest_qlora.subjects.quality.faults import (
     AlwaysAgrees,

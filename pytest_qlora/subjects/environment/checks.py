@@ -9,17 +9,16 @@ from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.core.versions import untried
 from pytest_qlora.subjects.environment.evidence import Installation
 
-# https://huggingface.co/docs/bitsandbytes/v0.50.0/installation
-_FOUR_BITS, _INT8 = (6, 0), (7, 5)
+# The lowest compute capabilities, from https://huggingface.co/docs/bitsandbytes/v0.50.0/installation
+_NEEDED_FOR_4BIT, _NEEDED_FOR_INT8 = (6, 0), (7, 5)
 
 
 @check
 def can_train(environment: Installation) -> Verdict:
-    """The device and libraries really run what the recipe asks for, at the versions that its lock names."""
+    """Check that the device and libraries can run what the recipe asks for, and match the lock file's versions."""
     stack = environment.stack
-    locked = f"; {count(len(environment.locked), 'version')} checked against {environment.lock}" * bool(
-        environment.lock
-    )
+    versions = count(len(environment.locked), "version")
+    locked = f"; {versions} checked against {environment.lock}" if environment.lock else ""
     return Verdict(
         f"{stack.device}: a 4-bit matmul {'fails' if stack.matmul.error else 'works'}{locked}",
         violations=[Violation(code=f"environment.{code}", message=text) for code, text in _problems(environment)],
@@ -32,8 +31,8 @@ def can_train(environment: Installation) -> Verdict:
 def _problems(environment: Installation) -> Iterator[tuple[str, str]]:
     stack = environment.stack
     for wanted, least, what, fix in (
-        (environment.wants_4bit, _FOUR_BITS, "4-bit weights", "use a newer card"),
-        (environment.wants_int8, _INT8, "8-bit weights", "use load_in_4bit"),
+        (environment.wants_4bit, _NEEDED_FOR_4BIT, "4-bit weights", "use a newer card"),
+        (environment.wants_int8, _NEEDED_FOR_INT8, "8-bit weights", "use load_in_4bit"),
     ):
         if wanted and stack.capability and stack.capability < least:
             yield (
@@ -61,10 +60,7 @@ def _warnings(environment: Installation) -> Iterator[tuple[str, str]]:
     if stack.capability is None and environment.driver:
         cause = f"this torch is built for CUDA {stack.cuda}" if stack.cuda else "this torch is a CPU build"
         fix = f"install a torch for driver {environment.driver}, and check CUDA_VISIBLE_DEVICES"
-        yield (
-            "no_cuda",
-            f"the card is unused: {cause}; {fix}",
-        )
+        yield "no_cuda", f"the card is unused: {cause}; {fix}"
     elif stack.capability is None and environment.wants_gpu:
         yield "no_cuda", "the target is a GPU and this machine has none; run the gate where there is one"
     if stack.capability and not stack.bf16:
@@ -72,10 +68,8 @@ def _warnings(environment: Installation) -> Iterator[tuple[str, str]]:
     if stack.missing_names:
         yield "untried_version", untried(stack.missing_names)
     if environment.hub_kernels:
-        yield (
-            "hub_kernels",
-            "kernels are downloaded and run at a floating version; unset [base] use_kernels to repeat a run",
-        )
+        fix = "unset [base] use_kernels to make runs repeatable"
+        yield "hub_kernels", f"kernels are downloaded from the Hub at an unpinned version; {fix}"
     if others := environment.other_processes:
         held = f"{count(len(others), 'other job')} on the card, with {format_size(sum(others.values()))}"
         yield "shared_device", f"{held}; stop them before training (see nvidia-smi)"

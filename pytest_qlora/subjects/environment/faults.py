@@ -7,4 +7,4 @@ from pytest_qlora.lab.faults import Fault
 
 @dataclass(frozen=True)
 class OtherLock(Fault):
-    """The lock file names another version of PEFT."""
+    """The lock file names a version of PEFT that is not the installed one."""

@@ -10,7 +10,7 @@ from pytest_qlora.subjects.environment.measure import examine
 
 @pytest.fixture
 def environment(_lab: Lab, planted: Fault | None) -> Installation:
-    """The device and libraries, tried for real, and the versions that the lock names."""
+    """The results of trying the device and the libraries, and the versions that the lock file names."""
     recipe, lock = _lab.recipe, _lab.recipe.environment.lock
     if lock:
         _lab.note_input(lock)

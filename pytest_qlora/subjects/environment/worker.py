@@ -1,4 +1,4 @@
-"""Trying the training stack for real."""
+"""Runs a small 4-bit matmul and a tiny model, to find out whether the training libraries work on this machine."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ from pytest_qlora.lab.worker.describe import machine
 from pytest_qlora.subjects.environment.evidence import Stack, StackJob, Trial
 
 _NF4_ERROR = 0.15
-"""NF4 is about 9% off on normal weights; a wrong binary gives zeros or noise."""
+"""The largest relative error that is accepted. NF4 gives about 9%, and a wrong binary gives zeros or noise."""
 
 
 def try_the_stack(job: StackJob) -> Stack:
@@ -28,8 +28,8 @@ def try_the_stack(job: StackJob) -> Stack:
         cuda=torch.version.cuda,
         capability=torch.cuda.get_device_capability() if cuda else None,
         bf16=here.bf16 and cuda,
-        matmul=_trial("4-bit matmul", lambda: _matmul(here.kind, dtype)),
-        attention=_trial(attention, lambda: _attend(attention, here.kind, dtype)),
+        matmul=_trial("4-bit matmul", lambda: _try_matmul(here.kind, dtype)),
+        attention=_trial(attention, lambda: _try_attention(attention, here.kind, dtype)),
         sdpa_backends=_sdpa_backends(here.kind, dtype),
         oldest_capability=min((divmod(int(n), 10) for n in re.findall(r"\d+", " ".join(built_for))), default=None),
         missing_names=private_names.missing(),
@@ -44,7 +44,7 @@ def _trial(name: str, action: Callable[[], None]) -> Trial:
     return Trial(name=name)
 
 
-def _matmul(device: str, dtype: Any) -> None:
+def _try_matmul(device: str, dtype: Any) -> None:
     import bitsandbytes
 
     torch.manual_seed(0)
@@ -56,7 +56,7 @@ def _matmul(device: str, dtype: Any) -> None:
         raise ArithmeticError(f"the product is {error:.0%} off")
 
 
-def _attend(implementation: str, device: str, dtype: Any) -> None:
+def _try_attention(implementation: str, device: str, dtype: Any) -> None:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -67,6 +67,7 @@ def _attend(implementation: str, device: str, dtype: Any) -> None:
 
 
 def _sdpa_backends(device: str, dtype: Any) -> list[str]:
+    """Return the names of the SDPA back ends that run on this device."""
     heads, working = torch.ones(1, 2, 16, 64, device=device, dtype=dtype), []
     for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION):
         with contextlib.suppress(RuntimeError), sdpa_kernel(backend):

@@ -1,4 +1,4 @@
-"""The checks on the memory ledger, the loaded base, the batches' shapes and a paged optimizer."""
+"""The checks on the ledger, the loaded base, the shapes of batches and a paged optimizer."""
 
 import math
 from typing import get_args
@@ -6,31 +6,37 @@ from typing import get_args
 import numpy as np
 
 from pytest_qlora.core.checking import check, refuse_negative
-from pytest_qlora.core.text import count, some_of
+from pytest_qlora.core.text import count, some_of, table_lines
 from pytest_qlora.core.units import MiB, format_duration, format_size
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.subjects.memory.evidence import Inventory, MemoryTrace, Paging, Phase, PhasePeak, Shapes, Timing
 
-_NOTICEABLE = 64 * MiB
-_STRANDED_BYTES, _STRANDED_SHARE = 512 * MiB, 0.08
+_NOTICEABLE_BYTES = 64 * MiB
+_FRAGMENTED_BYTES, _FRAGMENTED_SHARE = 512 * MiB, 0.08
+_HOLDINGS_SHOWN = 12
+_MUCH_LARGER = 1.5
+MIN_TIMED_STEPS = 100
+"""With fewer steps than this, the 99th percentile is just the slowest step."""
 
 
 @check
 def leaves_reserve(memory: MemoryTrace, *, reserve: int) -> Verdict:
-    """The highest phase of a whole window, at the worst shape, leaves `reserve` bytes of the target free."""
+    """Check that training leaves `reserve` bytes of the target free in every phase, at the worst shape."""
     refuse_negative(reserve=reserve)
     died, capacity = memory.out_of_memory, memory.capacity_bytes
-    gap = _missing_from_the_window(memory)
+    gap = _what_was_not_measured(memory)
     if gap and not died:
-        return Verdict(gap, [Violation(code="reserve.window", message=f"{gap}, so this is not the cost of training")])
+        return Verdict(
+            gap, [Violation(code="reserve.window", message=f"{gap}, so it does not show what training needs")]
+        )
 
-    peak, used, at_least = _highest(memory, whole=gap is None)
+    peak, used, at_least = _neediest_phase(memory, whole=gap is None)
     overage = used + reserve - capacity
     need = f"{peak} needs {at_least}{format_size(used)} of {format_size(capacity)} on {memory.target}"
     verdict = Verdict(
         f"{need}, leaving {format_size(capacity - used)} for a reserve of {format_size(reserve)}",
-        details=[*_phase_table(memory), *_pace(memory)],
-        warnings=_fragmentation(memory),
+        details=[*_phase_table(memory), *_pace_lines(memory)],
+        warnings=_fragmentation_warnings(memory),
         figures={"peak_bytes": used, "capacity_bytes": capacity, "overage_bytes": max(0, overage)},
     )
     if overage > 0 or died:
@@ -45,47 +51,49 @@ def leaves_reserve(memory: MemoryTrace, *, reserve: int) -> Verdict:
             cause = f"the metrics function makes evaluation keep the logits of every row; {fix}"
             verdict.violations.append(Violation(code="reserve.eval_logits", message=cause))
         verdict.details.append("`qlora plan` lists the changes that would make it fit.")
-    if memory.other_processes_bytes > _NOTICEABLE:
+    if memory.other_processes_bytes > _NOTICEABLE_BYTES:
         held = f"other processes held {format_size(memory.other_processes_bytes)} of {memory.device}"
         verdict.warnings.append(Violation(code="reserve.shared_device", message=f"{held}; that is not counted here"))
     return verdict
 
 
-def _missing_from_the_window(memory: MemoryTrace) -> str | None:
+def _what_was_not_measured(memory: MemoryTrace) -> str | None:
+    """Say which phase or shape the ledger lacks, or return None if it is complete."""
     measured = {peak.phase for peak in memory.peaks if peak.allocated_bytes > 0}
     if missing := [phase for phase in get_args(Phase) if phase not in measured and phase not in ("attach", "merge")]:
-        return f"the measured window has no {', '.join(missing)}"
+        return f"the ledger has no measurement of {', '.join(missing)}"
     trained = [peak.shape for peak in memory.peaks if peak.phase == "backward" and peak.shape]
     if max((shape.tokens for shape in trained), default=0) < memory.worst_shape.tokens:
         return f"no measured step was as large as the worst shape, {memory.worst_shape}"
     return None
 
 
-def _highest(memory: MemoryTrace, *, whole: bool) -> tuple[PhasePeak, int, str]:
-    """The phase that needs most, its bytes, and "at least " if the run died before it could show them all."""
+def _neediest_phase(memory: MemoryTrace, *, whole: bool) -> tuple[PhasePeak, int, str]:
+    """Return the phase that needs most, its bytes, and "at least " if running out of memory hid the true peak."""
     died = memory.out_of_memory
     if not died or (whole and died.during.phase != "merge"):
-        # Reserved memory never shrinks, so the phase to name is the one that made it grow.
+        # Reserved memory never shrinks, so the phase that allocated most is the one that made it grow.
         return max(memory.peaks, key=lambda p: (p.allocated_bytes, p.used_bytes)), memory.peak.used_bytes, ""
     return died.during, died.during.used_bytes + died.requested_bytes, "at least "
 
 
 def _phase_table(memory: MemoryTrace) -> list[str]:
-    lines = [f"{'phase':<12}{'step':<14}{'batch':<12}{'allocated':>12}{'reserved':>12}{'outside':>12}{'host':>12}"]
     predicted = {(peak.phase, peak.step): peak for peak in memory.predicted}
-    lines[0] += f"{'predicted allocated':>22}{'reserved':>12}" * bool(predicted)
+    size_headers = ["allocated", "reserved", "outside", "host"]
+    size_headers += ["predicted allocated", "predicted reserved"] * bool(predicted)
+    rows = []
     for peak in memory.peaks:
         if peak.step != "warm-up":
             shape = f"{peak.shape.rows} x {peak.shape.length}" if peak.shape else ""
-            sizes = (peak.allocated_bytes, peak.reserved_bytes, peak.outside_bytes, peak.host_bytes)
-            cells = "".join(f"{format_size(size):>12}" for size in sizes)
-            if said := predicted.get((peak.phase, peak.step)):
-                cells += f"{format_size(said.allocated_bytes):>22}{format_size(said.reserved_bytes):>12}"
-            lines.append(f"{peak.phase:<12}{peak.step or '':<14}{shape:<12}{cells}")
-    return lines
+            sizes = [peak.allocated_bytes, peak.reserved_bytes, peak.outside_bytes, peak.host_bytes]
+            if prediction := predicted.get((peak.phase, peak.step)):
+                sizes += [prediction.allocated_bytes, prediction.reserved_bytes]
+            blanks = [""] * (len(size_headers) - len(sizes))
+            rows.append([peak.phase, peak.step or "", shape, *map(format_size, sizes), *blanks])
+    return table_lines(rows, ["phase", "step", "batch", *size_headers], align="<<<" + ">" * len(size_headers))
 
 
-def _pace(memory: MemoryTrace) -> list[str]:
+def _pace_lines(memory: MemoryTrace) -> list[str]:
     if (pace := memory.pace) is None:
         return []
     line = f"{pace.tokens_per_second:,.0f} tokens a second on {memory.device}, from one warm step"
@@ -96,26 +104,24 @@ def _pace(memory: MemoryTrace) -> list[str]:
     return [line]
 
 
-def _fragmentation(memory: MemoryTrace) -> list[Violation]:
+def _fragmentation_warnings(memory: MemoryTrace) -> list[Violation]:
     reserved = max((peak.reserved_bytes for peak in memory.peaks), default=0)
-    stranded = reserved - max((peak.allocated_bytes for peak in memory.peaks), default=0)
-    if stranded <= max(_STRANDED_BYTES, _STRANDED_SHARE * reserved):
+    unused = reserved - max((peak.allocated_bytes for peak in memory.peaks), default=0)
+    if unused <= max(_FRAGMENTED_BYTES, _FRAGMENTED_SHARE * reserved):
         return []
-    message = f"{format_size(stranded)} are reserved but never in use at once; try [target] expandable_segments = true"
+    message = f"{format_size(unused)} more are reserved than ever allocated; try [target] expandable_segments = true"
     return [Violation(code="reserve.fragmentation", message=message)]
-
-
-_ROWS = 12
 
 
 @check
 def explains_its_bytes(
     base: Inventory, *, within: float, quantized_share: float, upcast_at_most: int | None = None
 ) -> Verdict:
-    """The walk of the live base explains its measured bytes, and it is quantized as the recipe declares.
+    """Check that the base's tensors add up to its measured bytes, and that it is quantized as the recipe declares.
 
-    `quantized_share` is the least share of the weight matrices, embeddings apart, that must really be quantized.
-    A trainer's upcasts only warn, unless `upcast_at_most` gives them a limit in bytes.
+    `within` is the allowed relative error. `quantized_share` is the least share of the weight matrices, not counting
+    embeddings, that must really be quantized. If the trainer casts frozen weights to a wider dtype, that is only a
+    warning, unless it adds more than `upcast_at_most` bytes.
     """
     refuse_negative(within=within, quantized_share=quantized_share)
     explained, measured = sum(held.size_bytes for held in base.holdings), base.measured_bytes
@@ -148,7 +154,8 @@ def explains_its_bytes(
             stay = f"{left[0].name} stays in {left[0].dtype} ({format_size(left[0].size_bytes)})"
             violate("base.left_unquantized", f"only {share:.0%} of the weights are quantized: {stay}{experts}")
     if base.head_is_quantized:
-        violate("base.head_quantized", 'a skip list replaces the default one; add "lm_head" to llm_int8_skip_modules')
+        fix = 'add "lm_head" to llm_int8_skip_modules'
+        violate("base.head_quantized", f"the output head is quantized, because a skip list replaces the default; {fix}")
     if base.repacked_modules:
         fix = "set support_avx512bf16_for_cpu = False on each Linear4bit before any forward"
         violate("base.repacked", f"{count(base.repacked_modules, 'module')} were rewritten for a CPU kernel; {fix}")
@@ -166,20 +173,17 @@ def explains_its_bytes(
 
 def _holding_table(base: Inventory) -> list[str]:
     holdings = sorted(base.holdings, key=lambda held: -held.size_bytes)
-    lines = [f"{format_size(h.size_bytes):>10}  {h.kind:<15}{h.dtype:<9}{h.name}".rstrip() for h in holdings[:_ROWS]]
-    if rest := holdings[_ROWS:]:
-        lines.append(f"{format_size(sum(h.size_bytes for h in rest)):>10}  in {count(len(rest), 'smaller row')}")
+    rows = [[format_size(held.size_bytes), held.kind, held.dtype, held.name] for held in holdings[:_HOLDINGS_SHOWN]]
+    if rest := holdings[_HOLDINGS_SHOWN:]:
+        rows.append([format_size(sum(held.size_bytes for held in rest)), "other", "", count(len(rest), "smaller row")])
     if base.workspace_bytes is not None:
-        lines.append(f"{format_size(base.workspace_bytes):>10}  more while the largest quantized layer runs")
-    return lines
-
-
-_MUCH_LARGER = 1.5
+        rows.append([format_size(base.workspace_bytes), "workspace", "", "only while the largest quantized layer runs"])
+    return table_lines(rows, align=">")
 
 
 @check
 def wastes_little(shapes: Shapes, *, padding_at_most: float, truncated_at_most: float) -> Verdict:
-    """Over a whole epoch of real batches, the shares of padding tokens and of truncated rows are within the limits."""
+    """Check the share of padding tokens and the share of truncated rows, over one epoch of real batches."""
     refuse_negative(padding_at_most=padding_at_most, truncated_at_most=truncated_at_most)
     if not shapes.rows or not shapes.real_tokens:
         return Verdict("there are no batches", doubt=Violation(code="evidence.empty", message="there are no batches"))
@@ -193,14 +197,15 @@ def wastes_little(shapes: Shapes, *, padding_at_most: float, truncated_at_most: 
     if padding > padding_at_most:
         message = f"{padding:.1%} of tokens are padding, and the limit is {padding_at_most:.1%}"
         verdict.violations.append(Violation(code="shapes.padding", message=message))
-        verdict.details.insert(0, _remedies(shapes))
+        verdict.details.insert(0, _padding_remedies(shapes))
     if truncated > truncated_at_most:
         cut = f"{truncated:.1%} of rows ({shapes.truncated_rows:,}) are longer than max_length = {shapes.max_length}"
         verdict.violations.append(
             Violation(code="shapes.truncated", message=f"{cut}; the limit is {truncated_at_most:.1%}")
         )
     if shapes.worst_batch.tokens > _MUCH_LARGER * shapes.largest_early_tokens:
-        message = f"{worst}, and a brief run meets at most {shapes.largest_early_tokens:,} tokens; trust the ledger"
+        early = f"a brief run sees no batch over {shapes.largest_early_tokens:,} tokens"
+        message = f"{worst}, but {early}; judge memory by the ledger, not by a brief run"
         verdict.warnings.append(Violation(code="shapes.late_long_batch", message=message))
     if shapes.alignment_tokens > shapes.real_tokens / 2:
         message = f"the trainer pads by {shapes.alignment_tokens:,} more tokens for its kernels; set pad_to_multiple_of"
@@ -208,7 +213,8 @@ def wastes_little(shapes: Shapes, *, padding_at_most: float, truncated_at_most: 
     return verdict
 
 
-def _remedies(shapes: Shapes) -> str:
+def _padding_remedies(shapes: Shapes) -> str:
+    """Say how much memory each way of cutting padding would free, next to what halving the rank would."""
     cost = {cost.name: cost.activation_bytes for cost in shapes.costs}
     typical = cost.get("typical batch")
     grouped = shapes.grouped_padding_tokens / (shapes.real_tokens + shapes.grouped_padding_tokens)
@@ -227,14 +233,14 @@ def _remedies(shapes: Shapes) -> str:
 
 def _shape_table(shapes: Shapes) -> list[str]:
     lines = ["rows by length: " + ", ".join(f"{rows:,} up to {length}" for length, rows in shapes.buckets.items())]
+    rows = []
     for cost in shapes.costs:
-        size = cost.activation_bytes
-        need = (
-            "out of memory"
-            if size is None
-            else f"{format_size(size):>10}{format_size(size / cost.shape.tokens):>12} a token"
-        )
-        lines.append(f"{cost.name:<19}{cost.shape!s:>18}  {need}")
+        if (size := cost.activation_bytes) is None:
+            rows.append([cost.name, str(cost.shape), "out of memory", ""])
+        else:
+            per_token = format_size(size / cost.shape.tokens)
+            rows.append([cost.name, str(cost.shape), format_size(size), f"{per_token} a token"])
+    lines += table_lines(rows, align="<>>>")
     if not shapes.checkpoints:
         return [*lines, "no activation checkpoints"]
     span = f"{shapes.checkpoints[0]} to {shapes.checkpoints[-1]}"
@@ -242,26 +248,26 @@ def _shape_table(shapes: Shapes) -> list[str]:
     return [*lines, f"{count(len(shapes.checkpoints), 'checkpoint')}, at the inputs of {span}, keep {kept} a token"]
 
 
-FEWEST_STEPS = 100
-"""With fewer, the 99th percentile is just the slowest step."""
-
-
 @check
 def pages_within_budget(paging: Paging, *, p95_slower_by: float, must_be_needed: bool = False) -> Verdict:
-    """The paged optimizer's 95th-percentile step is at most `p95_slower_by` (a share) slower than its twin's."""
+    """Check that paging slows the 95th-percentile step by at most `p95_slower_by`, where 0.25 means 25%.
+
+    If the run also fits without paging, that is a warning, or a violation with `must_be_needed`.
+    """
     refuse_negative(p95_slower_by=p95_slower_by)
     timed = min(sum(0 < s < math.inf for s in side.step_seconds) for side in (paging.paged, paging.twin))
-    if timed < max(FEWEST_STEPS, len(paging.paged.step_seconds), len(paging.twin.step_seconds)):
-        message = f"{timed} steps were timed and {FEWEST_STEPS} are needed; not running out of memory proves no speed"
+    if timed < max(MIN_TIMED_STEPS, len(paging.paged.step_seconds), len(paging.twin.step_seconds)):
+        message = f"{timed} steps were timed and {MIN_TIMED_STEPS} are needed to judge the speed of paging"
         return Verdict(message, [Violation(code="paging.untimed", message=message)])
 
     cost = _percentile(paging.paged, 95) / _percentile(paging.twin, 95) - 1
     saved = paging.twin_device_bytes - paging.paged_device_bytes
     saving = f"saves {format_size(saved)}" if saved > 0 else f"takes {format_size(-saved)} more"
     pageable = f"{format_size(paging.paged.pageable_bytes)} of {format_size(paging.paged.state_bytes)}"
+    caveat = "The steps were timed with memory to spare. On a full card, state is paged out and steps are slower."
     verdict = Verdict(
         f"paging {saving} on the device and changes the p95 step by {cost:+.1%}; {pageable} of state is pageable",
-        details=[_row(paging.paged), _row(paging.twin), "Timed with room to spare: a full card pages, and is slower."],
+        details=[_timing_line(paging.paged), _timing_line(paging.twin), caveat],
         figures={"p95_cost": cost, "device_bytes_saved": saved, "pageable_bytes": paging.paged.pageable_bytes},
     )
     if cost > p95_slower_by:
@@ -271,7 +277,7 @@ def pages_within_budget(paging: Paging, *, p95_slower_by: float, must_be_needed:
         verdict.violations.append(Violation(code="paging.too_slow", message=message))
     if paging.twin_fits:
         unneeded = Violation(
-            code="paging.unneeded", message=f"it also fits with {paging.twin.optimizer}: paging buys nothing"
+            code="paging.unneeded", message=f"the run also fits with {paging.twin.optimizer}, so paging is not needed"
         )
         (verdict.violations if must_be_needed else verdict.warnings).append(unneeded)
     return verdict
@@ -281,11 +287,10 @@ def _percentile(timing: Timing, percent: int) -> float:
     return float(np.percentile(timing.step_seconds, percent))
 
 
-def _row(timing: Timing) -> str:
+def _timing_line(timing: Timing) -> str:
     times = ", ".join(f"p{percent} {1000 * _percentile(timing, percent):.0f} ms" for percent in (50, 95, 99))
     steps = len(timing.step_seconds)
-    stalls = (
-        f"{timing.synchronizations / steps:.0f} stalls of {1000 * timing.stalled_seconds / steps:.1f} ms in all a step"
-    )
+    stalled_ms = 1000 * timing.stalled_seconds / steps
+    stalls = f"{timing.synchronizations / steps:.0f} stalls a step, {stalled_ms:.1f} ms together"
     memory = f"{timing.allocator_retries} allocator retries; {format_size(timing.host_bytes)} on the host"
     return f"{timing.optimizer}: {times}; {stalls}; {memory}"

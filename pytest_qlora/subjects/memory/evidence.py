@@ -1,4 +1,4 @@
-"""What the memory contracts measure: the ledger, the loaded base, the batches' shapes and paging."""
+"""The evidence of the memory contracts, and the jobs that measure it."""
 
 from typing import Any, Literal
 
@@ -9,7 +9,13 @@ from pytest_qlora.lab.jobs import Job, ModelSpec, PinnedRows, TrainerSpec
 Phase = Literal["load", "attach", "forward", "backward", "optimizer", "evaluation", "save", "merge"]
 
 Step = Literal["warm-up", "typical", "worst", "worst-masked"]
-"""`worst` fills every row. `worst-masked` is as large but needs an attention mask, which can cost more."""
+"""An optimizer step of the ledger's run.
+
+In `worst` every row is full. `worst-masked` has the same shape but needs an attention mask, which can cost more.
+"""
+Kind = Literal[
+    "packed weights", "scales", "nested scales", "metadata", "unquantized", "buffers", "rounding", "estimate"
+]
 
 
 class Shape(Frozen):
@@ -25,16 +31,18 @@ class Shape(Frozen):
 
 
 class PhasePeak(Frozen):
+    """The most memory that was in use during one phase of one step."""
+
     phase: Phase
     step: Step | None = None
     shape: Shape | None = None
     """The batch as the model received it."""
     allocated_bytes: int
-    """Most that live tensors held."""
+    """The most that live tensors held."""
     reserved_bytes: int
-    """Most the allocator held, cached blocks included."""
+    """The most that the allocator held, including cached blocks."""
     outside_bytes: int
-    """The CUDA context, kernels and paged state; on a CPU, the interpreter and its libraries."""
+    """Memory outside the allocator: CUDA's context, kernels and paged state, or on a CPU, Python and its libraries."""
     host_bytes: int = 0
     """The process's peak in host memory."""
 
@@ -48,12 +56,12 @@ class PhasePeak(Frozen):
 
 class OutOfMemory(Frozen):
     during: PhasePeak
-    """What was held when the allocation failed."""
+    """The phase in which the allocation failed, and the memory that was in use."""
     requested_bytes: int
 
 
 class Pace(Frozen):
-    """A warm, typical optimizer step, and how many the whole run takes."""
+    """The time and tokens of a typical optimizer step after warm-up, and the number of steps in the whole run."""
 
     step_seconds: float
     step_tokens: int
@@ -65,6 +73,8 @@ class Pace(Frozen):
 
 
 class MemoryTrace(Frozen):
+    """The ledger: the measured memory of a short training run, phase by phase."""
+
     source: Literal["measured"] = "measured"
     device: str
     target: str
@@ -73,13 +83,16 @@ class MemoryTrace(Frozen):
     worst_shape: Shape
     peaks: list[PhasePeak]
     out_of_memory: OutOfMemory | None = None
-    """Set if the run died at the target's capacity. Where the card is larger, `peaks` are of a second, uncapped run."""
+    """Set if the run ran out of memory at the target's capacity.
+
+    If the measuring card is larger and the run fits it, `peaks` come from a second run without the cap.
+    """
     other_processes_bytes: int = 0
-    """Held by others on the measuring card; not counted in `peaks`."""
+    """The memory that other processes held on the measuring card. It is not counted in `peaks`."""
     pace: Pace | None = None
     evaluation_keeps_logits: bool = False
     predicted: list[PhasePeak] = []
-    """What `qlora plan` says of the same window. It is shown beside the measurement, and never judged."""
+    """The peaks that `qlora plan` predicts for the same steps. They are shown, but never judged."""
 
     @property
     def peak(self) -> PhasePeak:
@@ -87,21 +100,18 @@ class MemoryTrace(Frozen):
 
     @property
     def needed_bytes(self) -> int:
-        """The peak; for a run that died, the least that it would have been."""
+        """The bytes used at the peak. For a run that ran out of memory, this is a lower bound."""
         died = self.out_of_memory
         wanted = [died.during.used_bytes + died.requested_bytes] if died else []
         return max([*wanted, *(peak.used_bytes for peak in self.peaks)])
 
 
-Kind = Literal[
-    "packed weights", "scales", "nested scales", "metadata", "unquantized", "buffers", "rounding", "estimate"
-]
-
-
 class Holding(Frozen):
+    """One row of an inventory: the base's tensors of one kind, dtype and name."""
+
     kind: Kind
     name: str = ""
-    """For unquantized parameters, with `*` for the layer's number."""
+    """The name of an unquantized parameter, with `*` in place of the layer number."""
     dtype: str = ""
     elements: int = 0
     size_bytes: int
@@ -109,21 +119,24 @@ class Holding(Frozen):
 
 
 class Inventory(Frozen):
+    """What a loaded base holds in memory, and how it is really quantized."""
+
     device: str
     declared: dict[str, Any]
+    """The quantization settings that the recipe asks for, with the library's defaults filled in."""
     live: dict[str, list[Any]]
-    """For each declared setting, the values found on the live modules."""
+    """For each quantization setting, the values found on the loaded modules."""
     holdings: list[Holding]
     measured_bytes: int
-    """What the process held on the device after loading."""
+    """The bytes that loading the base added on the device."""
     quantized_parameters: int
     head_is_quantized: bool = False
     repacked_modules: int = 0
-    """4-bit modules whose weights an evaluation has rewritten into a CPU kernel's layout."""
+    """The number of 4-bit modules whose weights an evaluation has rewritten into a CPU kernel's layout."""
     workspace_bytes: int | None = None
-    """What the largest quantized layer needs beyond its input and output, at the worst shape."""
+    """The memory that the largest quantized layer needs at the worst shape, apart from its input and output."""
     upcast_bytes: int | None = None
-    """What the trainer added by widening frozen parameters; None if the recipe has no [lora]."""
+    """The bytes that the trainer added by casting frozen parameters to a wider dtype. None without a [lora] table."""
 
     @property
     def bits_per_quantized_parameter(self) -> float:
@@ -135,32 +148,34 @@ class ShapeCost(Frozen):
     name: str
     shape: Shape
     activation_bytes: int | None
-    """The peak of a forward and backward pass above what was held before it; None if it ran out of memory."""
+    """How far one forward and backward pass raised allocated memory. None if the pass ran out of memory."""
 
 
 class Shapes(Frozen):
+    """The lengths and padding of one epoch's batches, and the memory that batches of several shapes need."""
+
     rows: int
     truncated_rows: int
     max_length: int
     buckets: dict[int, int]
-    """Rows by the power of two that their length does not exceed."""
+    """The number of rows of each length, with lengths rounded up to a power of two."""
     batches: int
     real_tokens: int
     padding_tokens: int
     alignment_tokens: int = 0
-    """Padding that the trainer adds of its own accord, for its kernels' sake. Not in `padding_tokens`."""
+    """Padding that the trainer adds unasked, to suit its kernels. It is not counted in `padding_tokens`."""
     grouped_padding_tokens: int
-    """What `padding_tokens` would be with batches of similar lengths."""
+    """The value that `padding_tokens` would have if rows of similar length were batched together."""
     worst_batch: Shape
     worst_batch_index: int
     largest_early_tokens: int
-    """The largest of the batches that a brief run would meet."""
+    """The tokens in the largest batch of the first `[probe] steps` steps."""
     costs: list[ShapeCost]
     checkpoints: list[str]
-    """The modules whose activations are recomputed, and whose inputs are kept."""
+    """The modules with activation checkpointing, which keep their inputs and recompute the rest."""
     checkpoint_bytes_per_token: int
     trainable_state_bytes: int
-    """Adapter weights, their gradients and the optimizer's state."""
+    """The size of the adapter's weights, their gradients and the optimizer's state."""
 
     @property
     def padding_ratio(self) -> float:
@@ -168,27 +183,35 @@ class Shapes(Frozen):
 
 
 class Timing(Frozen):
+    """The step times of one optimizer, with counters that help to explain slow steps."""
+
     optimizer: str
     step_seconds: list[float]
     allocator_retries: int = 0
     synchronizations: int = 0
-    """Calls that made the host wait for the device inside the optimizer, over all steps."""
+    """How often the optimizer made the host wait for the device, over all steps."""
     stalled_seconds: float = 0
     host_bytes: int = 0
-    """How much the process grew on the host when this optimizer made its state."""
+    """How much the process's host memory grew when this optimizer created its state."""
     state_bytes: int = 0
     pageable_bytes: int = 0
 
 
 class Timings(Frozen):
+    """The timings of a paged optimizer and of its twin, which is the same optimizer without paging."""
+
     paged: Timing
     twin: Timing
 
 
 class Paging(Timings):
+    """The timings of a paged optimizer and its twin, and the peak device memory of a run with each.
+
+    The peaks include the memory outside the allocator, because paged state is kept there.
+    """
+
     paged_device_bytes: int
     twin_device_bytes: int
-    """The ledgers' peaks: reserved plus outside the allocator, where paged state lives."""
     twin_fits: bool
 
 
@@ -199,16 +222,16 @@ class MemoryJob(Job[MemoryTrace]):
     model: ModelSpec
     trainer: TrainerSpec
     rows: PinnedRows | None
-    """The source of a typical step's lengths."""
+    """The training rows, which give the lengths of a typical step."""
     validation: PinnedRows | None = None
-    """Evaluated in full where the trainer has a metrics function."""
+    """The validation rows. If the trainer has a metrics function, as many rows as these are evaluated."""
     capacity_bytes: int
     stop_after_load: bool = False
     ballast_leaving_bytes: int | None = None
 
 
 class MergeMemoryJob(Job[MemoryTrace]):
-    """Merging a blank adapter of the recipe's shape, so that the ledger need not wait for the candidate."""
+    """Measures the merge of an all-zero adapter of the recipe's shape, so the ledger need not wait for training."""
 
     runs = "pytest_qlora.subjects.memory.worker.ledger:measure_merge"
     evidence = MemoryTrace
@@ -226,9 +249,9 @@ class InventoryJob(Job[Inventory]):
     model: ModelSpec
     trainer: TrainerSpec | None
     loaded_as: ModelSpec | None = None
-    """Set to load something other than what `model` declares."""
+    """If set, this model is loaded instead, and is compared with what `model` declares."""
     unregistered_weights: bool = False
-    """Set to make the base hold tensors that are neither parameters nor buffers."""
+    """If true, the base is given extra tensors that are neither parameters nor buffers."""
 
 
 class ShapesJob(Job[Shapes]):

@@ -1,4 +1,4 @@
-"""Fixtures for the memory ledger and for what explains it."""
+"""The fixtures of the memory-ledger, quantized-base, activation-shapes and paging contracts."""
 
 import pytest
 
@@ -6,14 +6,13 @@ from pytest_qlora.lab.faults import Fault
 from pytest_qlora.lab.lab import Lab
 from pytest_qlora.subjects.memory import measure
 from pytest_qlora.subjects.memory.evidence import Inventory, MemoryTrace, Paging, Shapes
-from pytest_qlora.subjects.memory.measure import memory_ledger
 from pytest_qlora.subjects.plan.measure import predicted_ledger
 
 
 @pytest.fixture
 def memory(_lab: Lab, planted: Fault | None) -> MemoryTrace:
     """The recipe's memory by phase, measured through its own trainer."""
-    measured = memory_ledger(_lab, planted)
+    measured = measure.memory_ledger(_lab, planted)
     pace, forecast = measured.pace, _lab.workers.progress.forecast
     if forecast and pace and not planted and not _lab.recipe.adapter and _lab.candidate is None:
         forecast.training_ahead = pace.step_seconds * (pace.total_steps or 0)
@@ -22,7 +21,7 @@ def memory(_lab: Lab, planted: Fault | None) -> MemoryTrace:
 
 @pytest.fixture
 def quantized_base(_lab: Lab, planted: Fault | None) -> Inventory:
-    """Every tensor of the live base, beside the bytes that loading it took."""
+    """The sizes of the loaded base's tensors, and the measured bytes that loading it took."""
     return measure.inventory(_lab, planted)
 
 
@@ -34,5 +33,5 @@ def shapes(_lab: Lab, planted: Fault | None) -> Shapes:
 
 @pytest.fixture
 def paging(_lab: Lab, planted: Fault | None) -> Paging:
-    """Step times and device memory of the paged optimizer and of its non-paged twin."""
+    """The step times and device memory of the paged optimizer, and of the same optimizer without paging."""
     return measure.paging(_lab, planted)

@@ -17,7 +17,6 @@ from pytest_qlora.lab.jobs import Job, PinnedRows
 from pytest_qlora.lab.lab import Lab, default_trainer
 from pytest_qlora.lab.workers import Workers
 from pytest_qlora.subjects.memory.evidence import PhasePeak
-from pytest_qlora.subjects.memory.faults import NominalCapacity, OversizedRank
 from pytest_qlora.subjects.plan.evidence import (
     PERSISTENT,
     Advice,
@@ -32,6 +31,7 @@ from pytest_qlora.subjects.plan.evidence import (
     ShapeBudget,
     highest_peak,
 )
+from pytest_qlora.subjects.plan.faults import NominalCapacity, OversizedRank
 from pytest_qlora.subjects.validation import library_tables_job
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from pytest_qlora.core.checking import check, refuse_negative
 from pytest_qlora.core.errors import BadInput
-from pytest_qlora.core.text import count, nearest
+from pytest_qlora.core.text import count, nearest, table_lines
 from pytest_qlora.core.units import format_size
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.stats.paired import Paired, lower_bound_over_seeds
@@ -15,16 +15,17 @@ from pytest_qlora.subjects.rank.evidence import Arm, Frontier
 
 @check
 def justifies_rank(frontier: Frontier, *, on: str | Sequence[str], noise: float) -> Verdict:
-    """The recipe's rank is the lowest tried, or a cohort named in `on` gains beyond noise over the lower ranks.
+    """Check that the recipe's rank is the lowest tried, or beats every lower rank on a cohort named in `on`.
 
-    Beyond noise means by more than `noise`, with an interval over rows (and one over seeds) that is clear of zero.
+    To beat a rank, the gain must exceed `noise` and its interval over rows must lie above zero. With several seeds, the
+    interval over seeds must too.
     """
     refuse_negative(noise=noise)
     names = [on] if isinstance(on, str) else list(on)
     arms = [arm for arm in frontier.arms if arm.scores]
     chosen = next((arm for arm in arms if arm.rank == frontier.chosen_rank), None)
-    if (refusal := _unusable(frontier, arms, chosen, names)) is not None:
-        return refusal
+    if (doubt := _doubt_about(frontier, arms, chosen, names)) is not None:
+        return doubt
     assert chosen is not None
 
     def beats(arm: Arm, other: Arm, name: str) -> bool:
@@ -32,7 +33,7 @@ def justifies_rank(frontier: Frontier, *, on: str | Sequence[str], noise: float)
         return gain > noise and low > 0
 
     def justified(arm: Arm) -> bool:
-        # Over every lower rank: a middle rank that happened to do badly must not justify a high one.
+        # The arm must beat every lower rank, so that one middle rank that did badly cannot justify it.
         lower = [other for other in arms if other.rank < arm.rank]
         return any(all(beats(arm, other, name) for other in lower) for name in names)
 
@@ -51,12 +52,14 @@ def justifies_rank(frontier: Frontier, *, on: str | Sequence[str], noise: float)
     )
     if chosen.rank not in ranks:
         instead = max(rank for rank in ranks if rank < chosen.rank)
-        message = f"{claim}, which is not beyond noise ({noise:g}); rank {instead} is justified"
+        message = f"{claim}, which may be only noise ({noise:g}); rank {instead} is justified"
         verdict.violations.append(Violation(code="rank.unjustified", message=message))
     return verdict
 
 
-def _unusable(frontier: Frontier, arms: list[Arm], chosen: Arm | None, names: list[str]) -> Verdict | None:
+def _doubt_about(frontier: Frontier, arms: list[Arm], chosen: Arm | None, names: list[str]) -> Verdict | None:
+    """Return an inconclusive verdict if the frontier cannot be judged on these cohorts, and otherwise None."""
+
     def doubt(code: str, message: str) -> Verdict:
         return Verdict(message, doubt=Violation(code=code, message=message))
 
@@ -70,7 +73,7 @@ def _unusable(frontier: Frontier, arms: list[Arm], chosen: Arm | None, names: li
             raise BadInput(f'the frontier has no cohort "{name}"{nearest(name, known)}')
         if name not in frontier.validation_cohorts:
             fix = f"set cohorts.{name}.validation"
-            return doubt("rank.no_validation_rows", f"{name} was scored on rows that gate promotion; {fix}")
+            return doubt("rank.no_validation_rows", f"{name} was scored on the rows that decide promotion; {fix}")
         if not all(seed for arm in arms for seed in arm.scores[name] or [[]]):
             return doubt("evidence.empty", f"{name} has no scores")
         if broken := [arm.rank for arm in arms if not math.isfinite(arm.mean(name))]:
@@ -78,9 +81,12 @@ def _unusable(frontier: Frontier, arms: list[Arm], chosen: Arm | None, names: li
     return None
 
 
-def _gain(frontier: Frontier, arm: Arm, lower: Arm, name: str, named: int) -> tuple[float, float]:
-    """The mean gain and its lower bound. Any of several named cohorts may justify a rank, so they share the error."""
-    confidence = 1 - 0.05 / named
+def _gain(frontier: Frontier, arm: Arm, lower: Arm, name: str, cohort_count: int) -> tuple[float, float]:
+    """Return the mean gain of `arm` over `lower` on one cohort, and the lower bound of that gain.
+
+    Any of the `cohort_count` named cohorts may justify a rank, so the 5% error rate is divided among them.
+    """
+    confidence = 1 - 0.05 / cohort_count
     before, after = ([fmean(row) for row in zip(*side.scores[name], strict=True)] for side in (lower, arm))
     scores = Paired(before, after, frontier.score_ranges.get(name, (0.0, 1.0)), frontier.groups.get(name, ()))
     low = scores.interval(confidence)[0]
@@ -90,18 +96,19 @@ def _gain(frontier: Frontier, arm: Arm, lower: Arm, name: str, named: int) -> tu
 
 def _table(frontier: Frontier, main: str, justified: list[int]) -> list[str]:
     names = list(dict.fromkeys(name for arm in frontier.arms for name in arm.scores))
-    header = "".join(f"{name + '*' * (name not in frontier.validation_cohorts):>12}" for name in names)
-    lines = [f"rank{'peak':>12}{header}  {main} gain per added GB"]
-    below = None
+    cohorts = [name + "*" * (name not in frontier.validation_cohorts) for name in names]
+    rows, below = [], None
     for arm in frontier.arms:
-        cells = "".join(f"{arm.mean(name):>12.3f}" if name in arm.scores else f"{'':>12}" for name in names)
+        scores = [f"{arm.mean(name):.3f}" if name in arm.scores else "" for name in names]
         note = "justified" if arm.rank in justified else "not justified" if arm.fits else "out of memory"
         rate = ""
         if below and arm.scores and arm.peak_bytes > below.peak_bytes:
             rate = f"{(arm.mean(main) - below.mean(main)) / ((arm.peak_bytes - below.peak_bytes) / 1e9):+.3f}"
-        lines.append(f"{arm.rank:>4}{format_size(arm.peak_bytes):>12}{cells}  {rate:<9}{note}")
+        rows.append([str(arm.rank), format_size(arm.peak_bytes), *scores, rate, note])
         below = arm if arm.scores else below
+    headers = ["rank", "peak", *cohorts, f"{main} gain per added GB", ""]
+    lines = table_lines(rows, headers, align=">" * (len(headers) - 1))
     if set(names) - set(frontier.validation_cohorts):
-        lines.append("* scored on rows that gate promotion, so it informs and does not choose")
+        lines.append("* scored on the rows that decide promotion, so it cannot justify a rank")
     runs = f"{count(frontier.steps, 'step')}, {count(len(frontier.seeds), 'seed')}"
     return [*lines, f"These runs are brief ({runs}), and brief runs favour high ranks."]

@@ -1,4 +1,4 @@
-"""The same brief training at several ranks."""
+"""The evidence of the rank-frontier contract."""
 
 from statistics import fmean
 
@@ -6,24 +6,31 @@ from pytest_qlora.core.frozen import Frozen
 
 
 class Arm(Frozen):
+    """The peak memory and scores of a brief training at one rank."""
+
     rank: int
     peak_bytes: int
     fits: bool = True
     scores: dict[str, list[list[float]]]
-    """By cohort, seed and row. Empty for a rank that the measuring device has no room to train."""
+    """Scores by cohort, seed and row. Empty if training at this rank ran out of memory."""
 
     def mean(self, cohort: str) -> float:
         return fmean(score for seed in self.scores[cohort] for score in seed)
 
 
 class Frontier(Frozen):
+    """The results of the same brief training at several ranks."""
+
     chosen_rank: int
     steps: int
     seeds: list[int]
     arms: list[Arm]
-    """By ascending rank."""
+    """One arm for each rank, in ascending order."""
     validation_cohorts: list[str]
-    """Those scored on validation rows. The others were scored on rows that gate promotion, and only inform."""
+    """The cohorts that were scored on validation rows.
+
+    The others were scored on the rows that decide promotion, so they are shown but cannot justify a rank.
+    """
     score_ranges: dict[str, tuple[float, float]] = {}
     groups: dict[str, list[str | None]] = {}
-    """By cohort and row. Rows that share one are not independent."""
+    """The group of each row, by cohort. Rows in the same group are not independent."""

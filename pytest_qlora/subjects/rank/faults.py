@@ -7,4 +7,4 @@ from pytest_qlora.lab.faults import Fault
 
 @dataclass(frozen=True)
 class PaddedRank(Fault):
-    """The highest rank is chosen, and its adapter is the next lower rank's, padded with zeros."""
+    """The highest rank is chosen, but its adapter is only the next lower rank's adapter, padded with zeros."""

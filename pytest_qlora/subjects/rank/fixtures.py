@@ -10,5 +10,5 @@ from pytest_qlora.subjects.rank.measure import rank_frontier
 
 @pytest.fixture
 def frontier(_lab: Lab, planted: Fault | None) -> Frontier:
-    """Scores and memory of the same brief training at several ranks."""
+    """The scores and peak memory of the same brief training at several ranks."""
     return rank_frontier(_lab, planted)

@@ -15,10 +15,12 @@ from tests.support.verdicts import violated_and_warned
 def test_an_attention_back_end_that_does_not_run_and_an_old_card_are_named(project):
     project.recipe["base"]["attn_implementation"] = "flash_attention_2"
     lab = project.lab()
-    setting = examine(lab.workers, lab.recipe, None)
-    assert violated_and_warned(checks.can_train(setting))[0] == ["environment.attention"]
+    installation = examine(lab.workers, lab.recipe, None)
+    assert violated_and_warned(checks.can_train(installation))[0] == ["environment.attention"]
     for capability, refused in (((6, 0), False), ((5, 2), True)):
-        old = setting.model_copy(update={"stack": setting.stack.model_copy(update={"capability": capability})})
+        old = installation.model_copy(
+            update={"stack": installation.stack.model_copy(update={"capability": capability})}
+        )
         assert ("environment.capability" in violated_and_warned(checks.can_train(old))[0]) is refused
 
 
@@ -26,8 +28,11 @@ def test_a_missing_card_and_kernels_from_the_hub_warn(project):
     workers = project.lab().workers  # These stay offline, and download no kernel.
     project.recipe["base"]["use_kernels"] = True
     project.recipe["target"] = {"gpu": "L4"}
-    setting = examine(workers, parse_recipe(project.recipe, project.save()), None)
-    assert violated_and_warned(checks.can_train(setting)) == ([], ["environment.no_cuda", "environment.hub_kernels"])
+    installation = examine(workers, parse_recipe(project.recipe, project.save()), None)
+    assert violated_and_warned(checks.can_train(installation)) == (
+        [],
+        ["environment.no_cuda", "environment.hub_kernels"],
+    )
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ def test_the_reserve_counts_reserved_and_outside_bytes(over, expected):
     "peaks",
     [[], [peak("load")], [peak(p) for p in PHASES[:-1]], [peak(p, shape=Shape(rows=4, length=2047)) for p in PHASES]],
 )
-def test_a_window_that_is_not_whole_is_refused(peaks):
+def test_an_incomplete_ledger_is_refused(peaks):
     assert codes_or_doubt(checks.leaves_reserve(trace(*peaks), reserve=0)) == ["reserve.window"]
 
 
@@ -50,7 +50,7 @@ def test_running_out_of_memory_is_an_overage_even_with_no_reserve():
     ],
     ids=str,
 )
-def test_the_base(changes, upcast_at_most, expected):
+def test_codes_of_the_quantized_base(changes, upcast_at_most, expected):
     left = Holding(kind="unquantized", elements=100, size_bytes=200, role="matrix")
     fields = {"device": "cuda", "declared": {"bits": 4}, "live": {"bits": [4]}, "measured_bytes": 300}
     fields |= {
@@ -74,7 +74,7 @@ def test_the_base(changes, upcast_at_most, expected):
         (peak("save"), {"out_of_memory": OutOfMemory(during=peak("merge"), requested_bytes=0)}, "overage"),
     ],
 )
-def test_memory(highest, changes, expected):
+def test_codes_of_the_ledger(highest, changes, expected):
     assert said(checks.leaves_reserve(trace(*map(peak, PHASES), highest, **changes), reserve=2 * GiB)) == expected
 
 
@@ -87,7 +87,7 @@ def test_the_window_needs_bytes_in_each_phase_and_one_step_at_the_worst_shape():
     assert said(checks.leaves_reserve(trace(small, *others), reserve=0)) == "window"
 
 
-def test_a_run_that_died_needs_at_least_what_it_had_and_asked_for():
+def test_a_run_out_of_memory_needs_at_least_what_it_held_and_requested():
     def needed(phase, measured):
         died = OutOfMemory(during=peak(phase, 20 * GiB), requested_bytes=GiB)
         return checks.leaves_reserve(trace(*map(peak, measured), out_of_memory=died), reserve=0).figures["peak_bytes"]
@@ -97,7 +97,7 @@ def test_a_run_that_died_needs_at_least_what_it_had_and_asked_for():
     ]
 
 
-def test_paging_is_held_against_the_twins_95th_percentile():
+def test_paging_is_compared_with_the_twins_95th_percentile():
     paged, twin = (
         Timing(optimizer="paged", step_seconds=[1] * 101),
         Timing(optimizer="twin", step_seconds=[0.5] * 96 + [9] * 5),

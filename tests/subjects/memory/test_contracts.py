@@ -1,21 +1,21 @@
-"""The contracts that explain the ledger, with each kind of fault really planted."""
+"""The quantized-base, activation-shapes and paging contracts, and the ledger, on real models with real faults."""
 
 import pytest
 
 from pytest_qlora import GiB, checks, faults
 from pytest_qlora.core.defaults import total_steps
-from pytest_qlora.subjects.memory import measure as explain
+from pytest_qlora.subjects.memory import measure
 from pytest_qlora.subjects.memory.evidence import InventoryJob, Paging, Timing
 from pytest_qlora.subjects.memory.measure import memory_ledger
 from tests.support import tiny
 from tests.support.shapes import save_random_model
 from tests.support.verdicts import violated_and_warned
 
-EXPLAINING = ("quantized-base", "activation-shapes", "paging", "environment")
+CONTRACTS = ("quantized-base", "activation-shapes", "paging", "environment")
 
 
 def judge_base(project, **limits):
-    base = explain.inventory(project.lab())
+    base = measure.inventory(project.lab())
     return base, checks.explains_its_bytes(base, within=0.01, quantized_share=0.8, **limits)
 
 
@@ -23,15 +23,15 @@ def before_the_trainer_is_built(project, code):
     project.edit("training/sft.py", "    return SFT", f"    {code}\n    return SFT")
 
 
-def test_they_hold_and_paging_says_why_it_does_not_apply(project):
-    project.use(*EXPLAINING, "task-gain", "regression")
+def test_the_contracts_hold_and_paging_says_why_it_does_not_apply(project):
+    project.use(*CONTRACTS, "task-gain", "regression")
     outcome = project.gate()
     assert outcome.decision == "PROMOTE", outcome.reasons
     assert outcome.statuses("paging") == ["not_applicable"]
     assert "not a paged one" in outcome.text
 
 
-def test_paging_for_a_gpu_that_is_missing_holds_the_adapter_back(project):
+def test_paging_is_skipped_when_the_targets_gpu_is_missing(project):
     project.use("paging")
     project.recipe["training"]["optim"] = "paged_adamw_8bit"
     assert project.run().statuses("paging") == ["not_applicable"]
@@ -51,6 +51,7 @@ def test_the_cost_of_nf4(project, nested, bits):
 
 
 def measured_as_walked(base):
+    """Replace the measured bytes by the sum of the listed tensors, as if nothing had been measured."""
     return base.model_copy(update={"measured_bytes": sum(held.size_bytes for held in base.holdings)})
 
 
@@ -75,7 +76,7 @@ def test_unregistered_weights_are_in_proportion_to_the_base(project, architectur
     base = save_random_model(architecture, project.root / "base", **sizes)
     project.recipe = {"base": {"model": str(base)}} | ({"quantization": quantization} if quantization else {})
     lab = project.lab()
-    healthy, planted = explain.inventory(lab), explain.inventory(lab, faults.UnregisteredWeights())
+    healthy, planted = measure.inventory(lab), measure.inventory(lab, faults.UnregisteredWeights())
     assert planted.holdings == healthy.holdings
     assert planted.measured_bytes / healthy.measured_bytes == pytest.approx(9 / 8, abs=0.01)
 
@@ -132,7 +133,7 @@ def test_a_late_long_batch_is_found_up_front(project):
         "train_sampling_strategy": "sequential",
         "activation_checkpointing": True,
     }
-    shapes = explain.activation_shapes(project.lab())
+    shapes = measure.activation_shapes(project.lab())
     assert (shapes.worst_batch_index, shapes.worst_batch.length, shapes.padding_tokens) == (49, 156, 3 * 148)
     assert shapes.checkpoints == ["model.layers.0", "model.layers.1"]
     assert shapes.checkpoint_bytes_per_token == 2 * 64 * 4
@@ -152,7 +153,7 @@ def test_rows_that_are_cut_and_padding_for_the_kernels_are_named(project):
     long = [row | {"completion": "w1 " * 20} for row in tiny.rows("sort", 0, 8)]
     project.write_rows("train.jsonl", long + tiny.rows("copy", 0, 24))
     before_the_trainer_is_built(project, 'setup.training["pad_to_multiple_of"] = 64')
-    verdict = checks.wastes_little(explain.activation_shapes(project.lab()), padding_at_most=1, truncated_at_most=0.05)
+    verdict = checks.wastes_little(measure.activation_shapes(project.lab()), padding_at_most=1, truncated_at_most=0.05)
     assert violated_and_warned(verdict) == (["shapes.truncated"], ["shapes.alignment"])
 
 
@@ -164,11 +165,11 @@ def test_an_evaluation_that_keeps_logits_is_named(project):
     project.recipe["data"]["validation"] = "validation.jsonl"
     plain = memory_ledger(project.lab())
     project.edit("training/classic.py", "args=args,", "args=args, compute_metrics=lambda prediction: {},")
-    greedy = memory_ledger(project.lab())
-    assert max(p.allocated_bytes for p in greedy.peaks if p.phase == "evaluation") > 376 * 8 * 32_000 * 4
-    reserve = plain.capacity_bytes - (plain.needed_bytes + greedy.needed_bytes) // 2
+    with_metrics = memory_ledger(project.lab())
+    assert max(p.allocated_bytes for p in with_metrics.peaks if p.phase == "evaluation") > 376 * 8 * 32_000 * 4
+    reserve = plain.capacity_bytes - (plain.needed_bytes + with_metrics.needed_bytes) // 2
     assert checks.leaves_reserve(plain, reserve=reserve)
-    assert violated_and_warned(checks.leaves_reserve(greedy, reserve=reserve))[0] == [
+    assert violated_and_warned(checks.leaves_reserve(with_metrics, reserve=reserve))[0] == [
         "reserve.overage",
         "reserve.eval_logits",
     ]
@@ -195,9 +196,9 @@ def test_the_ledger_covers_the_merge_where_the_gate_merges(project):
 def test_fragmentation_is_named_from_recorded_counters(project):
     trace = memory_ledger(project.lab())
     counters = {"allocated_bytes": 7916 * 2**20, "reserved_bytes": 8834 * 2**20}  # A 7B run on rows of varied length.
-    stranded = trace.model_copy(update={"peaks": [peak.model_copy(update=counters) for peak in trace.peaks]})
+    fragmented = trace.model_copy(update={"peaks": [peak.model_copy(update=counters) for peak in trace.peaks]})
     assert violated_and_warned(checks.leaves_reserve(trace, reserve=0))[1] == []
-    assert violated_and_warned(checks.leaves_reserve(stranded, reserve=0))[1] == ["reserve.fragmentation"]
+    assert violated_and_warned(checks.leaves_reserve(fragmented, reserve=0))[1] == ["reserve.fragmentation"]
 
 
 @pytest.mark.parametrize(

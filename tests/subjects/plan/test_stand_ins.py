@@ -33,7 +33,11 @@ IMITATED = [
     ("patches/trl.py", "trl/trainer/dpo_config.py:DPOConfig.__post_init__", "05a32385"),
     ("patches/liger.py", "liger_kernel/ops/fused_linear_cross_entropy.py:_can_use_mm_out", "4c9e1579"),
     ("patches/accelerate.py", "accelerate/accelerator.py:Accelerator.prepare_model", "808d1ddf"),
-    ("../dpo.py", "trl/trainer/dpo_trainer.py:DataCollatorForPreference.torch_call", "0557d1fc"),
+    (
+        "../../../lab/worker/patches/trl.py",
+        "trl/trainer/dpo_trainer.py:DataCollatorForPreference.torch_call",
+        "0557d1fc",
+    ),
     ("weightless_base.py", "transformers/core_model_loading.py:_materialize_copy", "e319fee7"),
 ]
 
@@ -61,7 +65,7 @@ def digest(reference):
     ("stand_in", "imitated", "known"), IMITATED, ids=[row[1].partition(":")[2] for row in IMITATED]
 )
 def test_imitated_code_is_unchanged(stand_in, imitated, known):
-    assert digest(imitated) == known, f"{imitated} has changed; see subjects/plan/worker/{stand_in}"
+    assert digest(imitated) == known, f"{imitated} has changed; see {(WORKER / stand_in).resolve()}"
 
 
 def test_torch_is_a_release_whose_kernels_were_compared():

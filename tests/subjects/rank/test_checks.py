@@ -70,7 +70,7 @@ def test_any_named_cohort_may_justify_a_rank_and_they_share_the_error():
     assert (verdict(6), verdict(7)) == ("unjustified", "")
 
 
-def test_a_frontier_that_cannot_be_used_is_a_doubt():
+def test_a_frontier_that_cannot_be_judged_is_inconclusive():
     def verdict(scores, on="task", **changes):
         arms = [Arm(rank=8, peak_bytes=1, scores={"task": [[1]]}), Arm(rank=16, peak_bytes=1, scores={"task": scores})]
         found = frontier(8, [(8, 1, 1)]).model_copy(update={"arms": arms} | changes)

@@ -1,4 +1,4 @@
-"""The rank frontier's control must be the very same update at a higher rank."""
+"""The rank frontier's control pads an adapter to a higher rank. That must not change what the adapter computes."""
 
 import pytest
 

@@ -1,1 +1,1 @@
-"""Measuring memory in a worker process."""
+"""The jobs that measure memory. They run in a worker process."""

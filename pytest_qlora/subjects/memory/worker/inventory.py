@@ -1,4 +1,4 @@
-"""Walking the live base, tensor by tensor."""
+"""Lists the tensors that a loaded base holds, and measures the memory that loading it took."""
 
 import gc
 import inspect
@@ -24,15 +24,18 @@ from pytest_qlora.subjects.memory.evidence import Holding, Inventory, InventoryJ
 from pytest_qlora.subjects.memory.worker.window import synthetic_rows, worst_shape
 
 _COPIED_SHARE = 1 / 8
-"""Of the parameters' bytes. No fixed size would both show beside a large base and fit beside a small one."""
+"""The share of the parameters' bytes that the UnregisteredWeights fault copies.
+
+No fixed size would be both noticeable next to a large base and small enough to fit next to a small one.
+"""
 
 
 def take_inventory(job: InventoryJob) -> Inventory:
-    before, rounding_before = _held(job.model.device)
+    before, rounding_before = _device_bytes(job.model.device)
     model = load_base(job.loaded_as or job.model)
     if job.unregistered_weights:
         model.cached_weights = _copies_of_weights(model)
-    held, rounding = _held(job.model.device)
+    held, rounding = _device_bytes(job.model.device)
     quantized = [module for module in model.modules() if isinstance(module, Linear4bit | Linear8bitLt)]
     holdings = _holdings(model, quantized)
     if rounding > rounding_before:
@@ -40,25 +43,25 @@ def take_inventory(job: InventoryJob) -> Inventory:
     if job.unregistered_weights:
         del model.cached_weights  # The workspace and the trainer may need the room.
 
-    workspace = _workspace(quantized, model, job.trainer)
+    workspace = _workspace_bytes(quantized, model, job.trainer)
     head_is_quantized = any(module is model.get_output_embeddings() for module in quantized)
-    upcast = _upcast(model, job.model, job.trainer) if job.trainer else None
+    upcast = _upcast_bytes(model, job.model, job.trainer) if job.trainer else None
     return Inventory(
         device=job.model.device,
-        declared=_declared(job.model),
-        live=_live(quantized),
+        declared=_declared_settings(job.model),
+        live=_live_settings(quantized),
         holdings=holdings,
         measured_bytes=held - before,
         quantized_parameters=sum(module.in_features * module.out_features for module in quantized),
         head_is_quantized=head_is_quantized,
-        repacked_modules=_repacked(quantized),
+        repacked_modules=_count_repacked(quantized),
         workspace_bytes=workspace,
         upcast_bytes=upcast,
     )
 
 
 def _copies_of_weights(model: Any) -> list[Any]:
-    """Copies on the base's device, smallest first, so that a card that fills up still holds as many as it can."""
+    """Copy weights on the base's device. The smallest go first, so that a card that fills up holds the most copies."""
     weights = sorted((parameter.data for parameter in model.parameters()), key=lambda weight: weight.nbytes)
     missing_bytes = _COPIED_SHARE * sum(weight.nbytes for weight in weights)
     copies = []
@@ -66,25 +69,25 @@ def _copies_of_weights(model: Any) -> list[Any]:
         for weight in weights:
             if missing_bytes <= 0:
                 break
-            # Only a part of the last, since one embedding or one layer's fused experts can outweigh the whole share.
+            # Copy only part of the last weight, because one embedding or one layer's experts can exceed the share.
             copies.append(weight.flatten()[: math.ceil(missing_bytes / weight.element_size())].clone())
             missing_bytes -= copies[-1].nbytes
     return copies
 
 
-def _held(device: str) -> tuple[int, int]:
-    """Bytes held on the device, found without looking at the model, and how many are the allocator's rounding."""
+def _device_bytes(device: str) -> tuple[int, int]:
+    """Return the bytes in use on the device, found without the model, and how many are the allocator's rounding."""
     gc.collect()
     if device == "cuda":
         counters = torch.cuda.memory_stats()
         allocated = counters.get("allocated_bytes.all.current", 0)
         return allocated, allocated - counters.get("requested_bytes.all.current", 0)
     tensors = (found for found in gc.get_objects() if issubclass(type(found), torch.Tensor))
-    return sum(dict(_extent(tensor) for tensor in tensors if tensor.device.type == "cpu").values()), 0
+    return sum(dict(_address_and_size(tensor) for tensor in tensors if tensor.device.type == "cpu").values()), 0
 
 
-def _extent(tensor: Any) -> tuple[int, int]:
-    """Address and size. Not the storage's: on a CPU many weights are views of one mapped file."""
+def _address_and_size(tensor: Any) -> tuple[int, int]:
+    """Describe the tensor and not its storage, because on a CPU many weights are views of one mapped file."""
     return tensor.data_ptr(), tensor.numel() * tensor.element_size()
 
 
@@ -100,12 +103,13 @@ def _quantized_parts(module: Any) -> Iterator[tuple[Kind, Any]]:
 
 
 def _holdings(model: Any, quantized: list[Any]) -> list[Holding]:
+    """Add up the base's tensors by kind, name and dtype."""
     seen: set[int] = set()
     sizes: Counter[tuple[Any, ...]] = Counter()
     elements: Counter[tuple[Any, ...]] = Counter()
 
     def add(kind: Kind, tensor: Any, name: str = "", role: str | None = None, count: int | None = None) -> None:
-        address, size = _extent(tensor)
+        address, size = _address_and_size(tensor)
         if address not in seen and tensor.device == model.device:  # Tied weights are one tensor, and count once.
             seen.add(address)
             key = (kind, name, str(tensor.dtype).removeprefix("torch."), role)
@@ -115,7 +119,7 @@ def _holdings(model: Any, quantized: list[Any]) -> list[Holding]:
     for module in quantized:
         for kind, tensor in _quantized_parts(module):
             add(kind, tensor, count=module.in_features * module.out_features if kind == "packed weights" else None)
-    for table in name2qmap.values():  # bitsandbytes' own copy of the code for nested scales.
+    for table in name2qmap.values():  # bitsandbytes keeps its own copy of the lookup table for nested scales.
         add("metadata", table)
     tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
     embeddings = {id(module.weight) for module in (*tables, model.get_output_embeddings()) if module is not None}
@@ -130,7 +134,7 @@ def _holdings(model: Any, quantized: list[Any]) -> list[Holding]:
     ]
 
 
-def _declared(spec: ModelSpec) -> dict[str, Any]:
+def _declared_settings(spec: ModelSpec) -> dict[str, Any]:
     defaults = {name: p.default for name, p in inspect.signature(BitsAndBytesConfig).parameters.items()}
     settings = defaults | (spec.quantization or {})
     if not settings["load_in_4bit"]:
@@ -139,7 +143,7 @@ def _declared(spec: ModelSpec) -> dict[str, Any]:
     return {"bits": 4} | {key: settings[key] for key in keys}
 
 
-def _live(quantized: list[Any]) -> dict[str, list[Any]]:
+def _live_settings(quantized: list[Any]) -> dict[str, list[Any]]:
     packed = [module for module in quantized if isinstance(module, Linear4bit)]
     found: dict[str, set[Any]] = {
         "bits": {4 if isinstance(module, Linear4bit) else 8 for module in quantized} or {None},
@@ -150,28 +154,32 @@ def _live(quantized: list[Any]) -> dict[str, list[Any]]:
     return {key: sorted(values) for key, values in found.items() if values}
 
 
-def _repacked(quantized: list[Any]) -> int:
+def _count_repacked(quantized: list[Any]) -> int:
     states = (getattr(module.weight, "quant_state", None) for module in quantized)
     return sum(bool(getattr(state, "packing_format_for_cpu", False)) for state in states)
 
 
 @torch.no_grad()
-def _workspace(quantized: list[Any], model: Any, trainer: TrainerSpec | None) -> int | None:
+def _workspace_bytes(quantized: list[Any], model: Any, trainer: TrainerSpec | None) -> int | None:
+    """Measure the memory that the largest quantized layer needs, apart from its input and output."""
     if not quantized:
         return None
     layer = max(quantized, key=lambda module: module.in_features * module.out_features)
     tokens = worst_shape(trainer, model.config).tokens if trainer else 1024
     inputs = torch.ones(1, tokens, layer.in_features, dtype=model.dtype, device=model.device)
-    layer(inputs)  # The first call also makes cuBLAS's workspace, which is not this layer's.
+    layer(inputs)  # The first call also allocates cuBLAS's workspace, which should not be charged to this layer.
     if model.device.type != "cuda":
-        return _host_workspace(layer, inputs)
+        return _host_workspace_bytes(layer, inputs)
     torch.cuda.reset_peak_memory_stats()
     at_rest, output = torch.cuda.memory_allocated(), layer(inputs)
     return int(torch.cuda.max_memory_allocated() - at_rest - output.nbytes)
 
 
-def _host_workspace(layer: Any, inputs: Any) -> int:
-    """The host has no peak counter, but the profiler hears of every allocation, inside an operator too."""
+def _host_workspace_bytes(layer: Any, inputs: Any) -> int:
+    """Measure the workspace on a CPU, which has no peak counter.
+
+    The profiler sees allocations even inside operators.
+    """
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         output = layer(inputs)
     events = (event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
@@ -179,7 +187,8 @@ def _host_workspace(layer: Any, inputs: Any) -> int:
     return max(0, int(max(held, default=0) - output.nbytes))
 
 
-def _upcast(model: Any, spec: ModelSpec, trainer: TrainerSpec) -> int:
+def _upcast_bytes(model: Any, spec: ModelSpec, trainer: TrainerSpec) -> int:
+    """Build the trainer, and return the bytes that it added by casting the base's parameters to wider dtypes."""
     before = [(tensor, tensor.element_size()) for tensor in model.parameters()]
     rows = synthetic_rows([8], model.config)
     with tempfile.TemporaryDirectory() as output:

@@ -1,4 +1,4 @@
-"""Measuring the memory ledger."""
+"""The jobs that measure the ledger of training and of a merge."""
 
 import itertools
 import re
@@ -38,12 +38,32 @@ from pytest_qlora.subjects.memory.worker.window import run_window, standard_sche
 from pytest_qlora.subjects.merge.evidence import MergeJob
 from pytest_qlora.subjects.merge.worker.merge import merge
 
-_STAGES = 20
-"""About how many ledger rows a whole window has."""
+_EXPECTED_PHASES = 20
+"""Roughly how many rows a complete ledger has. It is used only to report progress."""
+
+
+def measure(job: MemoryJob) -> MemoryTrace:
+    ledger = _Ledger(meter_for(job.model.device), job.capacity_bytes, "load")
+    worst = worst_shape(job.trainer, load_config(job.model))
+    trace = _record(
+        ledger, worst, lambda: _load_and_train(job, worst, ledger), ballast=job.ballast_leaving_bytes is not None
+    )
+    return trace.model_copy(update={"pace": _pace(job, worst, ledger), "evaluation_keeps_logits": ledger.keeps_logits})
+
+
+def measure_merge(job: MergeMemoryJob) -> MemoryTrace:
+    with tempfile.TemporaryDirectory() as scratch:
+        adapter = Pinned(path=Path(scratch, "adapter"), digest="")
+        _save_blank_adapter(job, adapter.path)
+        merge_job = MergeJob(
+            model=job.model, adapter=adapter, into=job.into, dtype=None, output=Path(scratch, "merged")
+        )
+        ledger = _Ledger(meter_for(job.model.device), job.capacity_bytes, "merge")
+        return _record(ledger, Shape(rows=0, length=0), lambda: merge(merge_job))
 
 
 class _Ledger:
-    """Keeps the highest reading of each phase and step."""
+    """An observer that keeps the highest reading, and the time taken, for each phase of each step."""
 
     def __init__(self, meter: Meter, capacity: int, first: Phase) -> None:
         self.meter, self.capacity = meter, capacity
@@ -79,30 +99,15 @@ class _Ledger:
 
     def enter(self, phase: Phase, step: Step | None = None, shape: Shape | None = None) -> None:
         self.close_phase()
-        self.meter.limit(self.capacity)  # The context grows as kernels load, and leaves the allocator less.
-        progress.report(min(len(self.peaks), _STAGES), _STAGES)
+        self.meter.limit(self.capacity)  # The CUDA context grows as kernels load, which leaves less for the allocator.
+        progress.report(min(len(self.peaks), _EXPECTED_PHASES), _EXPECTED_PHASES)
         self._now, self._since = (phase, step, shape), time.perf_counter()
 
     def built(self, trainer: Any) -> None:
+        """Note whether evaluation will keep logits, and lower the capacity to leave room for paged state."""
         self.keeps_logits = bool(trainer.compute_metrics) and not trainer.preprocess_logits_for_metrics
         if isinstance(self.meter, CudaMeter):
             self.capacity = min(self.capacity, self.meter.room_beside_paged_state(trainer))
-
-
-def measure(job: MemoryJob) -> MemoryTrace:
-    ledger = _Ledger(meter_for(job.model.device), job.capacity_bytes, "load")
-    worst = worst_shape(job.trainer, load_config(job.model))
-    trace = _trace(ledger, worst, lambda: _run(job, worst, ledger), ballast=job.ballast_leaving_bytes is not None)
-    return trace.model_copy(update={"pace": _pace(job, worst, ledger), "evaluation_keeps_logits": ledger.keeps_logits})
-
-
-def measure_merge(job: MergeMemoryJob) -> MemoryTrace:
-    with tempfile.TemporaryDirectory() as scratch:
-        adapter = Pinned(path=Path(scratch, "adapter"), digest="")
-        _save_blank_adapter(job, adapter.path)
-        order = MergeJob(model=job.model, adapter=adapter, into=job.into, dtype=None, output=Path(scratch, "merged"))
-        ledger = _Ledger(meter_for(job.model.device), job.capacity_bytes, "merge")
-        return _trace(ledger, Shape(rows=0, length=0), lambda: merge(order))
 
 
 def _save_blank_adapter(job: MergeMemoryJob, folder: Path) -> None:
@@ -112,7 +117,8 @@ def _save_blank_adapter(job: MergeMemoryJob, folder: Path) -> None:
     save_file({name: torch.zeros(tensor.shape) for name, tensor in shapes.items()}, folder / WEIGHTS)
 
 
-def _trace(ledger: _Ledger, worst: Shape, work: Callable[[], object], *, ballast: bool = False) -> MemoryTrace:
+def _record(ledger: _Ledger, worst: Shape, work: Callable[[], object], *, ballast: bool = False) -> MemoryTrace:
+    """Run `work` and return its ledger. Running out of memory is recorded, unless other processes caused it."""
     capacity, died = ledger.capacity, None
     try:
         with ledger.meter.counting():
@@ -121,7 +127,7 @@ def _trace(ledger: _Ledger, worst: Shape, work: Callable[[], object], *, ballast
     except RuntimeError as error:
         if not re.search(r"out of memory|CUBLAS_STATUS_ALLOC_FAILED|can't allocate memory", str(error)):
             raise
-        died = OutOfMemory(during=ledger.reading(), requested_bytes=_requested(str(error)))
+        died = OutOfMemory(during=ledger.reading(), requested_bytes=_requested_bytes(str(error)))
     others = ledger.meter.others()
     if died and others > 64 * MiB and not ballast and torch.cuda.mem_get_info()[1] - others < capacity:
         raise CannotMeasure(f"ran out of memory while other processes held {format_size(others)} of the card")
@@ -136,7 +142,7 @@ def _trace(ledger: _Ledger, worst: Shape, work: Callable[[], object], *, ballast
     )
 
 
-def _run(job: MemoryJob, worst: Shape, ledger: _Ledger) -> None:
+def _load_and_train(job: MemoryJob, worst: Shape, ledger: _Ledger) -> None:
     model = load_base(job.model)
     ledger.meter.loaded(model)
     if job.stop_after_load:
@@ -152,7 +158,10 @@ def _run(job: MemoryJob, worst: Shape, ledger: _Ledger) -> None:
 
 
 def _pace(job: MemoryJob, worst: Shape, ledger: _Ledger) -> Pace | None:
-    """From the warm typical step. The window cuts accumulation short, so its passes are scaled back up."""
+    """Estimate the speed of training from the typical step, or return None if the run stopped early.
+
+    The measured step has at most two micro-batches, so their time is scaled up to the recipe's accumulation.
+    """
     if ("optimizer", "worst") not in ledger.seconds:
         return None
     training = job.trainer.training
@@ -168,6 +177,6 @@ def _pace(job: MemoryJob, worst: Shape, ledger: _Ledger) -> Pace | None:
     )
 
 
-def _requested(message: str) -> int:
+def _requested_bytes(message: str) -> int:
     found = re.search(r"[Tt]ried to allocate ([\d.]+) (\w+)", message)
     return parse_size(found[1] + found[2].replace("bytes", "B")) if found else 0

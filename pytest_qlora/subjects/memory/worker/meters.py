@@ -1,4 +1,4 @@
-"""Memory counters of a CUDA device and of the host, behind one interface."""
+"""Meters that read and limit memory on a CUDA device or on the host, behind one interface."""
 
 import contextlib
 import math
@@ -20,10 +20,13 @@ from pytest_qlora.core.units import GiB, MiB
 from pytest_qlora.lab.worker.trainer import is_paged, optimizer_state_bytes
 
 _PAGING_MARGIN = 512 * MiB
+"""The device memory that is kept free in addition to paged optimizer state."""
 _REREADS = 20
 
 
 class Reading(NamedTuple):
+    """Peak bytes, with the meanings of the fields of `PhasePeak`."""
+
     allocated: int
     reserved: int
     outside: int
@@ -31,25 +34,32 @@ class Reading(NamedTuple):
 
 
 class Meter(Protocol):
-    def counting(self) -> contextlib.AbstractContextManager[Any]: ...
+    def counting(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a context manager inside which allocations are counted."""
 
     def loaded(self, model: Any) -> None:
-        """The base is now in memory."""
+        """Count the tensors of a base that has just been loaded."""
 
     def peaks(self) -> Reading:
-        """The peaks since the last call, which resets them."""
+        """Return the peaks since the last call, and reset them."""
 
     def limit(self, size: int) -> None:
         """Let this process use no more than `size` bytes in all."""
 
     def fill(self, size: int) -> None:
-        """Hold ballast, never written, until this process uses `size` bytes in all."""
+        """Allocate ballast, without writing to it, until this process uses `size` bytes in all."""
 
     def others(self) -> int:
-        """Bytes that other processes hold on the device."""
+        """Return the bytes that other processes hold on the device."""
+
+
+def meter_for(device: str) -> Meter:
+    return CudaMeter() if device == "cuda" else HostMeter()
 
 
 class CudaMeter:
+    """Reads torch's allocator counters, and asks NVML what other processes hold."""
+
     def __init__(self) -> None:
         self._ballast = None
         self._card: Any = None
@@ -58,10 +68,10 @@ class CudaMeter:
             pynvml.nvmlInit()
             self._card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(0).uuid}")
             used = pynvml.nvmlDeviceGetMemoryInfo(self._card, version=pynvml.nvmlMemory_v2).used
-        torch.cuda.synchronize()  # Creates the context, so that it is counted from the first reading.
+        torch.cuda.synchronize()  # This creates the CUDA context, so that the first reading counts it.
         self._reports_sizes = used is not None
         free, total = torch.cuda.mem_get_info()
-        # On unified memory NVML gives no figure. All that is in use beyond a usual context is then the system's.
+        # NVML gives no figure for unified memory. There, all use beyond a typical context is charged to the system.
         self._used_before: int = max(0, total - free - CONTEXT_BYTES) if used is None else used
 
     def counting(self) -> contextlib.AbstractContextManager[Any]:
@@ -71,8 +81,8 @@ class CudaMeter:
         pass
 
     def others(self) -> int:
-        # Inside a container NVML may list the host's process ids, or none, and under WSL it lists no sizes.
-        # Then what was there before us has to do.
+        # In a container NVML may list the host's process ids, or none, and under WSL it lists no sizes. In those cases,
+        # use the memory that was taken before this process started on the card.
         with contextlib.suppress(pynvml.NVMLError):
             listed = pynvml.nvmlDeviceGetComputeRunningProcesses(self._card) if self._card else []
             if self._reports_sizes and any(process.pid == os.getpid() and process.usedGpuMemory for process in listed):
@@ -81,6 +91,7 @@ class CudaMeter:
         return self._used_before
 
     def _outside(self) -> int:
+        """Return the device memory that this process holds outside torch's allocator."""
         torch.cuda.synchronize()
         for _ in range(_REREADS):  # Another process may allocate between the two readings.
             others, (free, total) = self.others(), torch.cuda.mem_get_info()
@@ -99,7 +110,10 @@ class CudaMeter:
         torch.cuda.set_per_process_memory_fraction(min(1.0, max(0, size - self._outside()) / total))
 
     def room_beside_paged_state(self, trainer: Any) -> int:
-        """What the allocator may use. No cap holds managed memory back, and too much of it can hang the GPU."""
+        """Return the bytes that the allocator may use while leaving room for the trainer's paged state.
+
+        The allocator's cap does not apply to managed memory, and using more than is free can hang the GPU.
+        """
         free, total = torch.cuda.mem_get_info()
         if not is_paged(trainer):
             return int(total)
@@ -115,8 +129,10 @@ class CudaMeter:
 
 
 class HostMeter(TorchDispatchMode):
-    """Follows every tensor's storage from birth to death. The host has no caching allocator, so nothing is reserved
-    beyond what is allocated."""
+    """Counts each CPU tensor's storage from its allocation until it is freed.
+
+    The host has no caching allocator, so reserved bytes always equal allocated bytes.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -129,13 +145,13 @@ class HostMeter(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         for leaf in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
-            self._follow(leaf)
-        if self._live > self._limit:  # Rather this than the kernel's killing the process, which leaves no evidence.
+            self._track(leaf)
+        if self._live > self._limit:  # Raise before the kernel kills the process, which would leave no evidence.
             self._limit = math.inf
             raise torch.OutOfMemoryError("out of memory on the host")
         return result
 
-    def _follow(self, tensor: Any) -> None:
+    def _track(self, tensor: Any) -> None:
         if isinstance(tensor, torch.Tensor) and tensor.device.type == "cpu" and tensor.layout == torch.strided:
             storage = tensor.untyped_storage()
             if id(storage) not in self._sizes:
@@ -153,7 +169,7 @@ class HostMeter(TorchDispatchMode):
     def loaded(self, model: Any) -> None:
         # transformers reads weights in other threads, where this mode is not active.
         for tensor in (*model.parameters(), *model.buffers()):
-            self._follow(tensor)
+            self._track(tensor)
 
     def peaks(self) -> Reading:
         written, resident = self._peak - sum(block.numel() for block in self._ballast), _resident_peak()
@@ -165,7 +181,7 @@ class HostMeter(TorchDispatchMode):
         self._limit = size
 
     def fill(self, size: int) -> None:
-        # In blocks, because the kernel refuses one mapping that is larger than the machine.
+        # The ballast is split into blocks, because the kernel refuses a single mapping larger than the machine.
         wanted = size - max(self._live, psutil.Process().memory_info().rss)
         self._ballast = [torch.empty(block, dtype=torch.uint8) for block in _blocks(wanted)]
 
@@ -173,15 +189,11 @@ class HostMeter(TorchDispatchMode):
         return 0
 
 
-def meter_for(device: str) -> Meter:
-    return CudaMeter() if device == "cuda" else HostMeter()
-
-
 def _resident_peak() -> int:
-    """The most that this process has held on the host since the last call."""
+    """Return the most host memory that this process has held since the last call."""
     try:
         peak = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-        Path("/proc/self/clear_refs").write_text("5")  # Resets that peak.
+        Path("/proc/self/clear_refs").write_text("5")  # Writing 5 resets VmHWM.
     except OSError:
         peak = None
     return int(peak[1]) * 1024 if peak else psutil.Process().memory_info().rss

@@ -1,4 +1,4 @@
-"""The real batches of an epoch, and the memory that batches of several shapes need."""
+"""Measures the real batches of an epoch, and the memory that batches of several shapes need."""
 
 import math
 import tempfile
@@ -24,7 +24,7 @@ from pytest_qlora.subjects.memory.worker.window import Pass, inside_training, wo
 class _Batch(NamedTuple):
     shape: Shape
     lengths: list[int]
-    """The real tokens of each row."""
+    """The number of tokens in each row, without padding."""
 
 
 def measure_shapes(job: ShapesJob) -> Shapes:
@@ -32,21 +32,25 @@ def measure_shapes(job: ShapesJob) -> Shapes:
     tokenizer, limit = training_tokenizer(job.model, spec), spec.training["max_length"]
     rows = encode_rows(job.rows.read(), tokenizer, spec)
     if job.pad_short_rows:
-        spec, rows = _pathological(spec, rows)
+        spec, rows = _cut_short(spec, rows)
     lengths = [len(row["input_ids"]) for row in rows]
     meter = meter_for(job.model.device)
     with tempfile.TemporaryDirectory() as output:
         trainer = build_trainer(spec, load_base(job.model), tokenizer, rows, None, Path(output))
         if job.pad_short_rows:
             trainer.data_collator.pad_to_multiple_of = max(limit, 32)
-        batches = _epoch(trainer)
+        batches = _epoch_batches(trainer)
         worst = max(range(len(batches)), key=lambda index: batches[index].shape.tokens)
         size, kept = spec.training["per_device_train_batch_size"], sorted(min(length, limit) for length in lengths)
         groups = [kept[start : start + size] for start in range(0, len(kept), size)]
-        plan = _plan(batches, batches[worst], groups, size, worst_shape(spec, trainer.model.config).length)
-        if job.pad_short_rows:  # Its point is made by the batches; one pass shows what they cost.
-            plan = {"typical batch": plan["typical batch"]}
-        costs, boundaries = inside_training(trainer, lambda one_pass: _costs(plan, one_pass, trainer.model, meter))
+        to_measure = _shapes_to_measure(
+            batches, batches[worst], groups, size, worst_shape(spec, trainer.model.config).length
+        )
+        if job.pad_short_rows:  # This control is caught by its padding alone, so one pass is enough to show the cost.
+            to_measure = {"typical batch": to_measure["typical batch"]}
+        costs, checkpoint_inputs = inside_training(
+            trainer, lambda one_pass: _costs(to_measure, one_pass, trainer.model, meter)
+        )
 
     real = sum(sum(batch.lengths) for batch in batches)
     unasked = "pad_to_multiple_of" not in spec.training and not job.pad_short_rows
@@ -68,30 +72,31 @@ def measure_shapes(job: ShapesJob) -> Shapes:
         worst_batch_index=worst,
         largest_early_tokens=max(batch.shape.tokens for batch in early),
         costs=costs,
-        checkpoints=list(boundaries),
-        checkpoint_bytes_per_token=sum(boundaries.values()),
+        checkpoints=list(checkpoint_inputs),
+        checkpoint_bytes_per_token=sum(checkpoint_inputs.values()),
         trainable_state_bytes=2 * weights + optimizer_state_bytes(trainer),
     )
 
 
-def _pathological(spec: TrainerSpec, rows: list[Encoded]) -> tuple[TrainerSpec, list[Encoded]]:
-    """Short rows, each in a slot of its own."""
+def _cut_short(spec: TrainerSpec, rows: list[Encoded]) -> tuple[TrainerSpec, list[Encoded]]:
+    """Cut the rows to a sixteenth of `max_length`, and turn off the settings that would avoid padding them."""
     keep = max(2, spec.training["max_length"] // 16)
     short = [Encoded(input_ids=row["input_ids"][-keep:], labels=row["input_ids"][-keep:]) for row in rows]
     return spec.with_training(packing=False, padding_free=False), short
 
 
-def _epoch(trainer: Any) -> list[_Batch]:
-    """Every batch of the first epoch, from the trainer's own sampler and collator."""
+def _epoch_batches(trainer: Any) -> list[_Batch]:
+    """Return every batch of the first epoch, from the trainer's own sampler and collator."""
     collate, batches = trainer.data_collator, []
 
-    def noting(features: list[dict[str, Any]]) -> Any:
+    def collate_lengths(features: list[dict[str, Any]]) -> Any:
         batch = collate(features)
         rows, length = batch["input_ids"].shape
         lengths = [len(feature["input_ids"]) for feature in features]
-        return [rows, length, *(lengths if rows == len(lengths) else [sum(lengths)])]  # Flattened, if padding-free.
+        # A padding-free collator joins all the rows into one.
+        return [rows, length, *(lengths if rows == len(lengths) else [sum(lengths)])]
 
-    trainer.data_collator = noting
+    trainer.data_collator = collate_lengths
     loader = trainer.get_train_dataloader()
     trainer.data_collator = collate
     for rows, length, *lengths in loader:
@@ -101,43 +106,49 @@ def _epoch(trainer: Any) -> list[_Batch]:
     return batches
 
 
-def _plan(batches: list[_Batch], worst: _Batch, groups: list[list[int]], size: int, limit: int) -> dict[str, list[int]]:
+def _shapes_to_measure(
+    batches: list[_Batch], worst: _Batch, groups: list[list[int]], size: int, limit: int
+) -> dict[str, list[int]]:
+    """Return the row lengths of each batch whose memory is to be measured, by name."""
     typical = sorted(batches, key=lambda batch: batch.shape.tokens)[len(batches) // 2]
     full, rest = divmod(sum(typical.lengths), limit)
-    plan = {
+    to_measure = {
         "typical batch": typical.lengths,
         "grouped by length": [median_low(max(group) for group in groups)] * size,
         "packed": [math.ceil(sum(typical.lengths) / (full + bool(rest)))] * (full + bool(rest)),
         "worst batch": worst.lengths,
     }
-    plan |= {f"micro-batch {rows}": [limit] * rows for rows in sorted({1, max(1, size // 2), size})}
-    return plan | {f"length {length}": [length] * size for length in (limit // 4, limit // 2) if length > 1}
+    to_measure |= {f"micro-batch {rows}": [limit] * rows for rows in sorted({1, max(1, size // 2), size})}
+    return to_measure | {f"length {length}": [length] * size for length in (limit // 4, limit // 2) if length > 1}
 
 
 def _costs(
-    plan: dict[str, list[int]], one_pass: Pass, model: Any, meter: Meter
+    to_measure: dict[str, list[int]], one_pass: Pass, model: Any, meter: Meter
 ) -> tuple[list[ShapeCost], dict[str, int]]:
-    boundaries: dict[str, int] = {}
+    """Measure a pass over each batch. Also return the input bytes per token of each checkpointed module."""
+    checkpoint_inputs: dict[str, int] = {}
 
     def note(name: str, inputs: Sequence[Any]) -> None:
         if inputs and isinstance(inputs[0], torch.Tensor):
-            boundaries[name.removeprefix("base_model.model.")] = inputs[0].shape[-1] * inputs[0].element_size()
+            checkpoint_inputs[name.removeprefix("base_model.model.")] = inputs[0].shape[-1] * inputs[0].element_size()
 
     for name, module in model.named_modules():
         if isinstance(module, GradientCheckpointingLayer) and module.gradient_checkpointing:
             module.register_forward_pre_hook(lambda _, inputs, name=name: note(name, inputs))
     known: dict[tuple[int, ...], ShapeCost] = {}
     with meter.counting():
-        one_pass([8])  # Gradients and workspaces, which no shape should be charged for.
-        for done, (name, lengths) in enumerate(plan.items()):
-            progress.report(done, len(plan))
+        one_pass([8])  # This first pass allocates gradients and workspaces, so that no shape is charged for them.
+        for done, (name, lengths) in enumerate(to_measure.items()):
+            progress.report(done, len(to_measure))
             if tuple(lengths) not in known:
                 known[tuple(lengths)] = _cost(name, lengths, one_pass, meter)
-    return [known[tuple(lengths)].model_copy(update={"name": name}) for name, lengths in plan.items()], boundaries
+    return [
+        known[tuple(lengths)].model_copy(update={"name": name}) for name, lengths in to_measure.items()
+    ], checkpoint_inputs
 
 
 def _cost(name: str, lengths: list[int], one_pass: Pass, meter: Meter) -> ShapeCost:
-    meter.peaks()
+    meter.peaks()  # This resets the peaks, so the next reading is the memory at rest.
     at_rest = meter.peaks().allocated
     try:
         rows, length = one_pass(lengths)["input_ids"].shape

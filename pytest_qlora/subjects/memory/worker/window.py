@@ -1,4 +1,7 @@
-"""The measured window: a few steps, an evaluation and a save through the user's trainer, cut into phases."""
+"""The window: a short run of the user's trainer, with a few steps, an evaluation and a save, divided into phases.
+
+The ledger measures this run, and the planner traces it.
+"""
 
 import contextlib
 import functools
@@ -15,50 +18,15 @@ from pytest_qlora.lab.worker.trainer import BRIEF, build_trainer
 from pytest_qlora.subjects.memory.evidence import Phase, Shape, Step
 
 Schedule = Sequence[tuple[Step, Sequence[int]]]
-"""Optimizer steps in order, each with the lengths of the rows of one micro-batch."""
+"""The optimizer steps of a window, in order, each with the row lengths of one micro-batch."""
+Pass = Callable[[Sequence[int]], Any]
+"""A function that runs one forward and backward pass over rows of the given lengths, and returns their batch."""
+T = TypeVar("T")
 
 
 class Observer(Protocol):
     def enter(self, phase: Phase, step: Step | None = None, shape: Shape | None = None) -> None:
-        """The phase before has ended and this one starts."""
-
-
-def worst_shape(spec: TrainerSpec, config: Any) -> Shape:
-    length = spec.training["max_length"]
-    # Learned positions end at `n_positions`; rotary ones go on.
-    return Shape(
-        rows=spec.training["per_device_train_batch_size"], length=min(length, getattr(config, "n_positions", length))
-    )
-
-
-def typical_lengths(spec: TrainerSpec, worst: Shape, lengths: Sequence[int]) -> list[int]:
-    """The rows of one micro-batch, at even quantiles of the real lengths. Packed rows are always full."""
-    if spec.training.get("packing") or not lengths:
-        return [worst.length] * worst.rows
-    ordered = sorted(min(length, worst.length) for length in lengths)
-    return [ordered[len(ordered) * (row + 1) // (worst.rows + 1)] for row in range(worst.rows)]
-
-
-def standard_schedule(spec: TrainerSpec, worst: Shape, lengths: Sequence[int]) -> Schedule:
-    """A typical step, once to create the optimizer's state and once warm; then the worst shape, both ways."""
-    typical, full = typical_lengths(spec, worst, lengths), [worst.length] * worst.rows
-    masked = [*full[1:], worst.length - 1]
-    if spec.training.get("packing"):  # Packing sorts by length, so the rows that share a slot have to come last.
-        masked = [worst.length // 2, worst.length - worst.length // 2] * worst.rows
-    return [("warm-up", typical), ("typical", typical), ("worst", full), ("worst-masked", masked)]
-
-
-def synthetic_rows(lengths: Sequence[int], config: Any) -> list[Encoded]:
-    """Rows with every token supervised, which is the most that a fused loss can cost."""
-    span = config.get_text_config().vocab_size - 3
-    rows = ([3 + (7919 * (row + 1) * (at + 1)) % span for at in range(length)] for row, length in enumerate(lengths))
-    return [Encoded(input_ids=ids, labels=ids) for ids in rows]
-
-
-def in_order(spec: TrainerSpec) -> TrainerSpec:
-    """The trainer, taking its rows as they are given. Only SFTConfig has `shuffle_dataset`, which is off unless set."""
-    unshuffled = {"shuffle_dataset": False} if "shuffle_dataset" in spec.training else {}
-    return spec.with_training(train_sampling_strategy="sequential", **unshuffled)
+        """Note that the previous phase has ended and this one starts."""
 
 
 def run_window(
@@ -70,7 +38,8 @@ def run_window(
     on_built: Callable[[Any], None] | None = None,
     validation_lengths: Sequence[int] = (),
 ) -> None:
-    # From the second micro-batch on, gradients are already held; a third adds nothing.
+    """Train on `schedule`, evaluate and save, telling `observer` when each phase starts."""
+    # Gradients are already held during the second micro-batch, so a third would need no more memory.
     micro_batches = min(spec.training.get("gradient_accumulation_steps", 1), 2)
     spec = in_order(spec).with_training(
         **BRIEF,
@@ -98,7 +67,50 @@ def run_window(
         trainer.save_model(output)
 
 
+def worst_shape(spec: TrainerSpec, config: Any) -> Shape:
+    length = spec.training["max_length"]
+    # A model with learned positions cannot go beyond `n_positions`. Rotary positions have no such limit.
+    return Shape(
+        rows=spec.training["per_device_train_batch_size"], length=min(length, getattr(config, "n_positions", length))
+    )
+
+
+def typical_lengths(spec: TrainerSpec, worst: Shape, lengths: Sequence[int]) -> list[int]:
+    """Return the row lengths of a typical micro-batch: even quantiles of `lengths`, or full rows with packing."""
+    if spec.training.get("packing") or not lengths:
+        return [worst.length] * worst.rows
+    ordered = sorted(min(length, worst.length) for length in lengths)
+    return [ordered[len(ordered) * (row + 1) // (worst.rows + 1)] for row in range(worst.rows)]
+
+
+def standard_schedule(spec: TrainerSpec, worst: Shape, lengths: Sequence[int]) -> Schedule:
+    """Return four steps: two typical ones, then the worst shape without and with an attention mask.
+
+    The first step creates the optimizer's state, so the second shows a typical step after warm-up.
+    """
+    typical, full = typical_lengths(spec, worst, lengths), [worst.length] * worst.rows
+    masked = [*full[1:], worst.length - 1]
+    # Packing sorts rows by length, so the short rows that share a packed row have to come last.
+    if spec.training.get("packing"):
+        masked = [worst.length // 2, worst.length - worst.length // 2] * worst.rows
+    return [("warm-up", typical), ("typical", typical), ("worst", full), ("worst-masked", masked)]
+
+
+def synthetic_rows(lengths: Sequence[int], config: Any) -> list[Encoded]:
+    """Make rows of these lengths with every token supervised, which is the costliest case for a fused loss."""
+    span = config.get_text_config().vocab_size - 3
+    rows = ([3 + (7919 * (row + 1) * (at + 1)) % span for at in range(length)] for row, length in enumerate(lengths))
+    return [Encoded(input_ids=ids, labels=ids) for ids in rows]
+
+
+def in_order(spec: TrainerSpec) -> TrainerSpec:
+    """Return the trainer with shuffling turned off. Only SFTConfig has `shuffle_dataset`, which is off by default."""
+    unshuffled = {"shuffle_dataset": False} if "shuffle_dataset" in spec.training else {}
+    return spec.with_training(train_sampling_strategy="sequential", **unshuffled)
+
+
 def announce_phases(trainer: Any, steps: Sequence[Step], observer: Observer) -> None:
+    """Wrap the trainer's methods so that they tell `observer` when each phase starts."""
     shape = None
 
     def enter(phase: Phase) -> None:
@@ -125,23 +137,8 @@ def announce_phases(trainer: Any, steps: Sequence[Step], observer: Observer) -> 
     trainer.accelerator.backward = functools.partial(backward, trainer.accelerator.backward)
 
 
-def _shape_of(inputs: Any) -> Shape:
-    rows, length = inputs["input_ids"].shape
-    return Shape(rows=rows, length=length)
-
-
-T = TypeVar("T")
-
-Pass = Callable[[Sequence[int]], Any]
-"""One forward and backward pass over rows of these lengths. It returns the collated batch."""
-
-
-class _Finished(BaseException):
-    """Not an Exception, which a trainer might swallow."""
-
-
 def inside_training(trainer: Any, work: Callable[[Pass], T]) -> T:
-    """Run `work` in place of the first step: only by then are autocast, checkpointing and the optimizer set up."""
+    """Run `work` in place of the first training step, when autocast, checkpointing and the optimizer are set up."""
     step, results = trainer.training_step, []
 
     def first_step(model: Any, *_: Any, **__: Any) -> None:
@@ -157,3 +154,12 @@ def inside_training(trainer: Any, work: Callable[[Pass], T]) -> T:
     with contextlib.suppress(_Finished):
         trainer.train()
     return results[0]
+
+
+class _Finished(BaseException):
+    """Stops training early. It does not derive from Exception, because a trainer might catch that."""
+
+
+def _shape_of(inputs: Any) -> Shape:
+    rows, length = inputs["input_ids"].shape
+    return Shape(rows=rows, length=length)
