@@ -48,7 +48,7 @@ def data(
     from pytest_qlora.data.templating import stop_the_clock
     from pytest_qlora.subjects.dataset.audit import audit, describe_file
     from pytest_qlora.subjects.dataset.checks import data_is_sound
-    from pytest_qlora.subjects.dataset.supervision import reloaded_stop_tokens
+    from pytest_qlora.subjects.dataset.tokens import reloaded_stop_tokens
 
     source = row_source(column, system, encoding)
     readers = [Reader(location, Path(), source) for location in [file, *(against or [])]]

@@ -1,4 +1,4 @@
-"""Finding every problem of a recipe before anything is measured."""
+"""Find every problem in a recipe before anything is measured."""
 
 import contextlib
 import json
@@ -33,9 +33,10 @@ def open_lab(
     fresh_since: float = 0,
     progress: ProgressLine | None = None,
 ) -> Lab:
-    """A lab for a sound recipe; otherwise BadRecipe with all its problems.
+    """Read a recipe and return its lab. Raise BadRecipe, listing all problems, if the recipe has any.
 
-    `overrides` replaces whole tables. `needs` gives the tables that have to be there, each with what reads it.
+    `overrides` replaces whole tables. `needs` returns the tables that must be present, each with the name of what reads
+    it.
     """
     tables = read_tables(file) | dict(overrides or {})
     recipe, problems = salvage_recipe(tables, file)
@@ -47,7 +48,7 @@ def open_lab(
 
 
 def lab_problems(lab: Lab, known: Sequence[str] = ()) -> list[str]:
-    """`known` are those of the recipe's shape. With any problem, no base is downloaded."""
+    """Return the `known` problems from parsing and all further ones. The base is downloaded only if there are none."""
     problems = [
         *known,
         *library_problems(lab),
@@ -61,24 +62,27 @@ def lab_problems(lab: Lab, known: Sequence[str] = ()) -> list[str]:
 
 
 def library_problems(lab: Lab) -> list[str]:
-    """What transformers, PEFT and TRL would refuse or silently ignore."""
+    """Return the settings that transformers, PEFT or TRL would refuse or silently ignore."""
     label = "checking the recipe"
     jobs: list[Job[Any]] = [MachineJob(label=label), library_tables_job(lab, label)]
-    return list(lab.workers.measure_all(jobs)[1].problems)  # Together, since starting the stack is most of the cost.
+    # The two jobs run together, because starting the worker is most of their cost.
+    return list(lab.workers.measure_all(jobs)[1].problems)
 
 
 def library_tables_job(lab: Lab, label: str) -> LibraryTablesJob:
+    """Return the job that validates the recipe's tables against the libraries that read them."""
     recipe = lab.recipe
     tables = {name: table for name in LIBRARY_TABLES if (table := getattr(recipe, name)) is not None}
     dpo = False
     if recipe.trainer:
-        with contextlib.suppress(BadInput):  # A trainer that cannot be read is reported under its own key.
+        with contextlib.suppress(BadInput):  # `_file_problems` reports a trainer that cannot be read.
             dpo = builds_dpo(recipe.trainer.build, recipe.root)
-    # TOML's dates have no JSON form.
+    # `default=str` converts TOML dates, which have no JSON form.
     return LibraryTablesJob(label=label, tables=json.loads(json.dumps(tables, default=str)), dpo=dpo)
 
 
-def _attempt(key: str, action: Callable[..., object], *arguments: object) -> list[str]:
+def _problems_from(key: str, action: Callable[..., object], *arguments: object) -> list[str]:
+    """Call `action`, and return any BadInput that it raises as a problem of the recipe's `key`."""
     try:
         action(*arguments)
     except BadInput as error:
@@ -89,9 +93,9 @@ def _attempt(key: str, action: Callable[..., object], *arguments: object) -> lis
 def _base_problems(lab: Lab, *, download: bool) -> list[str]:
     base = lab.recipe.base
     if not is_hub_id(base.model, lab.recipe.root):
-        return _attempt("base.model", lambda: lab.base)
+        return _problems_from("base.model", lambda: lab.base)
     if is_commit(base.revision):
-        return _attempt("base.model", lambda: lab.base) if download else []
+        return _problems_from("base.model", lambda: lab.base) if download else []
     given = f'"{base.revision}" can move' if base.revision else "missing"
     folder = "" if base.revision else f' (or, if "{base.model}" is meant as a folder, that folder is missing)'
     return [f"base.revision: {given}; pin a 40-character commit{folder}"]
@@ -107,11 +111,11 @@ def _device_problems(lab: Lab) -> list[str]:
 def _file_problems(lab: Lab) -> Iterator[str]:
     recipe = lab.recipe
     if recipe.trainer:
-        yield from _attempt("trainer.build", locate, recipe.trainer.build, recipe.root)
+        yield from _problems_from("trainer.build", locate, recipe.trainer.build, recipe.root)
     if recipe.adapter:
-        yield from _attempt("adapter.path", read_adapter, recipe.path(recipe.adapter.path))
+        yield from _problems_from("adapter.path", read_adapter, recipe.path(recipe.adapter.path))
     if recipe.environment.lock:
-        yield from _attempt("environment.lock", read_lock, recipe.path(recipe.environment.lock))
+        yield from _problems_from("environment.lock", read_lock, recipe.path(recipe.environment.lock))
     template = (recipe.training or {}).get("chat_template_path")
     if isinstance(template, str) and not recipe.path(template).is_file():
         yield f"training.chat_template_path: no such file: {template}"
@@ -127,7 +131,7 @@ def _cohort_problems(lab: Lab, table: str, cohort: CohortTable) -> Iterator[str]
         yield from (f"{table}.{problem}" for problem in benchmark_problems(lab, cohort))
         return
     if ":" in cohort.scorer or cohort.scorer.endswith(".py"):
-        yield from _attempt(f"{table}.scorer", locate, cohort.scorer, lab.recipe.root)
+        yield from _problems_from(f"{table}.scorer", locate, cohort.scorer, lab.recipe.root)
     elif cohort.scorer not in BUILT_IN:
         known = nearest(cohort.scorer, BUILT_IN) or f'; use {", ".join(BUILT_IN)} or "path.py:function"'
         yield f'{table}.scorer: unknown scorer "{cohort.scorer}"{known}'
@@ -137,13 +141,14 @@ def _cohort_problems(lab: Lab, table: str, cohort: CohortTable) -> Iterator[str]
 
 
 def _row_problems(lab: Lab, key: str, location: str | None, source: RowSource, purpose: str | None) -> list[str]:
-    """`purpose` says what each row's answer is needed for, if it is."""
+    """Return the problems of one data file. If its rows need answers, `purpose` completes "no answer to ..."."""
     if location is None:
         return []
-    if unreadable := _attempt(key, lab.rows, location, source):
+    if unreadable := _problems_from(key, lab.rows, location, source):
         return unreadable
     for row in lab.rows(location, source) if purpose else []:
-        # An empty reference is contained in every answer. In training it is for the data contract to judge.
+        # A cohort may not have an empty reference, which every answer would contain. Empty answers in training rows are
+        # left to the data contract.
         if not row.has_answer or (isinstance(source, CohortTable) and not (row.reference or "").strip()):
             return [f"{key}: {location}, line {row.line}: no answer to {purpose}"]
     return []

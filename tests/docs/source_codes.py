@@ -64,7 +64,7 @@ def _scored_families(_):
 
 BUILT = {
     ("subjects/adapter_files/checks.py", "adapter.{}"): yielded,
-    ("subjects/dataset/checks.py", "data.{}"): lambda _: dataset._ROW_FINDINGS,
+    ("subjects/dataset/checks.py", "data.{}"): lambda _: dataset.ROW_FINDINGS,
     ("subjects/quality/checks/cohorts.py", "{}.{}"): lambda tree: passed([tree], "_compare", 2, 3),
     ("subjects/quality/checks/cohorts.py", "{}.inconclusive"): lambda tree: passed([tree], "_compare", 2),
     ("subjects/environment/checks.py", "environment.{}"): yielded,
@@ -72,7 +72,7 @@ BUILT = {
     ("subjects/training/checks.py", "health.{}"): yielded,
     # Rows that the trainer removed are reported as masks.all_masked.
     ("subjects/dataset/checks.py", "masks.{}"): lambda _: (
-        {dataset._CODES.get(kind, kind) for kind in dataset._MASK_FINDINGS | dataset._LOST} - {"removed"}
+        {dataset._CODES.get(kind, kind) for kind in dataset.MASK_FINDINGS | dataset.LOST_ROW_FINDINGS} - {"removed"}
         | set(dataset.TEMPLATE_FINDINGS)
     ),
     ("subjects/training/checks.py", "resume.{}"): lambda tree: passed([tree], "violate", 0),

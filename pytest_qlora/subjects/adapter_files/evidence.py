@@ -1,4 +1,4 @@
-"""What an adapter's files hold, beside what its config and its base's architecture call for."""
+"""The evidence on an adapter's files, compared with what its config and base require, and the jobs that read it."""
 
 from typing import Any
 
@@ -13,33 +13,36 @@ class Tokens(Frozen):
     """The tokenizer that would serve the adapter: its own, or else the base's."""
 
     own: bool
+    """True if the adapter ships its own tokenizer."""
     size: int
     """The highest id, plus one."""
     base_size: int | None
-    """None where the base's tokenizer is not at hand, as for `moved` and `template`."""
+    """The size of the base's tokenizer. If that is unavailable, this and `template` are None and `moved` is empty."""
     moved: list[str]
-    """Tokens that have another id in the base's tokenizer."""
+    """Tokens that have a different id in the base's tokenizer."""
     template: str | None
-    """How its chat template stands to the base's: "same", "changed" or "dropped"."""
+    """Its chat template compared with the base's: "same", "changed" or "dropped"."""
     unstopped: dict[str, int]
-    """The end token, and the template's, at which a reloaded model would not stop."""
+    """The tokens that end an answer in training but would not stop a reloaded model, with their ids."""
     inherited: bool
-    """The base's own tokenizer has the same `unstopped`."""
+    """True if the base's tokenizer has the same `unstopped` tokens."""
     added: list[str] = sparse([])
     """Tokens that the base's tokenizer lacks, apart from a pad token."""
     reads_otherwise: str | None = sparse(None)
-    """How it splits or writes some ordinary text otherwise than the base's."""
+    """A description of some text that it encodes or decodes differently from the base's tokenizer."""
     other_parts: list[str] = sparse([])
-    """The steps and special tokens in which it differs from the base's."""
+    """The names of the processing steps and special tokens in which it differs from the base's tokenizer."""
 
 
 class Contents(Frozen):
+    """What a worker found in the adapter's weight file, config and tokenizer."""
+
     tensors: int = 0
     parameters: int = 0
     unreadable: str | None = None
     not_finite: list[str] = []
     dead: list[str] = []
-    """Modules whose B times A is zero."""
+    """The modules whose update, B times A, is zero."""
     modules: int = 0
     differs_from_pickle: bool = False
     unknown_keys: dict[str, Any] = {}
@@ -49,16 +52,18 @@ class Contents(Frozen):
     tokens: Tokens | None = None
     tokenizer_error: str | None = None
     already_in_base: bool | None = None
-    """The base's weights contain the update. None where they are not at hand."""
+    """True if the base's weights already contain the update. None if that could not be tested."""
 
 
 class BaseReference(Frozen):
+    """The base that the adapter's config records, and the base that the user declared."""
+
     recorded: str | None
-    """`base_model_name_or_path`."""
+    """The config's `base_model_name_or_path`."""
     is_path: bool
     recorded_revision: str | None
     declared: bool
-    """The user named the base, with `--base` or in a recipe."""
+    """True if the user named the base, with `--base` or in a recipe."""
     declared_id: str | None = None
     declared_revision: str | None = None
     stored_quantized: bool = False
@@ -68,20 +73,20 @@ class BaseReference(Frozen):
 
 class AdapterFiles(Frozen):
     problems: list[Violation]
-    """What is wrong with the files as files."""
+    """Problems with the files themselves, found without reading any tensor."""
     config: dict[str, Any] = {}
     packaged_lora: dict[str, Any] = {}
-    """The settings that a package's manifest records as judged."""
+    """The LoRA settings that were judged, according to the manifest. Empty if the adapter is not a package."""
     base: BaseReference | None = None
     contents: Contents | None = None
     unsaved: list[str] | None = None
-    """Parameters that its trainer trains and PEFT does not save. None for an adapter from elsewhere."""
+    """The parameters that the trainer trains but PEFT does not save. None for an adapter that was trained elsewhere."""
     will_be_packaged: bool = False
-    """The recipe trained it, so it ships as a package, with a generation config."""
+    """True if the recipe trained the adapter. It then ships as a package, which has a generation config."""
 
 
 class AdapterAuditJob(Job[Contents]):
-    runs = "pytest_qlora.subjects.adapter_files.worker:audit"
+    runs = "pytest_qlora.subjects.adapter_files.worker.audit:audit"
     evidence = Contents
     uses_device = False
     beside_engine = True
@@ -91,10 +96,13 @@ class AdapterAuditJob(Job[Contents]):
     trust_remote_code: bool = False
 
 
-class LoneAuditJob(AdapterAuditJob):
-    """For a command with no other job, which need not wait for a fork server to import the trainers."""
+class StandaloneAuditJob(AdapterAuditJob):
+    """The audit for a command that runs no other job.
 
-    runs = "pytest_qlora.subjects.adapter_files.worker_alone:audit_alone"
+    It skips the fork server, which is slow to import the trainers.
+    """
+
+    runs = "pytest_qlora.subjects.adapter_files.worker.standalone:audit_standalone"
     stack = None
     beside_engine = False
 
@@ -104,7 +112,7 @@ class Unsaved(Frozen):
 
 
 class UnsavedJob(Job[Unsaved]):
-    runs = "pytest_qlora.subjects.adapter_files.worker:unsaved"
+    runs = "pytest_qlora.subjects.adapter_files.worker.audit:list_unsaved"
     evidence = Unsaved
 
     model: ModelSpec

@@ -10,5 +10,5 @@ from pytest_qlora.subjects.adapter_files.measure import audit_candidate
 
 @pytest.fixture
 def adapter_files(_lab: Lab, planted: Fault | None) -> AdapterFiles:
-    """The candidate's tensors, config and tokenizer, beside what the base's architecture calls for."""
+    """The candidate's tensors, config and tokenizer, compared with what the base's architecture requires."""
     return audit_candidate(_lab, planted)

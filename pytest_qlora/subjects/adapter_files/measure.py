@@ -1,4 +1,4 @@
-"""Auditing an adapter's files, for a recipe or on their own."""
+"""Audit an adapter's files, as a recipe's candidate or without a project."""
 
 import tempfile
 from contextlib import suppress
@@ -20,25 +20,24 @@ from pytest_qlora.subjects.adapter_files.evidence import (
     AdapterAuditJob,
     AdapterFiles,
     BaseReference,
-    LoneAuditJob,
+    StandaloneAuditJob,
     UnsavedJob,
 )
 from pytest_qlora.subjects.adapter_files.faults import MisstatedRank, NonFiniteWeight, RenamedKeys
 
-_OF_THE_FILES: dict[type, str] = {RenamedKeys: "rename", NonFiniteWeight: "poison", MisstatedRank: "misstate"}
-
-
-def candidate_files(lab: Lab, fault: Fault | None) -> Adapter:
-    """The same for the contracts that only read its files, and so can also take faults that no loader would."""
-    adapter = candidate(lab, fault)
-    return planted(lab, adapter, _OF_THE_FILES[type(fault)]) if type(fault) in _OF_THE_FILES else adapter
-
-
+_FILE_FAULTS: dict[type, str] = {RenamedKeys: "rename", NonFiniteWeight: "poison", MisstatedRank: "misstate"}
 _BASE_KEYS = ("base_model_name_or_path", "revision")
 _ROWS_FOR_A_TRAINER = 64
 
 
+def candidate_files(lab: Lab, fault: Fault | None) -> Adapter:
+    """Return the candidate for a contract that only reads its files. This also plants faults that break loading."""
+    adapter = candidate(lab, fault)
+    return planted(lab, adapter, _FILE_FAULTS[type(fault)]) if type(fault) in _FILE_FAULTS else adapter
+
+
 def audit_candidate(lab: Lab, fault: Fault | None = None) -> AdapterFiles:
+    """Audit the candidate's files. If the recipe trained it, also list trained weights that were not saved."""
     adapter = candidate_files(lab, fault)
     folder = adapter.path
     config, problems = read_config(folder)
@@ -54,10 +53,12 @@ def audit_candidate(lab: Lab, fault: Fault | None = None) -> AdapterFiles:
     )
     name, revision = lab.hub_reference or (None, None)
     declared = {"declared_id": name, "declared_revision": revision}
-    reference = _reference(config, declared=True, **declared, stored_quantized=is_stored_quantized(lab.base_folder))
-    if reference.is_path:  # This goes into the receipt, which names no folder of this machine.
+    reference = _base_reference(
+        config, declared=True, **declared, stored_quantized=is_stored_quantized(lab.base_folder)
+    )
+    if reference.is_path:  # The path would go into the receipt, which must not name folders of this machine.
         reference = reference.model_copy(update={"recorded": f".../{Path(reference.recorded or '').name}"})
-    found = _evidence(folder, config, reference, job, lab.workers)
+    found = _run_audit(folder, config, reference, job, lab.workers)
     if lab.recipe.adapter:
         return found
     rows = lab.pin(lab.training_rows[:_ROWS_FOR_A_TRAINER])
@@ -73,13 +74,13 @@ def audit_alone(
     subfolder: str | None = None,
     trust_remote_code: bool = False,
 ) -> AdapterFiles:
-    """Needs no project and leaves nothing behind, but for what it downloads."""
+    """Audit an adapter without a project, for `qlora check`. Only downloaded files are left behind."""
     folder = find_adapter(adapter, revision, subfolder)
     refuse_oversized(folder)
     config, problems = read_config(folder)
     if problems:
         return AdapterFiles(problems=problems)
-    reference = _reference(config, declared=base is not None)
+    reference = _base_reference(config, declared=base is not None)
     base_folder, facts = None, dict[str, Any]()
     if base is not None:
         facts["declared_id"] = base if is_hub_id(base, Path.cwd()) else None
@@ -92,22 +93,22 @@ def audit_alone(
         except BadInput as error:
             facts["unresolved"] = str(error)
     facts["stored_quantized"] = base_folder is not None and is_stored_quantized(base_folder)
-    job = LoneAuditJob(
+    job = StandaloneAuditJob(
         label="reading the adapter's tensors",
-        adapter=Pinned(path=folder, digest=""),  # The cache below lasts for one job, so there is nothing to tell apart.
+        adapter=Pinned(path=folder, digest=""),  # The temporary cache below serves one job, so no digest is needed.
         base=Pinned(path=base_folder, digest="") if base_folder else None,
         trust_remote_code=trust_remote_code,
     )
     with tempfile.TemporaryDirectory() as cache:
-        return _evidence(folder, config, reference.model_copy(update=facts), job, Workers(Path(cache)))
+        return _run_audit(folder, config, reference.model_copy(update=facts), job, Workers(Path(cache)))
 
 
-def _reference(config: dict[str, Any], **facts: Any) -> BaseReference:
+def _base_reference(config: dict[str, Any], **facts: Any) -> BaseReference:
     name, revision = (value if isinstance(value, str) else None for value in map(config.get, _BASE_KEYS))
     return BaseReference(recorded=name, is_path=bool(name and is_path(name)), recorded_revision=revision, **facts)
 
 
-def _evidence(
+def _run_audit(
     folder: Path, config: dict[str, Any], base: BaseReference, job: AdapterAuditJob, workers: Workers
 ) -> AdapterFiles:
     packaged: Any = {}

@@ -1,4 +1,4 @@
-"""One pass over the training rows, in memory that does not grow with their text."""
+"""Audit the training rows in one pass, without keeping their text in memory."""
 
 import stat
 from collections import Counter
@@ -12,20 +12,20 @@ from pytest_qlora.core.rows import Row, spoken
 from pytest_qlora.data.encoding import BatchEncoder, Tokenized, batches
 from pytest_qlora.data.reader import Reader
 from pytest_qlora.subjects.dataset.evidence import DataAudit, DataFile, Lengths, Overlap, ShownRow, Tally
-from pytest_qlora.subjects.dataset.faithfulness import TemplateJudge, note_the_clock
 from pytest_qlora.subjects.dataset.personal import mask
+from pytest_qlora.subjects.dataset.rendering import TemplateChecker, check_template_date
 from pytest_qlora.subjects.dataset.repeats import Questions, Repeats
-from pytest_qlora.subjects.dataset.supervision import answer_end, show_row
+from pytest_qlora.subjects.dataset.tokens import answer_end, show_row
 
 USUAL_MAX_LENGTH = 1024
-"""Where TRL cuts unless it is told otherwise."""
+"""The length at which TRL truncates rows by default."""
 _SAMPLES = 2
 
 Files = Mapping[str, Iterable[Row]]
 
 
 def describe_file(reader: Reader) -> DataFile:
-    """Once the reader has been read to its end."""
+    """Describe the reader's file. Call this after all of its rows have been read."""
     local = reader.path.is_file()
     return DataFile(
         name=reader.location,
@@ -51,20 +51,25 @@ def audit(
     answers_only: bool = True,
     keep_end: bool = False,
 ) -> DataAudit:
+    """Audit the rows of the training file `name`, and find their overlap with the held-out files.
+
+    `stops` are the stop tokens, and `positions` is the base's context length. With `keep_end`, truncation keeps the end
+    of a row.
+    """
     tally, kinds = Tally(), Counter[str]()
-    encode, judge = BatchEncoder(tokenizer), TemplateJudge(tokenizer, stops, tally)
+    encode, checker = BatchEncoder(tokenizer), TemplateChecker(tokenizer, stops, tally)
     repeats, questions = Repeats(tally), Questions(name)
     lengths: list[int] = []
     samples: list[ShownRow] = []
     supervised = 0
-    note_the_clock(tokenizer, tally)
+    check_template_date(tokenizer, tally)
     for batch in batches(rows):
         repeats.add(batch)
         if validation or cohorts:
             questions.add(batch)
         for row, tokenized in zip(batch, encode(batch), strict=True):
-            _note_fields(row, tally, kinds)
-            judge.note(row, tokenized)
+            _check_turns(row, tally, kinds)
+            checker.check(row, tokenized)
             size, rendered = len(tokenized.ids), tokenized.rendered
             if rendered and rendered.answers and not rendered.answers[-1].as_served:
                 tally.add("prompt_not_prefix", row.line)
@@ -72,7 +77,7 @@ def audit(
                 tokenized = Tokenized(tokenized.ids, [(1, size)])
             kept = min(size, max_length or size)
             window = (size - kept, size) if keep_end else (0, kept)
-            supervised += _note_cut(row, tokenized, window, stops, tally)
+            supervised += _check_truncation(row, tokenized, window, stops, tally)
             if max_length is None and size > USUAL_MAX_LENGTH:
                 tally.add("long", row.line)
             if positions and kept > positions:
@@ -97,7 +102,8 @@ def audit(
     )
 
 
-def _note_fields(row: Row, tally: Tally, kinds: Counter[str]) -> None:
+def _check_turns(row: Row, tally: Tally, kinds: Counter[str]) -> None:
+    """Record missing or empty turns, and count personal data in `kinds`."""
     texts = [spoken(turn) for turn in row.messages]
     roles = [turn["role"] for turn in row.messages]
     blank = [role for role, text in zip(roles, texts, strict=True) if not text.strip()]
@@ -112,8 +118,10 @@ def _note_fields(row: Row, tally: Tally, kinds: Counter[str]) -> None:
         kinds.update(found)
 
 
-def _note_cut(row: Row, tokenized: Tokenized, window: tuple[int, int], stops: Collection[int], tally: Tally) -> int:
-    """The supervised tokens that are left in the window."""
+def _check_truncation(
+    row: Row, tokenized: Tokenized, window: tuple[int, int], stops: Collection[int], tally: Tally
+) -> int:
+    """Record whether truncating the row to `window` harms its answers. Return how many supervised tokens remain."""
     first, last = window
     left = sum(max(0, min(end, last) - max(start, first)) for start, end in tokenized.answers)
     if last - first < len(tokenized.ids) and tokenized.answers:
@@ -125,7 +133,10 @@ def _note_cut(row: Row, tokenized: Tokenized, window: tuple[int, int], stops: Co
 
 
 def _overlaps(training: Questions, validation: Files, cohorts: Files) -> list[Overlap]:
-    """Training rows must be in nothing else, and validation rows, which choices are made on, in no cohort."""
+    """Find training rows in any held-out file, and validation rows in any cohort.
+
+    Validation rows are used to make choices, so a cohort that contains them is not fully held out.
+    """
     tuned_on, judged_on = ([(name, list(rows)) for name, rows in files.items()] for files in (validation, cohorts))
     found = [training.leaked_into(*file) for file in tuned_on + judged_on]
     for name, rows in tuned_on:

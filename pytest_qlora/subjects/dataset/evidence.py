@@ -1,4 +1,4 @@
-"""What the audit of the training rows finds, and what the trainer's batches supervise."""
+"""The evidence from auditing the training rows and the trainer's label masks, and the jobs that measure it."""
 
 from collections import Counter
 from typing import Literal
@@ -7,16 +7,18 @@ from pytest_qlora.core.frozen import Frozen
 from pytest_qlora.core.integrity import Pinned
 from pytest_qlora.lab.jobs import Job, ModelSpec, PinnedRows, TrainerSpec
 
-LEAKAGE_IN_TEXT = "leakage into plain text, of a question that no line break, tag or label sets off there"
-_LISTED = 20
+LEAKAGE_IN_TEXT = "leakage into plain-text rows, where no line break, tag or label marks off the question"
+_MAX_LISTED_LINES = 20
 
 
 class Finding(Frozen):
+    """The rows that have one kind of problem."""
+
     rows: int
     lines: list[int]
-    """Of the first few of those rows."""
+    """The line numbers of the first few of these rows."""
     note: str = ""
-    """About the first."""
+    """A detail about the first of these rows."""
 
 
 class Tally:
@@ -31,7 +33,7 @@ class Tally:
         self.rows[kind] += 1
         self._notes.setdefault(kind, note)
         lines = self._lines.setdefault(kind, [])
-        if line is not None and len(lines) < _LISTED:
+        if line is not None and len(lines) < _MAX_LISTED_LINES:
             lines.append(line)
 
     def findings(self) -> dict[str, Finding]:
@@ -47,14 +49,15 @@ class DataFile(Frozen):
     sha256: str | None = None
     """None for a data set on the Hub."""
     mode: int | None = None
+    """The file's permission bits."""
     formats: dict[str, int] = {}
     skipped_lines: dict[str, int] = {}
-    """Lines that are neither blank nor a row, by the reason."""
+    """The number of lines that were skipped for each reason. Blank lines are not counted."""
     unread_columns: list[str] = []
 
 
 class Lengths(Frozen):
-    """In tokens, before any cutting."""
+    """Percentiles of the rows' lengths in tokens, before truncation."""
 
     p50: int
     p90: int
@@ -63,7 +66,7 @@ class Lengths(Frozen):
 
 
 class Overlap(Frozen):
-    """Rows of `held_out` that ask what a row of `source` asks. Lines are those of `held_out`."""
+    """The rows of the file `held_out` whose question is also in the file `source`. Line numbers refer to `held_out`."""
 
     held_out: str
     source: str
@@ -75,28 +78,32 @@ class Overlap(Frozen):
 class ShownRow(Frozen):
     line: int
     pieces: list[tuple[str, bool]]
-    """The row's text in runs, each with whether it is supervised. Personal data is masked."""
+    """The row's text in pieces, each with whether it is supervised. Personal data is masked."""
 
 
 class DataAudit(Frozen):
+    """What the audit found in the training rows."""
+
     files: list[DataFile] = []
-    """The training file first."""
+    """The files that were read. The training file comes first."""
     rows: int
     tokens: int
     supervised_tokens: int
-    """Those that are left once rows have been cut to `max_length`."""
+    """The supervised tokens that remain after rows are truncated to `max_length`."""
     max_length: int | None
     lengths: Lengths
     findings: dict[str, Finding]
     personal_data: dict[str, int]
-    """Rows by the kind that they hold. The values themselves are never recorded."""
+    """The number of rows that contain each kind of personal data. The values themselves are never recorded."""
     overlaps: list[Overlap]
     samples: list[ShownRow]
 
 
 class LabelMasks(Frozen):
+    """What the trainer supervises in one epoch of its batches."""
+
     rows: int
-    """Given to the trainer."""
+    """The number of rows that the trainer was given."""
     rows_trained: int
     batches: int
     tokens: int
@@ -104,11 +111,11 @@ class LabelMasks(Frozen):
     max_length: int
     collator: str
     stop_tokens: list[int]
-    """What stops `generate` once the adapter has been reloaded on its base."""
+    """The tokens that stop `generate` after the adapter is reloaded on its base."""
     packing_leak: float | None
-    """How far a row's hidden states moved, against their size, when the row packed before it was changed."""
+    """The relative change in a row's hidden states when the row packed before it was changed."""
     packing_noise: float
-    """What rounding alone can move them by."""
+    """The largest `packing_leak` that rounding alone can explain."""
     findings: dict[str, Finding]
     samples: list[ShownRow]
 
@@ -135,5 +142,5 @@ class MasksJob(Job[LabelMasks]):
     trainer: TrainerSpec
     rows: PinnedRows
     adapter: Pinned | None
-    """An adapter from elsewhere, whose own tokenizer and stop tokens are the ones that will serve."""
+    """An adapter that was trained elsewhere. A server will use its tokenizer and stop tokens."""
     plant: Literal["unmask", "mask the stop"] | None = None

@@ -17,9 +17,9 @@ class OverlongRows(Fault):
 
 @dataclass(frozen=True)
 class UnmaskedPrompts(Fault):
-    """The collator's labels are its inputs, as when a mask column is dropped."""
+    """The collator uses the input tokens as labels, which is what happens when a mask column is dropped."""
 
 
 @dataclass(frozen=True)
 class MaskedStopToken(Fault):
-    """The collator masks the stop token, as one that masks by id does when the pad token is the EOS."""
+    """The collator masks the stop token, as happens if it masks padding by id and the pad token is the EOS."""

@@ -18,5 +18,5 @@ def training_data(_lab: Lab, planted: Fault | None) -> DataAudit:
 
 @pytest.fixture
 def label_masks(_lab: Lab, planted: Fault | None, _upcoming_faults: Mapping[str, list[object]]) -> LabelMasks:
-    """What is supervised in one epoch of the batches that the recipe's own trainer builds."""
+    """The tokens that are supervised in one epoch of batches from the recipe's own trainer."""
     return measure.label_masks(_lab, planted, _upcoming_faults["label_masks"])

@@ -1,4 +1,4 @@
-"""The audit of a recipe's data, and the label masks of its trainer."""
+"""Measure the audit of a recipe's data, and the label masks of its trainer."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,25 +14,9 @@ from pytest_qlora.subjects.dataset.evidence import DataAudit, DataAuditJob, Data
 from pytest_qlora.subjects.dataset.faults import LeakedRows, MaskedStopToken, OverlongRows, UnmaskedPrompts
 
 _CONTROL_ROWS = 64
-"""A fault that is planted in every row shows in a few."""
+"""Controls use only this many rows, because a fault that is planted in every row shows in a small sample."""
 
 Sources = dict[str, RowSource]
-
-
-def held_out_files(lab: Lab) -> tuple[Sources, Sources]:
-    """The validation files, and the cohorts' own."""
-    recipe = lab.recipe
-    tables = [*filter(None, [recipe.data]), *recipe.row_cohorts.values()]
-    validation: Sources = {table.validation: table for table in tables if table.validation}  # type: ignore[attr-defined]
-    return validation, {cohort.data: cohort for cohort in recipe.row_cohorts.values()}
-
-
-def _max_length(lab: Lab) -> int | None:
-    """None where nothing is cut, or where the recipe does not say how the adapter was trained."""
-    recipe = lab.recipe
-    training = defaults.training_settings(recipe, lab.machine.kind, lab.dtype)
-    splits = training.get("packing") and training.get("packing_strategy") in ("bfd_split", "wrapped")
-    return None if splits or (recipe.lora is None and recipe.training is None) else training["max_length"]
 
 
 def data_audit(lab: Lab, fault: object = None) -> DataAudit:
@@ -46,7 +30,7 @@ def data_audit(lab: Lab, fault: object = None) -> DataAudit:
     elif isinstance(fault, OverlongRows):
         if max_length is None:
             raise NotApplicable("the recipe cuts no rows")
-        rows = [_lengthened(row, max_length) for row in sample_of(rows, _CONTROL_ROWS)]
+        rows = [_with_filler(row, max_length) for row in sample_of(rows, _CONTROL_ROWS)]
     job = DataAuditJob(
         label="auditing the data",
         model=lab.model,
@@ -57,16 +41,42 @@ def data_audit(lab: Lab, fault: object = None) -> DataAudit:
         validation={name: lab.pin(lab.rows(name, source)) for name, source in validation.items()},
         cohorts={name: lab.pin(lab.rows(name, source)) for name, source in cohorts.items()},
     )
-    files = [_described(lab, name) for name in (table.train, *validation | cohorts)]
+    files = [_describe_file(lab, name) for name in (table.train, *validation | cohorts)]
     return lab.workers.measure(job).model_copy(update={"files": files})
 
 
+def label_masks(lab: Lab, fault: object = None, upcoming: Sequence[object] = ()) -> LabelMasks:
+    """Measure the label masks. The masks for the `upcoming` faults are measured in the same worker."""
+    others = []
+    for other in upcoming:
+        with suppress(NotApplicable):
+            others.append(_masks_job(lab, other))
+    return measure_together(lab, _masks_job(lab, fault), others)
+
+
+def held_out_files(lab: Lab) -> tuple[Sources, Sources]:
+    """Return the validation files and the cohorts' data files, each with the table that says how to read it."""
+    recipe = lab.recipe
+    tables = [*filter(None, [recipe.data]), *recipe.row_cohorts.values()]
+    validation: Sources = {table.validation: table for table in tables if table.validation}  # type: ignore[attr-defined]
+    return validation, {cohort.data: cohort for cohort in recipe.row_cohorts.values()}
+
+
+def _max_length(lab: Lab) -> int | None:
+    """Return the length at which rows are truncated, or None if they are not or the recipe does not say."""
+    recipe = lab.recipe
+    training = defaults.training_settings(recipe, lab.machine.kind, lab.dtype)
+    splits = training.get("packing") and training.get("packing_strategy") in ("bfd_split", "wrapped")
+    return None if splits or (recipe.lora is None and recipe.training is None) else training["max_length"]
+
+
 @cached_on_the_lab
-def _described(lab: Lab, location: str) -> DataFile:
+def _describe_file(lab: Lab, location: str) -> DataFile:
     return describe_file(lab.readers[location])
 
 
-def _lengthened(row: Row, tokens: int) -> Row:
+def _with_filler(row: Row, tokens: int) -> Row:
+    """Return the row with more than `tokens` tokens of filler before its first turn."""
     first, *rest = row.messages
     return row.model_copy(update={"messages": [first | {"content": "1 a " * tokens + first["content"]}, *rest]})
 
@@ -90,11 +100,3 @@ def _masks_job(lab: Lab, fault: object) -> MasksJob:
     plant = "unmask" if isinstance(fault, UnmaskedPrompts) else "mask the stop"
     planted = {"plant": plant, "rows": lab.pin(sample_of(rows, _CONTROL_ROWS)), "label": f"{job.label} (control)"}
     return job.model_copy(update=planted)
-
-
-def label_masks(lab: Lab, fault: object = None, upcoming: Sequence[object] = ()) -> LabelMasks:
-    others = []
-    for other in upcoming:
-        with suppress(NotApplicable):
-            others.append(_masks_job(lab, other))
-    return measure_together(lab, _masks_job(lab, fault), others)

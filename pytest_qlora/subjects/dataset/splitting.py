@@ -1,4 +1,4 @@
-"""Seeded, stratified splits in which no question is on two sides."""
+"""Make seeded, stratified splits in which no question appears in two splits."""
 
 import json
 import random
@@ -24,27 +24,32 @@ from pytest_qlora.data.writing import line_of, with_its_columns
 from pytest_qlora.subjects.dataset.personal import mask_record
 from pytest_qlora.subjects.dataset.repeats import identity_of, near_pairs, signatures
 
+_FEWEST_IN_A_CLASS = 3
+
 
 class Spool:
+    """Keeps the masked and deduplicated rows in a temporary file, so that they need not fit in memory."""
+
     def __init__(self, out: Path, source: RowSource, *, mask: bool, drop_duplicates: bool) -> None:
         self._out, self._source, self._mask, self._drop_duplicates = out, source, mask, drop_duplicates
         self._starts = array("q")
         self.masked = self.dropped = 0
 
     def __enter__(self) -> Self:
-        # It has no name, so not even a kill leaves it. It lies on the output's disk, since /tmp may be memory.
+        # The file has no name, so it disappears even if this process is killed. It is on the output's disk, because
+        # /tmp may be in memory.
         near = next(folder for folder in (self._out, *self._out.absolute().parents) if folder.exists())
         self._file = tempfile.TemporaryFile(dir=near)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with suppress(OSError):  # On a full disk, closing fails on what is still buffered.
+        with suppress(OSError):  # On a full disk, closing fails when it flushes the buffer.
             self._file.close()
         if isinstance(error, OSError) and error.filename is None:
             error.filename = str(self._out)
 
     def keep(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """The rows that stay. They are masked first, since two may differ in nothing else."""
+        """Store and yield the rows to keep. Masking comes first, because it can turn two rows into duplicates."""
         seen: set[int] = set()
         for row in rows:
             line = line_of(record := with_its_columns(row, self._source))
@@ -70,20 +75,17 @@ class Spool:
             yield to_row(json.loads(line), 0, RowSource())[0]
 
 
-_FEWEST_IN_A_CLASS = 3
-
-
 @dataclass(frozen=True)
 class Split:
     parts: dict[str, list[int]]
-    """The indices of each side's rows."""
+    """The indices of the rows in each split."""
     strata: int
     near_duplicates_together: bool
-    """False where so many rows are alike that keeping them together would leave nothing to split."""
+    """False if so many rows are alike that keeping them together would leave nothing to split."""
 
 
 class Splitter:
-    """Takes rows in batches, and keeps only hashes of them."""
+    """Call `add` on each batch of rows, then `deal`. Only hashes of the rows are kept."""
 
     def __init__(self, stratify: str | None, group: str | None) -> None:
         self._stratify, self._group = stratify, group
@@ -104,7 +106,11 @@ class Splitter:
         self._signatures.append(signatures([row.question for row in rows]))
 
     def deal(self, shares: Mapping[str, float], seed: int, rows: Iterable[Row]) -> Split:
-        """`shares` add up to 1. The rows are read again only if conversations may stand within plain texts."""
+        """Assign each row to a split. The `shares` add up to 1.
+
+        `rows` are the same rows again. They are read only if the file mixes conversations with plain text, which may
+        contain those conversations.
+        """
         size, last = len(self._strata), {asked[-1]: index for index, asked in enumerate(self._questions) if asked}
         links = [(at, last[q]) for at, asked in enumerate(self._questions) for q in asked if last.get(q, at) != at]
         links += links_between(self._groups)
@@ -112,14 +118,14 @@ class Splitter:
             links += [] if row.is_text else [(at, text) for text in self._texts.lines_asking(row)]
         near = near_pairs(np.concatenate(self._signatures)).tolist()
         strict, loose = clusters(size, links + near), clusters(size, links)
-        # Rows written from one template are all near each other.
+        # Rows written from one template are all near duplicates, which can make a cluster too large to keep whole.
         largest = max(max(map(len, loose)), 2, size * min(shares.values()) / 2)
         together = max(map(len, strict)) <= largest and len(strict) >= len(shares)
         if len(dealt := strict if together else loose) < len(shares):
             raise BadInput(f"{count(len(dealt), 'independent row')} cannot fill {len(shares)} splits")
         times = Counter(self._strata)
         strata = [each if self._stratify or times[each] >= _FEWEST_IN_A_CLASS else hash("") for each in self._strata]
-        sides = _deal(dealt, shares, strata, random.Random(seed))
+        sides = _assign_clusters(dealt, shares, strata, random.Random(seed))
         return Split({name: sorted(side) for name, side in sides.items()}, len(set(strata)), together)
 
 
@@ -130,16 +136,20 @@ def _value_of(row: Row, column: str) -> str:
 
 
 def _class_of(row: Row) -> str:
+    """Return the row's normalized answer, which is its stratum when no column is named."""
     answer = row.reference or ""
     with suppress(ValueError):
         answer = json.dumps(parse_json(answer), sort_keys=True) if answer.lstrip().startswith("{") else answer
     return normalized(answer)
 
 
-def _deal(
+def _assign_clusters(
     clusters: list[list[int]], shares: Mapping[str, float], strata: Sequence[int], generator: random.Random
 ) -> dict[str, list[int]]:
-    """Each cluster goes to the side that is owed most. Debts carry from one stratum to the next, so totals hold."""
+    """Give each cluster to the split that is furthest below its share.
+
+    Shortfalls carry over from one stratum to the next, so that the totals match the shares too.
+    """
     generator.shuffle(clusters)
     by_stratum = defaultdict(list)
     for cluster in clusters:
@@ -147,7 +157,8 @@ def _deal(
     sides: dict[str, list[list[int]]] = {name: [] for name in shares}
     owed = dict.fromkeys(shares, 0.0)
     for members in by_stratum.values():
-        members.sort(key=len, reverse=True)  # Single rows come last, to even out what large clusters leave.
+        # Single rows come last, to correct the imbalance that large clusters leave.
+        members.sort(key=len, reverse=True)
         for cluster in members:
             for name, share in shares.items():
                 owed[name] += share * len(cluster)

@@ -1,4 +1,4 @@
-"""Auditing the rows with the training tokenizer, and reading one epoch of the trainer's batches."""
+"""Audit the rows with the training tokenizer, and inspect one epoch of the trainer's batches."""
 
 import json
 import tempfile
@@ -24,9 +24,14 @@ from pytest_qlora.lab.worker.load import load_tokenizer
 from pytest_qlora.lab.worker.trainer import fresh_trainer, has_rows, training_tokenizer
 from pytest_qlora.subjects.dataset.audit import audit
 from pytest_qlora.subjects.dataset.evidence import DataAudit, DataAuditJob, LabelMasks, MasksJob, Tally
-from pytest_qlora.subjects.dataset.faithfulness import TemplateJudge, note_the_clock
-from pytest_qlora.subjects.dataset.matching import Expected, Matcher, packed
-from pytest_qlora.subjects.dataset.supervision import quoted, reloaded_stop_tokens
+from pytest_qlora.subjects.dataset.matching import ExpectedRow, RowMatcher, as_characters
+from pytest_qlora.subjects.dataset.rendering import TemplateChecker, check_template_date
+from pytest_qlora.subjects.dataset.tokens import quoted, reloaded_stop_tokens
+
+_SAME_WEIGHTS = 0.02
+"""Two rows of the output head count as equal if they are closer than this share of a typical row's norm."""
+
+Batch = Mapping[str, Any]
 
 
 def audit_rows(job: DataAuditJob) -> DataAudit:
@@ -46,13 +51,8 @@ def audit_rows(job: DataAuditJob) -> DataAudit:
     )
 
 
-_TWIN = 0.02
-"""Rows of the head that are closer than this share of a typical row's length give the same logit."""
-
-Batch = Mapping[str, Any]
-
-
 def label_masks(job: MasksJob) -> LabelMasks:
+    """Build the recipe's trainer, and compare the labels in one epoch of its batches with the rows it was given."""
     spec, rows, tally = job.trainer.with_training(dataloader_drop_last=False), job.rows.read(), Tally()
     tokenizer, max_length = training_tokenizer(job.model, spec), spec.training["max_length"]
     adapter = job.adapter.path if job.adapter else None
@@ -60,12 +60,12 @@ def label_masks(job: MasksJob) -> LabelMasks:
     with tempfile.TemporaryDirectory() as scratch:
         trainer = fresh_trainer(job.model, spec, rows, Path(scratch))
         serving = _serving_tokenizer(job, trainer, Path(scratch), tally)
-        expected = list(_expected(job, rows, tokenizer, serving, stops, tally))
+        expected = list(_expected_rows(job, rows, tokenizer, serving, stops, tally))
         splits = spec.training.get("packing_strategy") == "bfd_split"
-        matcher = Matcher(expected, tokenizer, stops, max_length, splits, tally)
+        matcher = RowMatcher(expected, tokenizer, stops, max_length, splits, tally)
         collator = getattr(trainer.data_collator, "__name__", type(trainer.data_collator).__name__)
         if job.plant:
-            trainer.data_collator = _Planted(trainer.data_collator, job.plant, stops)
+            trainer.data_collator = _FaultyCollator(trainer.data_collator, job.plant, stops)
         leak, built, tokens, supervised = None, 0, 0, Counter[int]()
         for batch in trainer.get_train_dataloader() if has_rows(trainer) else ():
             built += 1
@@ -73,16 +73,16 @@ def label_masks(job: MasksJob) -> LabelMasks:
             for index, sequences in enumerate(_sequences(batch)):
                 starts = []
                 for places, ids, labels in sequences:
-                    starts += [places[start] for start in matcher.see(ids, labels)]
+                    starts += [places[start] for start in matcher.match(ids, labels)]
                     wanted = [label for label in labels[1:] if label != IGNORED]
                     tokens += len(ids) * bool(wanted)
                     supervised.update(wanted)
                 if leak is None and len(starts) > 1 and starts[1] - starts[0] > 2:
-                    leak = _leak(trainer, batch, index, starts)
+                    leak = _packing_leak(trainer, batch, index, starts)
             if built >= 2 * len(rows) and not hasattr(trainer.train_dataset, "__len__"):
-                break  # A stream may never end.
+                break  # An iterable dataset may never end.
         matcher.finish()
-        _note_twins(
+        _check_untrained_tokens(
             trainer.model, supervised.keys() & {*tokenizer.get_added_vocab().values(), *stops}, tokenizer, tally
         )
     return LabelMasks(
@@ -102,7 +102,7 @@ def label_masks(job: MasksJob) -> LabelMasks:
 
 
 def _serving_tokenizer(job: MasksJob, trainer: Any, scratch: Path, tally: Tally) -> Any:
-    """The one that is saved with the adapter, read back as a server would; without one, the base's."""
+    """Load the tokenizer that is saved with the adapter, as a server would. Fall back to the base's."""
     folder = job.adapter.path if job.adapter else scratch / "tokenizer"
     if not job.adapter and isinstance(trainer.processing_class, PreTrainedTokenizerBase):
         trainer.processing_class.save_pretrained(folder)
@@ -110,29 +110,31 @@ def _serving_tokenizer(job: MasksJob, trainer: Any, scratch: Path, tally: Tally)
     config = folder / "tokenizer_config.json"
     if has_tokenizer(folder) and config.is_file() and json.loads(config.read_bytes()).get("padding_side") == "right":
         tally.add("right_padding", None)
-    note_the_clock(serving, tally)
+    check_template_date(serving, tally)
     return serving
 
 
-def _expected(
+def _expected_rows(
     job: MasksJob, rows: Sequence[Row], tokenizer: Any, serving: Any, stops: Collection[int], tally: Tally
-) -> Iterator[Expected]:
+) -> Iterator[ExpectedRow]:
+    """Yield each row as the model should receive it, and record what the template and tokenizer do wrong."""
     training = job.trainer.training
-    insisted = training.get("completion_only_loss") or training.get("assistant_only_loss")
-    encode, judge = BatchEncoder(tokenizer), TemplateJudge(tokenizer, stops, tally)
+    asks_for_answers_only = training.get("completion_only_loss") or training.get("assistant_only_loss")
+    encode, checker = BatchEncoder(tokenizer), TemplateChecker(tokenizer, stops, tally)
     for batch in batches(rows):
         progress.report(0, 0)
         for row, tokenized in zip(batch, encode(batch), strict=True):
-            judge.note(row, tokenized)
-            if row.is_text and insisted:
+            checker.check(row, tokenized)
+            if row.is_text and asks_for_answers_only:
                 tally.add("text_supervised", row.line)
             if row.answered:
-                _note_the_prompt(row, tokenized.ids, tokenizer, serving, tally)
+                _check_prompt(row, tokenized.ids, tokenizer, serving, tally)
             whole = row.is_text or not answers_only(training)
-            yield Expected(row.line, packed(tokenized.ids), tokenized.answers, whole)
+            yield ExpectedRow(row.line, as_characters(tokenized.ids), tokenized.answers, whole)
 
 
-def _note_the_prompt(row: Row, ids: list[int], tokenizer: Any, serving: Any, tally: Tally) -> None:
+def _check_prompt(row: Row, ids: list[int], tokenizer: Any, serving: Any, tally: Tally) -> None:
+    """Record a finding if the row's training tokens do not start with the prompt that a server would send."""
     try:
         served = encode_prompt(row, serving)
     except BadInput as error:
@@ -145,7 +147,7 @@ def _note_the_prompt(row: Row, ids: list[int], tokenizer: Any, serving: Any, tal
 
 
 def _sequences(batch: Batch) -> Iterator[list[tuple[list[int], list[int], list[int]]]]:
-    """For each row of the batch, its stretches between restarts of the position: their places, tokens and labels."""
+    """Split each row of the batch where `position_ids` restarts. Yield the indices, tokens and labels of each part."""
     if "labels" not in batch or "input_ids" not in batch:
         raise CannotMeasure(f"the collator gives {', '.join(batch)}, and not both input_ids and labels")
     mask, positions = batch.get("attention_mask"), batch.get("position_ids")
@@ -158,8 +160,11 @@ def _sequences(batch: Batch) -> Iterator[list[tuple[list[int], list[int], list[i
         yield [(some, [ids[at] for at in some], [labels[at] for at in some]) for some in stretches if some]
 
 
-def _leak(trainer: Any, batch: Batch, index: int, starts: list[int]) -> float:
-    """Runs the trainer's own loss twice, with the first packed row changed, and watches the second."""
+def _packing_leak(trainer: Any, batch: Batch, index: int, starts: list[int]) -> float:
+    """Return how far the second packed row's hidden states move when the first row's tokens are changed.
+
+    The trainer's own loss function runs both passes, so that they use the attention mask that training uses.
+    """
     layers = [module for module in trainer.model.modules() if isinstance(module, GradientCheckpointingLayer)]
     if not layers:
         raise CannotMeasure("this architecture's layers are not recognised, so packed rows cannot be compared")
@@ -187,8 +192,11 @@ def _leak(trainer: Any, batch: Batch, index: int, starts: list[int]) -> float:
 
 
 @torch.no_grad()
-def _note_twins(model: Any, tokens: Collection[int], tokenizer: Any, tally: Tally) -> None:
-    """A base's chat tokens may never have been trained. No adapter below the head can separate their logits."""
+def _check_untrained_tokens(model: Any, tokens: Collection[int], tokenizer: Any, tally: Tally) -> None:
+    """Record supervised tokens whose row in a frozen output head equals another token's row.
+
+    This happens if the base was never trained on its chat tokens. No adapter below the head can separate their logits.
+    """
     head = model.get_output_embeddings()
     if not tokens or head is None or any(parameter.requires_grad for parameter in head.parameters()):
         return
@@ -196,21 +204,21 @@ def _note_twins(model: Any, tokens: Collection[int], tokenizer: Any, tally: Tall
     if not weight.is_floating_point():
         return
     ordered = sorted(token for token in tokens if token < len(weight))
-    near = _TWIN * weight[:: max(1, len(weight) // 1000)].float().norm(dim=1).median()
+    near = _SAME_WEIGHTS * weight[:: max(1, len(weight) // 1000)].float().norm(dim=1).median()
     exact = "donot_use_mm_for_euclid_dist"
-    twins = sum(
+    matches = sum(
         (torch.cdist(weight[ordered].float(), part.float(), compute_mode=exact) < near).sum(dim=1)
         for part in weight.split(4096)
     )
-    for token, others in zip(ordered, (torch.as_tensor(twins) - 1).tolist(), strict=True):
+    for token, others in zip(ordered, (torch.as_tensor(matches) - 1).tolist(), strict=True):
         if others > 0:
             name = excerpt(tokenizer.decode([token]))
-            note = f"{name} has the same row as {others:,} more, so its probability stays below 1/{others + 1}"
+            note = f"{name} has the same weights as {others:,} more, so its probability stays below 1/{others + 1}"
             tally.add("untrained_token", None, note)
 
 
-class _Planted:
-    """The trainer's own collator, with a fault after it. A class, so that a loader's processes can be sent it."""
+class _FaultyCollator:
+    """Runs the trainer's own collator, then plants a fault. It is a class so that loader processes can unpickle it."""
 
     def __init__(self, collate: Callable[..., Any], plant: str, stops: list[int]) -> None:
         self.collate, self.plant, self.stops = collate, plant, stops

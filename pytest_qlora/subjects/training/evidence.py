@@ -1,4 +1,4 @@
-"""How a training went, and whether it can be resumed."""
+"""The evidence on a training run's health and on resuming it, and the jobs that measure it."""
 
 from typing import Literal
 
@@ -10,10 +10,10 @@ class LoggedStep(Frozen):
     step: int
     loss: float
     grad_norm: float | None = None
-    """Before clipping."""
+    """The gradient norm before clipping."""
     learning_rate: float | None = None
     seconds: float | None = None
-    """For one step, without any time spent waiting for a core where that is known."""
+    """The duration of one step. Time spent waiting for a CPU core is left out, if it is known."""
     tokens: int | None = None
 
 
@@ -23,51 +23,58 @@ class Change(Frozen):
 
 
 class RunHistory(Frozen):
+    """The record of a training, from a brief run of the recipe or from a trainer's log."""
+
     origin: Literal["brief run", "trainer_state.json"]
     steps: list[LoggedStep]
     validation_losses: dict[int, float] = {}
-    """By step."""
+    """The validation loss at each step that has one."""
     best_step: int | None = None
-    """The checkpoint that the trainer marked as its best."""
+    """The step of the checkpoint that the trainer marked as its best."""
     max_grad_norm: float
 
-    # The rest can only be known of our own run.
+    # A log does not contain the remaining fields, so only a brief run sets them.
     finite_weights: bool | None = None
     lora_modules: int | None = None
     modules_without_gradient: list[str] = []
     largest_update: float | None = None
-    """The most that any one weight moved."""
+    """The largest change of any single weight."""
     first_batch_loss: Change | None = None
-    """Before the first step and after the last. Unlike the logged losses, the two are of the same rows."""
+    """The first batch's loss before and after training. Unlike logged losses, both are measured on the same rows."""
     accumulated_loss: Change | None = None
-    """Of one batch alone, and of that batch accumulated twice."""
+    """The loss of one batch alone (`before`), and of that batch accumulated twice (`after`)."""
 
 
 class ResumedStep(Frozen):
     step: int
     batches: str
-    """A digest of its tokens."""
+    """A digest of the tokens that the step trained on."""
     learning_rate: float
     loss: float
 
 
 class Resumption(Frozen):
+    """A resumed run compared with an uninterrupted run.
+
+    "What was learnt" below is the distance that the uninterrupted run's weights moved from their initial values.
+    """
+
     stopped_at: int
     uninterrupted: list[ResumedStep]
-    """The steps after the checkpoint."""
+    """The uninterrupted run's steps after the checkpoint."""
     resumed: list[ResumedStep]
     same_start: bool
-    """Whether two builds with one seed drew the same initial adapter."""
+    """True if two trainers built with the same seed had the same initial adapter."""
     restored_as: str | None = None
-    """The dtype that loading the checkpoint gave the adapter, if it was another. It is put back for the comparison."""
+    """The adapter's dtype after loading the checkpoint, if that changed it. The comparison uses the original dtype."""
     adapter_error: float
-    """From the weights that were saved to those that were restored, as a share of all that had been learnt."""
+    """The distance between the saved and the restored weights, as a share of what was learnt up to the checkpoint."""
     optimizer_error: float
-    """How far the size of the restored optimizer state is from that of the saved one, as a share of it."""
+    """The relative difference in magnitude between the saved and the restored optimizer state."""
     drift: float
-    """Between the final weights of the two runs, as a share of all that was learnt."""
+    """The distance between the final weights of the two runs, as a share of what was learnt."""
     noise: float
-    """The same between two uninterrupted runs. It is measured on a GPU, whose sums are not repeatable."""
+    """The drift between two uninterrupted runs. It is measured only on a GPU, where sums are not repeatable."""
 
 
 class HealthJob(Job[RunHistory]):

@@ -1,4 +1,4 @@
-"""Faults in a training and in resuming it."""
+"""Faults in training and in resuming from a checkpoint."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from pytest_qlora.lab.faults import Fault
 
 @dataclass(frozen=True)
 class NanLoss(Fault):
-    """From the second step on, one activation is NaN. A log from elsewhere ends as Trainer would then write it."""
+    """One activation is NaN from the second step on. An existing log is edited to end as Trainer would log that."""
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,9 @@ class DeadModule(Fault):
 
 @dataclass(frozen=True)
 class UnscaledLoss(Fault):
-    """The loss ignores how many tokens the accumulated batches hold."""
+    """The loss is not divided by the total number of tokens in the accumulated batches."""
 
 
 @dataclass(frozen=True)
 class RenamedCheckpoint(Fault):
-    """The checkpoint's adapter keys get the prefix that `torch.compile` leaves, so none is restored."""
+    """The checkpoint's LoRA keys get the prefix that `torch.compile` adds, so none of them is restored."""

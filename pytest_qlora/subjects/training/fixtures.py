@@ -1,4 +1,4 @@
-"""Fixtures for the first steps of a training."""
+"""Fixtures for the health of a training run and for resuming it."""
 
 from collections.abc import Mapping
 
@@ -20,11 +20,11 @@ def brief_run(_lab: Lab) -> TrainingLog:
 
 @pytest.fixture
 def training_run(_lab: Lab, planted: Fault | None, _upcoming_faults: Mapping[str, list[object]]) -> RunHistory:
-    """The `trainer_state.json` of the `[adapter]` if it has one; else the recipe's first `[probe] steps` steps."""
+    """The log in the `[adapter]`'s `trainer_state.json`, or else a run of the recipe's first `[probe] steps` steps."""
     return measure.run_history(_lab, planted, _upcoming_faults["training_run"])
 
 
 @pytest.fixture
 def resumed_run(_lab: Lab, planted: Fault | None, _upcoming_faults: Mapping[str, list[object]]) -> Resumption:
-    """A few steps of the recipe, uninterrupted and resumed from a checkpoint."""
+    """A few steps of the recipe, run once without stopping and once resumed from a checkpoint."""
     return measure.resumption(_lab, planted, _upcoming_faults["resumed_run"])

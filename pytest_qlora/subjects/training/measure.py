@@ -1,4 +1,4 @@
-"""The health of a training, measured here or read from a `trainer_state.json`, and resuming it."""
+"""Measure a training's health, by a brief run or from a `trainer_state.json`, and measure resuming it."""
 
 import heapq
 import json
@@ -19,10 +19,37 @@ from pytest_qlora.subjects.training.faults import DeadModule, NanLoss, RenamedCh
 
 STATE = "trainer_state.json"
 _LARGEST_FLOAT32 = 3.41e38
+_PLANTS: dict[type, tuple[Any, int]] = {
+    NanLoss: ("nan", 2),
+    DeadModule: ("dead module", 1),
+    UnscaledLoss: ("unscaled loss", 1),
+}
+"""The name by which the worker knows each fault, and the number of steps that it needs to show."""
+_STOP_AT, _RESUME_STEPS = 2, 4
+_SKIPPED_IN_FP16 = 6
+_VALIDATION_ROWS = 32
+
+
+def run_history(lab: Lab, fault: object = None, upcoming: Sequence[object] = ()) -> RunHistory:
+    """Read the `[adapter]`'s log if it has one, because that is the run being judged. Otherwise train briefly."""
+    recipe = lab.recipe
+    file = find_state(recipe.path(recipe.adapter.path)) if recipe.adapter else None
+    # A run that is shorter than logging_steps leaves a log with no loss in it.
+    if file and any("loss" in entry for entry in load_state(file)["log_history"]):
+        lab.note_input(os.path.relpath(file, recipe.root))
+        return _history_from_log(file, (recipe.training or {}).get("max_grad_norm", 1.0), fault)
+    if recipe.adapter and (recipe.lora is None or recipe.data is None):
+        raise NotApplicable(f"the adapter has no {STATE} with losses, and a brief run needs [lora] and [data]")
+    return measure_together(lab, _health_job(lab, fault), [_health_job(lab, other) for other in upcoming])
+
+
+def resumption(lab: Lab, fault: object = None, upcoming: Sequence[object] = ()) -> Resumption:
+    """Measure stopping and resuming. The controls for the `upcoming` faults are measured in the same worker."""
+    return measure_together(lab, _resume_job(lab, fault), [_resume_job(lab, other) for other in upcoming])
 
 
 def find_state(folder: Path) -> Path | None:
-    """The folder's own, or else that of its last checkpoint."""
+    """Return the folder's `trainer_state.json`, or else its last checkpoint's, or else None."""
     if (folder / STATE).is_file():
         return folder / STATE
     saved = {file.parent.name.rpartition("-")[2]: file for file in folder.glob(f"checkpoint-*/{STATE}")}
@@ -31,6 +58,7 @@ def find_state(folder: Path) -> Path | None:
 
 
 def load_state(file: Path) -> dict[str, Any]:
+    """Parse a `trainer_state.json`. Raise BadInput unless it has a `log_history`."""
     try:
         state = limits.parse_json(limits.read_bytes(file, limits.GENERATED))
     except OSError as error:
@@ -44,29 +72,30 @@ def load_state(file: Path) -> dict[str, Any]:
 
 
 def read_history(file: Path, max_grad_norm: float) -> RunHistory:
+    """Read the logged steps and validation losses from a `trainer_state.json`."""
     state = load_state(file)
     steps: dict[int, LoggedStep] = {}
     validation: dict[int, float] = {}
     clock: tuple[int, float] | None = None
-    # With several validation sets, each has its own key. The first stands for them.
+    # With several validation sets, each has its own key. Use "eval_loss" if it exists, and otherwise the first key.
     keys = (key for entry in state["log_history"] for key in entry if key.startswith("eval_") and key.endswith("_loss"))
     validation_key = min(keys, key=lambda key: key != "eval_loss", default="")
     for number, entry in enumerate(state["log_history"], start=1):
         try:
             step = int(float(entry.get("step", number)))
             if validation_key in entry:
-                validation[step] = _number(entry[validation_key])
+                validation[step] = _loss_value(entry[validation_key])
             if "loss" in entry:
-                seconds = _optional(entry, "step_time")
-                if (elapsed := _optional(entry, "train_runtime")) is not None:
+                seconds = _optional_float(entry, "step_time")
+                if (elapsed := _optional_float(entry, "train_runtime")) is not None:
                     if seconds is None and clock and step > clock[0] and elapsed > clock[1]:
                         seconds = (elapsed - clock[1]) / (step - clock[0])
                     clock = step, elapsed
                 steps[step] = LoggedStep(
                     step=step,
-                    loss=_number(entry["loss"]),
-                    grad_norm=_optional(entry, "grad_norm"),
-                    learning_rate=_optional(entry, "learning_rate"),
+                    loss=_loss_value(entry["loss"]),
+                    grad_norm=_optional_float(entry, "grad_norm"),
+                    learning_rate=_optional_float(entry, "learning_rate"),
                     seconds=seconds,
                 )
         except (TypeError, ValueError, OverflowError) as error:
@@ -76,83 +105,14 @@ def read_history(file: Path, max_grad_norm: float) -> RunHistory:
         origin="trainer_state.json",
         steps=[steps[step] for step in sorted(steps)],
         validation_losses=validation,
-        # A checkpoint holds its own step's weights, whichever step was the best.
+        # A checkpoint folder has the weights of its own step, even if another step was the best.
         best_step=int(best) if best.isdecimal() and not file.parent.name.startswith("checkpoint-") else None,
         max_grad_norm=max_grad_norm,
     )
 
 
-def _number(value: Any) -> float:
-    """Strict JSON has no NaN, so tools that rewrite a log put null in its place."""
-    number = float("nan" if value is None else value)
-    return math.inf if abs(number) > _LARGEST_FLOAT32 else number
-
-
-def _optional(entry: dict[str, Any], key: str) -> float | None:
-    return None if entry.get(key) is None else float(entry[key])
-
-
-_PLANTS: dict[type, tuple[Any, int]] = {
-    NanLoss: ("nan", 2),
-    DeadModule: ("dead module", 1),
-    UnscaledLoss: ("unscaled loss", 1),
-}
-"""Each with the steps in which it shows."""
-_STOP_AT, _RESUME_STEPS = 2, 4
-_SKIPPED_IN_FP16 = 6
-_VALIDATION_ROWS = 32
-
-
-def _brief(lab: Lab, steps: int, **changes: Any) -> TrainerSpec:
-    warmup = lab.trainer.training.get("warmup_steps", 0)  # Below 1, a share.
-    return lab.trainer.with_training(max_steps=steps, warmup_steps=min(warmup, steps // 4), **changes)
-
-
-def _rows(lab: Lab, trainer: TrainerSpec) -> PinnedRows:
-    """As many as the steps can use, from all over the file."""
-    training = trainer.training
-    a_step = training["per_device_train_batch_size"] * training.get("gradient_accumulation_steps", 1)
-    wanted = training["max_steps"] * a_step * (32 if training.get("packing") else 2)
-    return lab.pin(sample_of(lab.training_rows, max(wanted, 64)))
-
-
-def _two_short_rows(lab: Lab) -> PinnedRows:
-    """A planted fault shows on any rows, so a control takes the cheapest."""
-    return lab.pin(heapq.nsmallest(2, lab.training_rows, key=lambda row: len(str([row.messages, row.tools]))))
-
-
-def _health_job(lab: Lab, fault: object) -> HealthJob:
-    data = lab.recipe.data
-    if type(fault) in _PLANTS:
-        plant, steps = _PLANTS[type(fault)]
-        trainer = _brief(lab, steps, gradient_accumulation_steps=1, dataloader_drop_last=False)
-        label = "training briefly (control)"
-        return HealthJob(label=label, model=lab.model, trainer=trainer, rows=_two_short_rows(lab), plant=plant)
-    trainer = _brief(lab, lab.recipe.probe.steps)
-    held_out = sample_of(lab.rows(data.validation, data), _VALIDATION_ROWS) if data and data.validation else None
-    return HealthJob(
-        label="training briefly",
-        model=lab.model,
-        trainer=trainer,
-        rows=_rows(lab, trainer),
-        validation=lab.pin(held_out) if held_out else None,
-    )
-
-
-def run_history(lab: Lab, fault: object = None, upcoming: Sequence[object] = ()) -> RunHistory:
-    """The log of the `[adapter]` where it has one, since that is the run being judged; else a brief run."""
-    recipe = lab.recipe
-    file = find_state(recipe.path(recipe.adapter.path)) if recipe.adapter else None
-    # A run that is shorter than logging_steps leaves a log with no loss in it.
-    if file and any("loss" in entry for entry in load_state(file)["log_history"]):
-        lab.note_input(os.path.relpath(file, recipe.root))
-        return _logged(file, (recipe.training or {}).get("max_grad_norm", 1.0), fault)
-    if recipe.adapter and (recipe.lora is None or recipe.data is None):
-        raise NotApplicable(f"the adapter has no {STATE} with losses, and a brief run needs [lora] and [data]")
-    return measure_together(lab, _health_job(lab, fault), [_health_job(lab, other) for other in upcoming])
-
-
-def _logged(file: Path, max_grad_norm: float, fault: object) -> RunHistory:
+def _history_from_log(file: Path, max_grad_norm: float, fault: object) -> RunHistory:
+    """Read the history from a log. For NanLoss, first rewrite its last entries as Trainer would log a NaN."""
     if isinstance(fault, DeadModule | UnscaledLoss):
         raise NotApplicable(f"a {STATE} does not show single modules or accumulation")
     if not isinstance(fault, NanLoss):
@@ -165,24 +125,67 @@ def _logged(file: Path, max_grad_norm: float, fault: object) -> RunHistory:
         return read_history(Path(scratch, STATE), max_grad_norm)
 
 
+def _loss_value(value: Any) -> float:
+    """Convert a logged loss to a float. Null means NaN, because tools that write strict JSON replace NaN with null."""
+    number = float("nan" if value is None else value)
+    return math.inf if abs(number) > _LARGEST_FLOAT32 else number
+
+
+def _optional_float(entry: dict[str, Any], key: str) -> float | None:
+    return None if entry.get(key) is None else float(entry[key])
+
+
+def _health_job(lab: Lab, fault: object) -> HealthJob:
+    data = lab.recipe.data
+    if type(fault) in _PLANTS:
+        plant, steps = _PLANTS[type(fault)]
+        trainer = _brief_trainer(lab, steps, gradient_accumulation_steps=1, dataloader_drop_last=False)
+        label = "training briefly (control)"
+        return HealthJob(label=label, model=lab.model, trainer=trainer, rows=_two_short_rows(lab), plant=plant)
+    trainer = _brief_trainer(lab, lab.recipe.probe.steps)
+    held_out = sample_of(lab.rows(data.validation, data), _VALIDATION_ROWS) if data and data.validation else None
+    return HealthJob(
+        label="training briefly",
+        model=lab.model,
+        trainer=trainer,
+        rows=_sample_rows(lab, trainer),
+        validation=lab.pin(held_out) if held_out else None,
+    )
+
+
 def _resume_job(lab: Lab, fault: object) -> ResumeJob:
     planted = isinstance(fault, RenamedCheckpoint)
-    # A second micro-batch is enough to show that batches are skipped by the micro-batch.
+    # Two micro-batches a step are enough to test that a resumed run skips the right number of micro-batches.
     accumulation = min(lab.trainer.training.get("gradient_accumulation_steps", 1), 2)
-    # What was lost shows in the first step, and one step without a warm-up has learnt something to lose.
+    # A control needs only two steps: one to learn something, and one to show that it was lost.
     stop_at, steps = (1, 2) if planted else (_STOP_AT, _RESUME_STEPS)
-    if lab.trainer.training.get("fp16"):  # Its first steps may be skipped while it finds its loss scale.
+    if lab.trainer.training.get("fp16"):  # fp16 may skip its first steps while it searches for a loss scale.
         stop_at, steps = stop_at + _SKIPPED_IN_FP16, steps + _SKIPPED_IN_FP16
-    trainer = _brief(lab, steps, gradient_accumulation_steps=accumulation)
+    trainer = _brief_trainer(lab, steps, gradient_accumulation_steps=accumulation)
     return ResumeJob(
         label="stopping and resuming" + " (control)" * planted,
         model=lab.model,
         trainer=trainer.with_training(dataloader_drop_last=False) if planted else trainer,
-        rows=_two_short_rows(lab) if planted else _rows(lab, trainer),
+        rows=_two_short_rows(lab) if planted else _sample_rows(lab, trainer),
         stop_at=stop_at,
         plant="rename keys" if planted else None,
     )
 
 
-def resumption(lab: Lab, fault: object = None, upcoming: Sequence[object] = ()) -> Resumption:
-    return measure_together(lab, _resume_job(lab, fault), [_resume_job(lab, other) for other in upcoming])
+def _brief_trainer(lab: Lab, steps: int, **changes: Any) -> TrainerSpec:
+    """Return the recipe's trainer, shortened to `steps` steps with at most a quarter of them as warm-up."""
+    warmup = lab.trainer.training.get("warmup_steps", 0)  # A value below 1 is a share of the steps.
+    return lab.trainer.with_training(max_steps=steps, warmup_steps=min(warmup, steps // 4), **changes)
+
+
+def _sample_rows(lab: Lab, trainer: TrainerSpec) -> PinnedRows:
+    """Sample as many training rows as the trainer's steps can use, from all over the file."""
+    training = trainer.training
+    a_step = training["per_device_train_batch_size"] * training.get("gradient_accumulation_steps", 1)
+    wanted = training["max_steps"] * a_step * (32 if training.get("packing") else 2)
+    return lab.pin(sample_of(lab.training_rows, max(wanted, 64)))
+
+
+def _two_short_rows(lab: Lab) -> PinnedRows:
+    """Return the two shortest training rows. A planted fault shows on any rows, so controls use the cheapest."""
+    return lab.pin(heapq.nsmallest(2, lab.training_rows, key=lambda row: len(str([row.messages, row.tools]))))

@@ -1,4 +1,4 @@
-"""Running a few steps of the user's trainer: once to watch them, and once to stop and resume."""
+"""Run a few steps of the user's trainer, to watch its health and to test stopping and resuming."""
 
 import functools
 import tempfile
@@ -29,17 +29,19 @@ from pytest_qlora.subjects.training.evidence import (
     RunHistory,
 )
 
-_MATRICES = (".lora_A", ".lora_B", ".lora_embedding_")
+_LORA_MATRICES = (".lora_A", ".lora_B", ".lora_embedding_")
+Weights = list[Any]
 
 
 def run_briefly(job: HealthJob) -> RunHistory:
+    """Train for a few steps, and record the losses, gradients and weight changes."""
     with tempfile.TemporaryDirectory() as scratch:
         validation = job.validation.read() if job.validation else None
         trainer = fresh_trainer(job.model, job.trainer, job.rows.read(), Path(scratch), validation)
         require_rows(trainer)
         modules = _lora_modules(trainer.model)
         _plant(job.plant, trainer, modules)
-        # A control is there for one finding, and skips the passes that only others need.
+        # A control needs only one finding, so it skips the forward passes that other findings need.
         watch = _HealthWatch(trainer, modules, compares=job.plant is None)
         trainer.add_callback(watch)
         trainer.training_step = functools.partial(watch.training_step, step := trainer.training_step)
@@ -61,20 +63,23 @@ def run_briefly(job: HealthJob) -> RunHistory:
             modules_without_gradient=sorted(watch.without_gradient),
             largest_update=max((float(move.abs().max()) for move in moves), default=0),
             first_batch_loss=watch.first_batch_loss(),
-            accumulated_loss=_accumulated(trainer, watch.first_batch) if job.plant in (None, "unscaled loss") else None,
+            accumulated_loss=_accumulated_loss(trainer, watch.first_batch)
+            if job.plant in (None, "unscaled loss")
+            else None,
         )
 
 
 def _lora_modules(model: Any) -> dict[str, list[Any]]:
+    """Return the LoRA parameters of each adapted module."""
     modules = defaultdict(list)
     for name, parameter in model.named_parameters():
-        for matrix in (matrix for matrix in _MATRICES if matrix in name):
+        for matrix in (matrix for matrix in _LORA_MATRICES if matrix in name):
             modules[name.partition(matrix)[0].removeprefix("base_model.model.")].append(parameter)
     return modules
 
 
 def _busy_seconds() -> float:
-    """A clock that stops while this thread waits for a core, so that other programs do not look like a slowdown."""
+    """Read a clock that stops while this thread waits for a core, so that a busy machine does not look slow."""
     waited = 0.0
     with suppress(OSError, ValueError, IndexError):
         waited = int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
@@ -82,7 +87,7 @@ def _busy_seconds() -> float:
 
 
 class _HealthWatch(TrainerCallback):
-    """Takes each loss from the training step itself, before Trainer's filter can turn a NaN into 0."""
+    """Records each step. It reads the loss from `training_step`, because Trainer's log replaces a NaN with 0."""
 
     def __init__(self, trainer: Any, modules: dict[str, list[Any]], *, compares: bool) -> None:
         self.trainer, self.compares = trainer, compares
@@ -130,15 +135,18 @@ class _HealthWatch(TrainerCallback):
             self.steps[-1] = self.steps[-1].model_copy(update=logged)
 
 
-def _accumulated(trainer: Any, batch: dict[str, Any]) -> Change:
-    """The same batch twice has the same mean loss, and needs no more memory than the recipe does."""
+def _accumulated_loss(trainer: Any, batch: dict[str, Any]) -> Change:
+    """Return the loss of one batch alone, and of that batch accumulated twice.
+
+    The two should be equal. Repeating one batch needs no more memory than the recipe does.
+    """
     losses = []
     for times in (1, 2):
         trainer.args.gradient_accumulation_steps = trainer.current_gradient_accumulation_steps = times
         batches, items = trainer.get_batch_samples(
             iter([dict(batch) for _ in range(times)]), times, trainer.args.device
         )
-        # With one seed the two halves are the same, so one of them is run.
+        # With the same seed both micro-batches give the same loss, so only one of them is run.
         torch.manual_seed(0)
         losses.append(times * float(trainer.training_step(trainer.model, batches[0], items)))
         trainer.model.zero_grad()
@@ -162,28 +170,29 @@ def _plant(fault: str | None, trainer: Any, modules: dict[str, list[Any]]) -> No
         trainer.loss_is_scaled_for_ga = True
 
 
-Weights = list[Any]
-
-
 @dataclass
 class _Run:
+    """The trainable weights at three points of one training, and the steps that it took."""
+
     initial: Weights = field(default_factory=list)
     middle: Weights = field(default_factory=list)
-    """On the way into the first step after the checkpoint."""
+    """The weights at the start of the first step after the checkpoint."""
     final: Weights = field(default_factory=list)
     optimizer: float = 0.0
+    """The sum of the absolute values of the optimizer's state, at the same point."""
     restored_as: str | None = None
     steps: list[ResumedStep] = field(default_factory=list)
 
 
 def stop_and_resume(job: ResumeJob) -> Resumption:
+    """Train once without stopping, train again from that run's checkpoint, and compare the two."""
     with tempfile.TemporaryDirectory() as scratch:
         whole = _train(job, Path(scratch, "whole"), None)
         checkpoint = Path(scratch, "whole", f"checkpoint-{job.stop_at}")
         if not checkpoint.is_dir():
             raise BadInput(f"the trainer saved no checkpoint when it was asked to at step {job.stop_at}")
         for file in checkpoint.rglob(WEIGHTS) if job.plant else ():
-            # PEFT refuses a file without its saved modules, but only warns of missing LoRA matrices.
+            # Only LoRA keys are renamed: PEFT warns about missing LoRA matrices, but refuses missing saved modules.
             renamed = {"_orig_mod." * (".lora_" in key) + key: value.clone() for key, value in load_file(file).items()}
             save_file(renamed, file, metadata={"format": "pt"})
         again = _train(job, Path(scratch, "again"), checkpoint)
@@ -219,6 +228,8 @@ def _train(job: ResumeJob, output: Path, checkpoint: Path | None) -> _Run:
 
 
 class _ResumeWatch(TrainerCallback):
+    """Records a `_Run`. With `saves`, it also makes the trainer save a checkpoint at step `stop_at`."""
+
     def __init__(self, trainer: Any, stop_at: int, *, saves: bool) -> None:
         self.trainer, self.stop_at, self.saves = trainer, stop_at, saves
         self._names = [name for name, parameter in trainer.model.named_parameters() if parameter.requires_grad]
@@ -231,8 +242,11 @@ class _ResumeWatch(TrainerCallback):
         return [parameters[name].detach().to("cpu", copy=True) for name in self._names]
 
     def load(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        """TRL trains a 4-bit base's adapter in bf16, and PEFT restores it in fp32. That loses nothing, but the two
-        runs would then round differently, by enough to hide a real difference."""
+        """Load the checkpoint, then convert the adapter back to the dtype that training started with.
+
+        TRL trains a 4-bit base's adapter in bf16, and PEFT restores it in fp32. That loses nothing, but the two runs
+        would then round differently, by enough to hide a real difference.
+        """
         call(*args, **kwargs)
         parameters = dict(self.trainer.model.named_parameters())
         for name, before in zip(self._names, self.run.initial, strict=True):

@@ -1,4 +1,4 @@
-"""The verdicts on an adapter's files."""
+"""Verdicts of the check on an adapter's files, from evidence built in the test."""
 
 import math
 
@@ -21,7 +21,7 @@ KEY = "base_model.model.layers.0.q.lora_A.weight"
 
 
 def files(**changes):
-    """A sound adapter, with each change made in the part that has such a field."""
+    """Build the evidence of a sound adapter. Each keyword changes the nested model that has a field of that name."""
 
     def part(kind, **fields):
         return kind(**fields | {key: changes.pop(key) for key in list(changes) if key in kind.model_fields})
@@ -124,5 +124,5 @@ def files(**changes):
     ],
     ids=str,
 )
-def test_files(changes, expected):
+def test_each_finding_gives_its_verdict(changes, expected):
     assert said(checks.files_are_sound(files(**changes))) == expected

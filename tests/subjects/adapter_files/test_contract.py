@@ -37,7 +37,7 @@ def adapter(base, tmp_path):
 
 @pytest.fixture
 def check(monkeypatch, base):
-    """The command's own path, with the worker's function run here: a fresh interpreter each would take minutes."""
+    """Check as `qlora check` does, but in this process. A fresh interpreter for each test would take minutes."""
     monkeypatch.setattr(Workers, "measure", lambda self, job: pkgutil.resolve_name(AdapterAuditJob.runs)(job))
     return lambda adapter, base=base: checks.files_are_sound(
         audit_alone(str(adapter), revision=None, base=base and str(base))
@@ -171,7 +171,7 @@ PLANTS = {
         "stop_token",
     ),
     "no template": (_retokenize(chat_template=None), "template"),
-    "other ids": (_swap_tokens, "tokenizer"),
+    "different ids": (_swap_tokens, "tokenizer"),
     "twin": (lambda folder: edit_config(folder, base_model_name_or_path="unsloth/x-bnb-4bit"), "base_reference"),
 }
 
@@ -183,7 +183,7 @@ def test_a_planted_fault_is_the_only_one_named(check, adapter, name):
     assert codes(check(adapter).violations) == [code]
 
 
-def test_an_unknown_key_with_an_inert_value_only_warns(check, adapter):
+def test_an_unknown_key_that_switches_nothing_on_only_warns(check, adapter):
     edit_config(adapter, use_magic=None)
     verdict = check(adapter)
     assert verdict
@@ -197,7 +197,7 @@ def test_a_local_base_is_a_violation_unless_the_base_is_given(check, adapter, re
     assert check(adapter)
 
 
-def test_a_recorded_base_that_is_gone_leaves_the_tensors_in_doubt(check, adapter, tmp_path):
+def test_a_missing_recorded_base_is_inconclusive(check, adapter, tmp_path):
     edit_config(adapter, base_model_name_or_path=str(tmp_path / "gone"))
     assert check(adapter, None).doubt.code == "adapter.base_unavailable"
 
@@ -310,7 +310,7 @@ def test_a_package_is_refused_on_a_base_of_the_same_shape_with_other_weights(lab
     ],
     ids=lambda step: next(iter(step)),
 )
-def test_a_tokenizer_with_the_bases_ids_that_reads_or_writes_otherwise_is_violated(check, adapter, step):
+def test_a_tokenizer_with_the_bases_ids_that_encodes_or_decodes_differently_is_a_violation(check, adapter, step):
     adapters.edit_json(adapter / "tokenizer.json", **step)
     [found] = check(adapter).violations
     assert found.code == "adapter.tokenizer"

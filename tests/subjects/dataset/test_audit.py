@@ -153,7 +153,7 @@ def test_five_percent_may_be_cut(audited, long, holds):
     assert evidence.lengths.p90 < 300 < evidence.lengths.p99 <= evidence.lengths.max
 
 
-def test_near_duplicates_are_found_among_many_and_strangers_are_not():
+def test_near_duplicates_are_found_among_many_unrelated_rows():
     generator = random.Random(0)
     texts = [sentence(generator, 40) for _ in range(2000)]
     pairs = near_pairs(signatures(texts + [f"{text[:-5]}other" for text in texts[:200]]))
@@ -215,7 +215,7 @@ def test_splits_are_seeded_and_stratified():
 
 
 @given(st.lists(st.tuples(st.integers(0, 29), st.booleans(), st.booleans()), max_size=60), st.integers(0, 99))
-def test_no_question_is_on_two_sides_and_no_row_is_lost(repeats, seed):
+def test_no_question_is_in_two_splits_and_no_row_is_lost(repeats, seed):
     pairs = distinct(30)
     chats = pairs + [
         (pairs[at][0].upper() if loud else pairs[at][0], "no", *(("and then?", "yes") * longer))

@@ -1,4 +1,4 @@
-"""The verdicts on training rows and label masks."""
+"""Verdicts of the checks on training rows and label masks, from evidence built in the test."""
 
 import math
 
@@ -17,7 +17,7 @@ def rows(count):
 
 
 def of_100_rows(kind, fields, changes):
-    """A change that names no field is a finding, on so many rows."""
+    """Build evidence on 100 rows. A keyword that is not a field names a finding, and gives its number of rows."""
     findings = {key: rows(value) for key, value in changes.items() if key not in kind.model_fields}
     fields |= {"rows": 100, "tokens": 900, "supervised_tokens": 300, "max_length": 9, "samples": []}
     return kind(**fields | {key: changes[key] for key in changes.keys() - findings.keys()}, findings=findings)
@@ -54,11 +54,11 @@ def overlap(same=0, near=0):
     ],
     ids=str,
 )
-def test_rows(changes, expected):
+def test_each_row_finding_gives_its_verdict(changes, expected):
     assert audited(changes) == expected
 
 
-def test_optional_limits_make_violations_of_warnings():
+def test_optional_limits_turn_warnings_into_violations():
     assert audited({"near_duplicate": 2} | overlap(near=2), near_duplicates=0.01) == "near_duplicate near_leakage"
     assert audited({"rows": 1, "duplicate": 1}, duplicates=0.5) == "duplicate"
     assert audited({"duplicate": 100}, duplicates=1, leaked=0) == "~duplicate"
@@ -88,7 +88,7 @@ def test_a_limit_on_rows_is_a_share(name, limit):
         (None, {}, True, ""),
     ],
 )
-def test_who_can_read_the_files(mode, personal, private, expected):
+def test_file_permissions_are_checked(mode, personal, private, expected):
     files = [DataFile(name=name, rows=100, mode=mode) for name in ("train", "test")]
     assert audited({"files": files, "personal_data": personal}, private_files=private) == expected
 
@@ -115,7 +115,7 @@ def test_who_can_read_the_files(mode, personal, private, expected):
     ],
     ids=str,
 )
-def test_masks(changes, expected):
+def test_each_mask_finding_gives_its_verdict(changes, expected):
     fields = {"rows_trained": 100, "batches": 9, "collator": "C", "stop_tokens": [1], "packing_leak": None}
     masks = of_100_rows(LabelMasks, fields | {"packing_noise": 0.01}, changes)
     assert said(checks.supervises_answers(masks, rows_lost=0.02)) == expected

@@ -1,4 +1,4 @@
-"""The commands, run as a user runs them."""
+"""`qlora data`, `split`, `health` and `replay`, run as a user runs them."""
 
 import json
 import os
@@ -24,7 +24,7 @@ public = pytest.mark.skipif(SHARED is None, reason="needs the public files in ..
 
 @pytest.fixture
 def qlora(tmp_path, tiny_base):
-    """Outside any project, with a base that has no weights."""
+    """Run a command outside any project, with a base that has no weights."""
     shutil.copytree(tiny_base, tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
 
     def run(*arguments):
@@ -125,7 +125,7 @@ def test_health_judges_a_trainers_folder(tmp_path):
 
 
 @slow
-def test_replay_writes_the_bases_answers_and_keeps_clear_of_the_cohorts(project):
+def test_replay_writes_the_bases_answers_and_skips_cohort_questions(project):
     fresh = tiny.rows("last", 500, 40)
     prompts = fresh + fresh[:1] + tiny.rows("copy", 300, 5) + tiny.rows("copy", 0, 3)
     project.write_rows("prompts.jsonl", [row | {"completion": "not this"} for row in prompts])

@@ -1,4 +1,4 @@
-"""Each way in which a tokenizer, a template or a collator goes wrong, really planted and caught by name."""
+"""Defects planted in a real tokenizer, template or collator are each reported with the right code."""
 
 import json
 
@@ -42,7 +42,7 @@ def test_a_collator_that_masks_by_pad_id_loses_the_stop(bench):
 
 @thorough
 @pytest.mark.parametrize(("saved", "found"), [(None, {"masks.untrained_token"}), (["lm_head"], set())])
-def test_an_end_token_with_twins_in_a_frozen_head(bench, saved, found):
+def test_an_untrained_end_token_in_a_frozen_head(bench, saved, found):
     file = bench.base() / "model.safetensors"
     tensors = load_file(file)
     tensors["lm_head.weight"][36:] = tensors["lm_head.weight"][1]
@@ -52,7 +52,7 @@ def test_an_end_token_with_twins_in_a_frozen_head(bench, saved, found):
 
 
 @thorough
-def test_another_eos_than_the_reloaded_base_stops_at(bench):
+def test_an_eos_that_does_not_stop_the_reloaded_base(bench):
     (bench.base() / "chat_template.jinja").unlink()
     assert bench.masks()
     bench.recipe["training"]["eos_token"] = "<system>"
@@ -147,7 +147,7 @@ def test_a_template_that_strips_or_opens_the_thinking(bench):
         ("batch = {key: value[:, :-1] for key, value in batch.items()}", "masks.stop_masked"),
     ],
 )
-def test_a_collator_that_spoils_the_labels(bench, change, code):
+def test_a_collator_that_corrupts_the_labels(bench, change, code):
     bench.trainer(after=COLLATE.format(change))
     assert codes(bench.masks()) == {code}
 

@@ -1,4 +1,4 @@
-"""What is rendered and supervised is what the row holds, and held-out rows are found in any format."""
+"""The rendered and supervised text matches the row, and leaked held-out rows are found in any format."""
 
 import datetime
 import json
@@ -70,7 +70,7 @@ def supervised(tokenizer, row):
         ),
     ],
 )
-def test_what_the_template_does_to_a_row_is_named(tokenizer_with, template, messages, violations, warnings):
+def test_damage_that_the_template_does_to_a_row_is_reported(tokenizer_with, template, messages, violations, warnings):
     verdict = judged(tokenizer_with(template), row(*messages))
     assert [sorted(code.removeprefix("masks.") for code in found(verdict)) for found in (codes, warned)] == [
         violations,
@@ -153,7 +153,7 @@ def test_the_tokenizer_must_give_the_text_back(tokenizer_with, monkeypatch, step
 
 
 @pytest.mark.parametrize(("day", "shown"), [(None, "26 Jul 2024"), ("2026-01-31", "31 Jan 2026")])
-def test_a_template_is_shown_a_fixed_day(tokenizer_with, monkeypatch, day, shown):
+def test_a_template_that_reads_the_clock_gets_a_fixed_date(tokenizer_with, monkeypatch, day, shown):
     tokenizer = tokenizer_with("llama3_2")
     monkeypatch.setattr(tokenizer, "get_chat_template", tokenizer.get_chat_template)
     assert f"{datetime.date.today():%d %b %Y}" in tokenizer.decode(encode_prompt(row(prompt="a"), tokenizer))

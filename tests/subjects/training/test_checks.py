@@ -1,4 +1,4 @@
-"""The verdicts on how a training went, and on resuming it."""
+"""Verdicts of the checks on training health and resuming, from evidence built in the test."""
 
 import math
 
@@ -12,7 +12,7 @@ FALLING = [2 - step / 20 for step in range(20)]
 
 
 def health(loss=FALLING, *, every=1, first=1, **changes):
-    """A log. A list under one of a step's fields gives its values at the last steps."""
+    """Build a log. A keyword that names a step's field gives that field's values at the last steps."""
     columns = {"loss": loss, "grad_norm": [0.5] * len(loss)}
     columns |= {key: changes.pop(key) for key in list(changes) if key in LoggedStep.model_fields}
     steps = [{"step": first + every * at, "grad_norm": 0.5} for at in range(len(loss))]
@@ -28,7 +28,7 @@ def brief(before, after, **more):
 
 
 def between(start, end, wobble=0.0, steps=20):
-    """The first half at one loss and the second at another, by turns above and below it."""
+    """Return losses that alternate around one value in the first half, and around another in the second."""
     return [(start if at < steps / 2 else end) + wobble * (-1) ** at for at in range(steps)]
 
 
@@ -131,7 +131,7 @@ def between(start, end, wobble=0.0, steps=20):
     ],
     ids=str,
 )
-def test_health(changes, expected):
+def test_each_training_history_gives_its_verdict(changes, expected):
     assert health(**changes) == expected
 
 
@@ -154,7 +154,7 @@ def test_health(changes, expected):
     ],
     ids=str,
 )
-def test_resuming(changes, expected):
+def test_each_resumption_gives_its_verdict(changes, expected):
     step = ResumedStep(step=3, batches="a", learning_rate=1, loss=1)
     again = step.model_copy(update={key: changes[key] for key in changes.keys() & ResumedStep.model_fields})
     fields = {"stopped_at": 2, "uninterrupted": [step], "resumed": [again], "same_start": True, "noise": 0}

@@ -1,4 +1,4 @@
-"""Each way in which a training goes wrong, really planted in a trainer and caught by name."""
+"""Defects planted in a real trainer are each reported with the right code."""
 
 import json
 
@@ -18,7 +18,7 @@ trainer._load_optimizer_and_scheduler = all_but_the_schedule
 
 
 @slow
-def test_reentrant_checkpointing_starves_the_lora_layers(bench):
+def test_reentrant_checkpointing_leaves_lora_layers_without_gradients(bench):
     bench.recipe["lora"]["modules_to_save"] = ["lm_head"]
     bench.recipe["training"] |= {"activation_checkpointing": True}
     bench.trainer(
@@ -150,7 +150,7 @@ def test_steps_that_slow_down(bench):
 @pytest.mark.parametrize(
     ("training", "code"), [("save_only_model", "resume.optimizer_lost"), ("ignore_data_skip", "resume.data_order")]
 )
-def test_settings_that_spoil_a_resumption(bench, training, code):
+def test_settings_that_break_resuming(bench, training, code):
     bench.recipe["training"][training] = True
     assert {code, "resume.diverged"} <= codes(bench.resume())
 
@@ -168,7 +168,7 @@ def test_settings_that_spoil_a_resumption(bench, training, code):
         ),
     ],
 )
-def test_trainers_that_spoil_a_resumption(bench, before, after, code):
+def test_trainers_that_break_resuming(bench, before, after, code):
     bench.trainer(before=before, after=after)
     assert code in codes(bench.resume())
 

@@ -1,4 +1,4 @@
-"""Judging a trainer_state.json from elsewhere."""
+"""The health check on the trainer_state.json of a training that ran elsewhere."""
 
 import json
 import math
@@ -70,7 +70,7 @@ def test_healthy_logs_hold_however_often_they_were_written(judge, steps):
         (lambda step: {"train_runtime": step + 500 * (step > 90)}, set()),
     ],
 )
-def test_what_healthy_runs_also_show(judge, change, warnings):
+def test_patterns_that_healthy_runs_also_show_are_not_violations(judge, change, warnings):
     verdict = judge(change)
     assert (codes(verdict), warned(verdict)) == (set(), warnings)
 

@@ -1,7 +1,7 @@
-"""Whether a row's training text is what its file says. The audit and the label masks check every row here.
+"""Check that the chat template and the tokenizer preserve each row. The audit and the label masks both use this.
 
-What is rendered and supervised holds all that the row holds and nothing else, is what a server would send, and comes
-back from the tokenizer unchanged.
+The rendered and supervised text must contain everything in the row and nothing else, must match what a server would
+send, and must come back from the tokenizer unchanged.
 """
 
 import json
@@ -23,22 +23,29 @@ from pytest_qlora.data.templating import (
     template_source,
 )
 from pytest_qlora.subjects.dataset.evidence import Tally
-from pytest_qlora.subjects.dataset.supervision import quoted, stop_position
+from pytest_qlora.subjects.dataset.tokens import quoted, stop_position
 
 _THINK_TAGS = re.compile(r"</?think>")
 _SWITCHES = re.compile(r"/(no_?)?think\b|/system_override\b")
-"""Some templates take these out of a turn, and obey them."""
-_ANY_TEMPLATES_OPENING = re.compile(r"<\|(im_start|begin_of_text|start_header_id|user|system)\|>|<start_of_turn>")
-_OPENING = 16
-"""Characters. Where an answer is opened otherwise than a server opens it, its first few may pass for the opening."""
-_OF_SPANS = ("train_detail", "training_detail")
+"""Switches that some templates obey and then remove from the turn."""
+_COMMON_TURN_OPENING = re.compile(r"<\|(im_start|begin_of_text|start_header_id|user|system)\|>|<start_of_turn>")
+_OPENING_CHARACTERS = 16
+"""How many characters before an answer's start are searched as well.
+
+If training opens an answer differently from a server, its first characters may be mistaken for the opening.
+"""
+_PARTIAL_TRAINING_KEYS = ("train_detail", "training_detail")
+"""Keys of a turn that ask for training on only a part of it."""
 
 Findings = Iterator[tuple[str, str]]
-"""Each one's kind, and what it says of the row."""
+"""The kind of each finding, and a note about the row."""
 
 
-def note_the_clock(tokenizer: Any, tally: Tally) -> None:
-    """A template may mention the clock and not show it, so it is rendered on two days."""
+def check_template_date(tokenizer: Any, tally: Tally) -> None:
+    """Record a finding if the template's output depends on the date.
+
+    A template may mention the clock without printing it, so it is rendered with two different dates.
+    """
     if reads_the_clock(source := template_source(tokenizer)):
         clocks = (clock_macro(f"day {day}") for day in (1, 2))
         first, second = (probe_text(tokenizer, chat_template=clock + source) for clock in clocks)
@@ -46,7 +53,9 @@ def note_the_clock(tokenizer: Any, tally: Tally) -> None:
             tally.add("template_date", None)
 
 
-class TemplateJudge:
+class TemplateChecker:
+    """Records what the chat template and the tokenizer do wrong to each row."""
+
     def __init__(self, tokenizer: Any, stops: Collection[int], tally: Tally) -> None:
         self.tokenizer, self.stops, self.tally = tokenizer, stops, tally
         self._two_bos, self._unknown = [tokenizer.bos_token_id] * 2, tokenizer.unk_token_id
@@ -57,68 +66,77 @@ class TemplateJudge:
         cue = probe.partition("QUESTION")[2].partition("ANSWER")[0].strip()
         self._endings = self._markers + (cue,) * (len(cue) > 4)
 
-    def note(self, row: Row, tokenized: Tokenized) -> None:
-        found = [*self._of_the_ends(tokenized), *self._of_the_turns(row), *self._of_the_tokens(row, tokenized)]
-        found += _of_the_template(row, tokenized.rendered) if tokenized.rendered else ()
+    def check(self, row: Row, tokenized: Tokenized) -> None:
+        found = [
+            *self._end_token_findings(tokenized),
+            *self._turn_findings(row),
+            *self._tokenizer_findings(row, tokenized),
+        ]
+        found += _template_findings(row, tokenized.rendered) if tokenized.rendered else ()
         for kind, note in dict(reversed(found)).items():
             self.tally.add(kind, row.line, note if kind == "stop_token" or not note else f"line {row.line} {note}")
 
-    def _of_the_ends(self, tokenized: Tokenized) -> Findings:
+    def _end_token_findings(self, tokenized: Tokenized) -> Findings:
         ids = tokenized.ids
         if ids[:2] == self._two_bos:
             yield "double_bos", ""
         for start, end in tokenized.answers:
             if stop_position(ids, (start, end), self.stops) is None:
-                yield "stop_token", "" if self.tally.rows["stop_token"] else self._ending(ids[start:end])
+                yield "stop_token", "" if self.tally.rows["stop_token"] else self._describe_ending(ids[start:end])
                 break
 
-    def _ending(self, answer: list[int]) -> str:
+    def _describe_ending(self, answer: list[int]) -> str:
+        """Describe how an answer ends, and which tokens would stop generation."""
         ending, stops = (excerpt(self.tokenizer.decode(ids)) for ids in (answer[-2:], list(self.stops)))
         return f"the first ends in {ending} {answer[-2:]}, and generation stops at {stops} {list(self.stops)}"
 
-    def _of_the_turns(self, row: Row) -> Findings:
+    def _turn_findings(self, row: Row) -> Findings:
         for turn in () if row.is_text else row.messages:
             text = turn["content"].strip()
-            if text.startswith(self._markers) or text.endswith(self._endings) or _ANY_TEMPLATES_OPENING.match(text):
+            if text.startswith(self._markers) or text.endswith(self._endings) or _COMMON_TURN_OPENING.match(text):
                 yield "templated_twice", f"has {quoted(text)}"
             elif marker := next((marker for marker in self._markers if marker in text), None):
                 yield "special_token", f"has {excerpt(marker)}"
-            if flag := next(_unheeded_flags(turn), None):
+            if flag := next(_ignored_flags(turn), None):
                 yield "turn_flags", f"has {flag}"
 
-    def _of_the_tokens(self, row: Row, tokenized: Tokenized) -> Findings:
+    def _tokenizer_findings(self, row: Row, tokenized: Tokenized) -> Findings:
         decoded = self.tokenizer.decode(tokenized.ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
         rendered = tokenized.rendered
         for text in (turn["content"].strip() for turn in row.messages):
-            if text in decoded or (rendered and text not in rendered.text) or _composed(text) in _composed(decoded):
+            if text in decoded or (rendered and text not in rendered.text) or _nfc(text) in _nfc(decoded):
                 continue
             ids = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
             alone = self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-            lost = len(alone.split()) < len(text.split()) or len(_squeezed(alone)) < len(_squeezed(text))
+            lost = len(alone.split()) < len(text.split()) or len(_letters_and_digits(alone)) < len(
+                _letters_and_digits(text)
+            )
             kind = "text_lost" if lost and self._unknown not in ids else "text_changed"
             yield kind, f"comes back as {quoted(alone)}"
             break
 
 
-def _composed(text: str) -> str:
+def _nfc(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def _squeezed(text: str) -> str:
+def _letters_and_digits(text: str) -> str:
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text))
 
 
-def _unheeded_flags(turn: Message) -> Iterator[str]:
-    """Only whole answers can be left out of the loss, and nothing else can be put in."""
+def _ignored_flags(turn: Message) -> Iterator[str]:
+    """Yield the turn's training flags that training ignores. The only supported flag switches off a whole answer."""
     for key, value in turn.items() if len(turn) > 2 else ():
-        heeded = ("", "0", "false", *("1", "true") * (turn["role"] == "assistant"))
-        if (key_of(key) in TRAIN_FLAGS and cell_key(value) not in heeded) or (key_of(key) in _OF_SPANS and value):
+        supported = ("", "0", "false", *("1", "true") * (turn["role"] == "assistant"))
+        if (key_of(key) in TRAIN_FLAGS and cell_key(value) not in supported) or (
+            key_of(key) in _PARTIAL_TRAINING_KEYS and value
+        ):
             yield f"{excerpt(key, 30)} on a turn of the {turn['role']}"
 
 
-def _of_the_template(row: Row, rendered: Rendered) -> Findings:
+def _template_findings(row: Row, rendered: Rendered) -> Findings:
     text, trained = rendered.text, {id(answer.turn) for answer in rendered.answers}
-    is_written = _Search(text)
+    is_written = _LooseSearch(text)
     for turn in rendered.turns:
         said = _THINK_TAGS.split(turn["content"])[-1] if turn["role"] == "assistant" else turn["content"]
         if id(turn) not in trained and not is_written(said):
@@ -131,17 +149,19 @@ def _of_the_template(row: Row, rendered: Rendered) -> Findings:
         *thoughts, said = _THINK_TAGS.split(turn["content"])
         thoughts += [turn[key] for key in REASONING_KEYS if isinstance(turn.get(key), str)]
         names = [call["function"]["name"] for call in turn.get("tool_calls", ())]
-        is_there = _Search(text[answer.start if answer.as_served else max(0, answer.start - _OPENING) : answer.end])
+        is_there = _LooseSearch(
+            text[answer.start if answer.as_served else max(0, answer.start - _OPENING_CHARACTERS) : answer.end]
+        )
         for part in (part for part in (*thoughts * last, said, *names) if not is_there(part)):
             yield "answer_altered", f"loses {quoted(part.strip())}"
         if answer is not rendered.answers[-1] and not answer.as_served:
-            yield "earlier_turn", "opens an earlier answer otherwise than a server does"
+            yield "earlier_turn", "opens an earlier answer differently from a server"
         elif not last and not all(map(is_there, thoughts)):
             yield "earlier_turn", "loses the reasoning of an earlier answer"
 
 
-class _Search:
-    """Whether a text holds a part. Templates may change white space, and write a tool's result as JSON."""
+class _LooseSearch:
+    """Tests whether a text contains a part, allowing for changed white space and for JSON-escaped tool results."""
 
     def __init__(self, text: str) -> None:
         self._text, self._bare = text, ""
@@ -151,8 +171,8 @@ class _Search:
             return True
         self._bare = self._bare or "".join(self._text.split())
         forms = (part, *(json.dumps(part, ensure_ascii=only)[1:-1] for only in (False, True)))
-        return any(all("".join(piece.split()) in self._bare for piece in _pieces(form)) for form in forms)
+        return any(all("".join(piece.split()) in self._bare for piece in _split_at_switches(form)) for form in forms)
 
 
-def _pieces(text: str) -> list[str]:
+def _split_at_switches(text: str) -> list[str]:
     return _SWITCHES.sub("\0", text).split("\0")
