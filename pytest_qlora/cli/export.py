@@ -40,14 +40,14 @@ def export(
 ) -> None:
     """Merge the candidate, convert it with llama.cpp's tools, and judge the file through its server."""
     from pytest_qlora.cli._options import open_candidates_lab
-    from pytest_qlora.subjects.export.export import Order
+    from pytest_qlora.subjects.export.export import ExportOptions
     from pytest_qlora.subjects.export.export import export as make_and_judge
 
     refuse_to_overwrite(output)
     if not math.isfinite(scores_within):
         raise BadInput(f"--scores-within must be a finite number, not {scores_within}")
     limits = {name: each.usual_limit for name, each in HABITS.items()} | dict(map(_habit_limit, habit or []))
-    order = Order(gguf.upper(), ollama, llama_cpp, template, scores_within, limits)
+    order = ExportOptions(gguf.upper(), ollama, llama_cpp, template, scores_within, limits)
     programs = order.programs()
     # The export is compared with the candidate as it runs here, wherever the gate scores it.
     lab = open_candidates_lab(recipe, adapter, "`qlora export`", ["cohorts"], scoring=None)

@@ -13,7 +13,7 @@ from pytest_qlora.core.errors import BadInput, MeasurementFailed
 from pytest_qlora.core.files import _scratch, building, folder_digests, write_atomically, write_new
 from pytest_qlora.core.integrity import SEAL
 from pytest_qlora.lab.candidate import candidate
-from pytest_qlora.subjects.merge.folder import export
+from pytest_qlora.subjects.merge.folder import merged_folder
 from pytest_qlora.subjects.package.measure import build_package
 from tests.lab.test_workers import DIES_ONCE
 from tests.support import tiny
@@ -32,7 +32,7 @@ DAMAGE = {
 DERIVED = {
     "planted": lambda lab: candidate(lab, faults.ZeroedAdapter()).path,
     "package": lambda lab: build_package(lab).path,
-    "merged": lambda lab: export(lab, candidate(lab), planted=False).path,
+    "merged": lambda lab: merged_folder(lab, candidate(lab), planted=False).path,
 }
 
 

@@ -1,4 +1,4 @@
-"""The real programs of llama.cpp and Ollama, which `make servers` installs, on loopback."""
+"""Fixtures that run the real llama.cpp and Ollama on loopback. `make servers` installs them."""
 
 import os
 import shutil
@@ -40,7 +40,7 @@ def ollama_settings(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def exports(tmp_path_factory):
-    """So that each type is converted once."""
+    """A folder of exports that the tests share, so that each GGUF type is converted only once."""
     return tmp_path_factory.mktemp("exports")
 
 

@@ -1,4 +1,4 @@
-"""From the candidate to a judged GGUF file, and to a model in Ollama."""
+"""Export the candidate as a GGUF file, judge it through a server, and optionally install it in Ollama."""
 
 import json
 import math
@@ -28,23 +28,23 @@ from pytest_qlora.subjects.export.modelfile import go_template, modelfile
 from pytest_qlora.subjects.export.programs import (
     CONVERTER,
     WRITTEN_BY_THE_CONVERTER,
+    check_can_make,
     find_programs,
     gguf_file,
-    refuse_what_cannot_be_made,
 )
-from pytest_qlora.subjects.merge.folder import export as merge
+from pytest_qlora.subjects.merge.folder import merged_folder
 from pytest_qlora.subjects.quality.descriptions import BY_LOGITS
 from pytest_qlora.subjects.quality.measure.server import ServedModel
 
 MODELFILE, RECORD = "Modelfile", "export.json"
 _SAMPLED_PROMPTS = 8
-"""Of each cohort, to compare with the text that the server makes of them."""
+"""How many prompts of each cohort are compared with the server's rendering of them."""
 _OLLAMA_NAME = re.compile(r"(\w[\w.:-]*/)?(\w[\w-]{0,79}/)?\w[\w.-]{0,79}(:\w[\w.-]{0,79})?", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Order:
-    """What `qlora export` was asked for."""
+class ExportOptions:
+    """The options of `qlora export`. `kind` is the GGUF type, such as Q4_K_M."""
 
     kind: str
     ollama_name: str | None
@@ -54,17 +54,17 @@ class Order:
     habit_limits: Mapping[str, float]
 
     def programs(self) -> dict[str, Path]:
-        """BadInput if a program is missing, or cannot do what is asked."""
+        """Find the programs that this export needs. Raise BadInput if one is missing or cannot do what is asked."""
         if self.ollama_name is not None and not _OLLAMA_NAME.fullmatch(self.ollama_name):
-            raise BadInput(f'--ollama: {excerpt(self.ollama_name)} is no name for a model, such as "router:v3" is')
+            raise BadInput(f'--ollama: {excerpt(self.ollama_name)} is not a model name like "router:v3"')
         quantizer = ["llama-quantize"] * (self.kind not in WRITTEN_BY_THE_CONVERTER)
         found = find_programs([CONVERTER, *quantizer, "ollama" if self.ollama_name else "llama-server"], self.llama_cpp)
-        refuse_what_cannot_be_made(self.kind, found)
+        check_can_make(self.kind, found)
         return found
 
 
-def export(lab: Lab, order: Order, programs: dict[str, Path]) -> tuple[Verdict, Path]:
-    """The verdict, and the GGUF file. The Modelfile and the record of the verdict lie beside that."""
+def export(lab: Lab, options: ExportOptions, programs: dict[str, Path]) -> tuple[Verdict, Path]:
+    """Return the verdict and the GGUF file. The Modelfile and export.json are written next to that file."""
     task, adapter = _task_of(lab), candidate(lab)
     tables = {name: table for name, table in lab.recipe.row_cohorts.items() if table.scorer not in BY_LOGITS}
     rows, sampled = list[Row](), dict[str, range]()
@@ -85,15 +85,17 @@ def export(lab: Lab, order: Order, programs: dict[str, Path]) -> tuple[Verdict, 
     form = lab.workers.measure(job)
     needed = form.longest_prompt_tokens + max(table.ceiling for table in tables.values())
     context = min(1024 * math.ceil(max(4096, needed) / 1024), form.positions or needed)
-    own = limits.read_text(order.template) if order.template else None
-    template = own if order.ollama_name and own else _template_for_ollama(form, rows, required=bool(order.ollama_name))
-    name = f"model-{order.kind}.gguf"
+    own = limits.read_text(options.template) if options.template else None
+    template = (
+        own if options.ollama_name and own else _template_for_ollama(form, rows, required=bool(options.ollama_name))
+    )
+    name = f"model-{options.kind}.gguf"
     text = template and modelfile(name, template, system, form.stop_texts, context)
 
-    merged = merge(lab, adapter, planted=False)
+    merged = merged_folder(lab, adapter, planted=False)
     if is_stored_quantized(merged.path):
         raise BadInput(f"{CONVERTER} needs unquantized weights, and the merged model is quantized; see [merge] into")
-    gguf = gguf_file(lab, merged, order.kind, programs)
+    gguf = gguf_file(lab, merged, options.kind, programs)
     (gguf.parent / RECORD).unlink(missing_ok=True)
     if text:
         write_atomically(gguf.parent / MODELFILE, text)
@@ -102,8 +104,8 @@ def export(lab: Lab, order: Order, programs: dict[str, Path]) -> tuple[Verdict, 
     lab.workers.progress.show("starting the server")
     with (
         servers.ollama(programs["ollama"], gguf.parent / MODELFILE)
-        if order.ollama_name
-        else servers.llama_server(programs["llama-server"], gguf, context, order.template)
+        if options.ollama_name
+        else servers.llama_server(programs["llama-server"], gguf, context, options.template)
     ) as server:
         served = ServedModel(
             lab,
@@ -112,31 +114,34 @@ def export(lab: Lab, order: Order, programs: dict[str, Path]) -> tuple[Verdict, 
             Connection(concurrency=servers.SLOTS, timeout_seconds=1800),
             adapter,
             folder=lab.workers.cache / "served" / json_digest([files, own, server.version]),
-            as_sent=(lambda row: _relying_on(system, row)) if order.ollama_name and system else lambda row: row,
+            as_sent=(lambda row: _as_sent_to_ollama(system, row))
+            if options.ollama_name and system
+            else lambda row: row,
         )
         sent = {
-            cohort: _prompts_on(server, served, {at: rows[at] for at in places if at in form.prompts})
+            cohort: _rendered_prompts(server, served, {at: rows[at] for at in places if at in form.prompts})
             for cohort, places in sampled.items()
         }
-        of_the_template = template_violations(form, sent)
-        verdict = judge_export(lab, task, served, of_the_template, order.scores_within, order.habit_limits)
+        template_problems = template_violations(form, sent)
+        verdict = judge_export(lab, task, served, template_problems, options.scores_within, options.habit_limits)
         if form.prompts and not any(sent.values()):
-            verdict.unverified.append("the template: this server does not show the prompts that it writes")
+            verdict.unverified.append("the template: this server does not show the prompts that it renders")
         if changed := lab.changed_files() or [file for file, now in _digests(gguf).items() if files.get(file) != now]:
             raise changed_meanwhile(changed[0])
-        if order.ollama_name and verdict:
-            server.keep_as(order.ollama_name)
+        if options.ollama_name and verdict:
+            server.keep_as(options.ollama_name)
     lab.workers.progress.clear()
 
-    verdict.summary = f"{order.kind} through {server.version}: {verdict.summary}"
-    verdict.unverified += _unverified(order, form, written=bool(text))
-    _write_record(lab, order, verdict, gguf.parent, {"server": server.version, "files": files})
-    if verdict and not order.ollama_name:
-        verdict.details.append(f"serve it with: {_llama_command(gguf, mode, order.template)}")
+    verdict.summary = f"{options.kind} through {server.version}: {verdict.summary}"
+    verdict.unverified += _unverified(options, form, written=bool(text))
+    _write_record(lab, options, verdict, gguf.parent, {"server": server.version, "files": files})
+    if verdict and not options.ollama_name:
+        verdict.details.append(f"serve it with: {_llama_command(gguf, mode, options.template)}")
     return verdict, gguf
 
 
-def _prompts_on(server: servers.Serving, served: ServedModel, rows: dict[int, Row]) -> dict[int, str]:
+def _rendered_prompts(server: servers.RunningServer, served: ServedModel, rows: dict[int, Row]) -> dict[int, str]:
+    """Return the server's rendering of each row's prompt, if the server shows it."""
     texts = {at: server.prompt_for(served.question(row, 1).body) for at, row in rows.items()}
     return {at: text for at, text in texts.items() if text is not None}
 
@@ -145,7 +150,7 @@ def _task_of(lab: Lab) -> str:
     name = lab.recipe.task
     table = lab.recipe.row_cohorts.get(name or "")
     if name is None or table is None or table.scorer in BY_LOGITS:
-        raise BadInput("an export is judged on what it says, so it needs [cohorts.task] with a scorer that reads text")
+        raise BadInput("an export is judged on its answers, so it needs [cohorts.task] with a scorer that reads text")
     return name
 
 
@@ -157,8 +162,11 @@ def _shared_system_prompt(rows: list[Row]) -> str | None:
     return prompts.pop() if len(prompts := set(map(_system_prompt, rows))) == 1 else None
 
 
-def _relying_on(system: str, row: Row) -> Row:
-    """The row as Ollama's clients send it: without the Modelfile's own system prompt, or with an empty one for none."""
+def _as_sent_to_ollama(system: str, row: Row) -> Row:
+    """Return the row as a client of Ollama would send it, given the Modelfile's `system` prompt.
+
+    A row with that system prompt omits it. A row with no system prompt gets an empty one, which switches it off.
+    """
     if _system_prompt(row) == system:
         return row.model_copy(update={"messages": row.messages[1:]})
     none = [{"role": "system", "content": ""}] * (_system_prompt(row) is None and not row.is_text)
@@ -168,7 +176,7 @@ def _relying_on(system: str, row: Row) -> Row:
 def _template_for_ollama(form: ChatForm, rows: list[Row], *, required: bool) -> str | None:
     tools = any(row.tools or any(turn.get("tool_calls") for turn in row.context) for row in rows)
     if (template := None if tools else go_template(form)) is None and required:
-        why = "the rows have tools" if tools else "the chat template does not write a question as it is"
+        why = "the rows have tools" if tools else "the chat template does not write the user's text unchanged"
         raise BadInput(
             f"{why}, so no Go template can be derived for Ollama; give one with --template, or leave out --ollama"
         )
@@ -179,24 +187,22 @@ def _digests(gguf: Path) -> dict[str, str | None]:
     return {file.name: current_digest(file) for file in (gguf, gguf.parent / MODELFILE) if file.exists()}
 
 
-def _unverified(order: Order, form: ChatForm, *, written: bool) -> list[str]:
-    found = ["that the candidate is good: this compares the export with it, and the gate judges it"]
-    if written and not order.ollama_name:
+def _unverified(options: ExportOptions, form: ChatForm, *, written: bool) -> list[str]:
+    found = ["the candidate's own quality: this only compares the export with it, so run the gate too"]
+    if written and not options.ollama_name:
         found.append("the Modelfile: only --ollama judges it")
-    if order.ollama_name and not order.template and form.turns and not form.turns.whole:
-        found.append(
-            "longer conversations: the chat template writes them in a way that the Modelfile's does not follow"
-        )
+    if options.ollama_name and not options.template and form.turns and not form.turns.whole:
+        found.append("longer conversations: the Modelfile's template renders them differently from the chat template")
     return found
 
 
-def _write_record(lab: Lab, order: Order, verdict: Verdict, folder: Path, found: dict[str, Any]) -> None:
-    """It quotes no row."""
+def _write_record(lab: Lab, options: ExportOptions, verdict: Verdict, folder: Path, found: dict[str, Any]) -> None:
+    """Write export.json. It leaves out the verdict's details, so that it quotes no row."""
     record = {
         part: getattr(verdict, part) for part in ("status", "summary", "violations", "doubt", "unverified", "figures")
     }
     record |= found | {"base": lab.base, "candidate": candidate(lab).files}
-    record["limits"] = {"scores_within": order.scores_within, "habits": dict(order.habit_limits)}
+    record["limits"] = {"scores_within": options.scores_within, "habits": dict(options.habit_limits)}
     write_atomically(folder / RECORD, json.dumps(plain(record), indent=1) + "\n")
 
 

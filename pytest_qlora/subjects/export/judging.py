@@ -1,11 +1,11 @@
-"""Whether an exported model, as its server runs it, is still the candidate that the gate judged."""
+"""Judge whether an exported model, run by its server, still behaves like the candidate that the gate judged."""
 
 import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
 
-from pytest_qlora.core.text import count, excerpt, signed, some_of
+from pytest_qlora.core.text import count, excerpt, signed, some_of, table_lines
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.lab.lab import Lab
 from pytest_qlora.subjects.export.evidence import ChatForm
@@ -28,15 +28,15 @@ def judge_export(
     lab: Lab,
     task: str,
     served: ServedModel,
-    of_the_template: list[Violation],
+    template_problems: list[Violation],
     scores_within: float,
     limits: Mapping[str, float],
 ) -> Verdict:
-    """The task comes first. Once that or the template has failed, the general rows are not asked."""
+    """Judge the task, then the other cohorts and the habits. These are skipped if the task or the template failed."""
     answers = Answers(lab, candidate=served)
     judged, exported = Cohorts(lab, answers=Answers(lab)), Cohorts(lab, answers=answers)
     verdict = keeps_the_task(judged[task], exported[task], scores_within)
-    verdict.violations[:0] = of_the_template
+    verdict.violations[:0] = template_problems
     if verdict.violations:
         verdict.unverified.append("the habits and the other cohorts: the export had already failed")
     else:
@@ -44,21 +44,25 @@ def judge_export(
             if table.lm_eval or table.scorer in BY_LOGITS:
                 verdict.unverified.append(f"the export's score on {name}: a server gives no likelihoods")
             elif name != task:
-                _compare_general(verdict, judged[name], exported[name], scores_within)
+                _compare_protected(verdict, judged[name], exported[name], scores_within)
         habits = Habits(lab, answers=answers)
         _add_habits(verdict, {name: does_not_regress(habits[name], by_more_than=limits[name]) for name in habits})
     lengths = [pair for rows in served.prompt_lengths.values() for pair in rows.values()]
-    if not of_the_template and (odd := sum(ours != theirs for ours, theirs in lengths)):
-        message = f"the server splits {odd:,} of {count(len(lengths), 'prompt')} into more or fewer tokens than we do"
+    if not template_problems and (odd := sum(ours != theirs for ours, theirs in lengths)):
+        message = f"the server splits {odd:,} of {count(len(lengths), 'prompt')} into a different number of tokens"
         verdict.warnings.append(Violation(code="export.tokenizer", message=message))
     return verdict
 
 
 def template_violations(form: ChatForm, sent: Mapping[str, Mapping[int, str]]) -> list[Violation]:
-    """`sent` has the server's text for the sampled rows, by cohort. An odd row may differ, as by a space at its end."""
+    """Report a cohort in which the server renders most sampled prompts differently from the judged ones.
+
+    `sent` has the server's text for the sampled rows of each cohort. A few rows may differ harmlessly, for example by a
+    trailing space.
+    """
 
     def comparable(text: str) -> str:
-        text = text.removeprefix(form.bos_text)  # A server may add it as a token.
+        text = text.removeprefix(form.bos_text)  # A server may add the BOS as a token instead.
         return _DATE_PARTS.sub("", text) if form.reads_the_clock else text
 
     for cohort, prompts in sent.items():
@@ -75,7 +79,7 @@ def template_violations(form: ChatForm, sent: Mapping[str, Mapping[int, str]]) -
 
 
 def keeps_the_task(judged: CohortScores, exported: CohortScores, scores_within: float) -> Verdict:
-    """Both pair a model with the base, on the same rows."""
+    """Compare the export's task scores and stopping with the candidate's. Both have the same rows and the same base."""
     before, after = judged.held_out, exported.held_out
     verdict = Verdict(
         f"{exported.adapter_score:.3f} on {judged.name} over {count(len(after), 'row')}, where the judged candidate "
@@ -88,16 +92,16 @@ def keeps_the_task(judged: CohortScores, exported: CohortScores, scores_within: 
     compare_scores(stopping, "export", judged.name, next(stops), next(stops), groups, (0, 1), scores_within)
     if stopping.violations:
         cut = f"{sum(pair.adapter.truncated for pair in after):,} of {count(len(after), 'answer')} on {judged.name}"
-        verdict.violations.append(Violation(code="export.does_not_stop", message=f"{cut} run on to their last token"))
+        verdict.violations.append(Violation(code="export.does_not_stop", message=f"{cut} run to the token limit"))
     if "cohorts" in verdict.figures:
-        _note_a_lost_gain(verdict, judged, exported)
+        _check_gain(verdict, judged, exported)
     if verdict.fails:
         verdict.details += _side_by_side(before, after)
     return verdict
 
 
-def _note_a_lost_gain(verdict: Verdict, judged: CohortScores, exported: CohortScores) -> None:
-    """A small gain can be lost whole within the limit on scores, so the export has to show a gain of its own."""
+def _check_gain(verdict: Verdict, judged: CohortScores, exported: CohortScores) -> None:
+    """Require the export to gain over the base, because the limit on scores could allow a small gain to vanish."""
     gain, kept = paired_scores(judged), paired_scores(exported)
     (least, _), (low, high) = gain.interval(0.95), kept.interval(0.95)
     found = f"{signed(kept.mean, low, high)} over the base on {judged.name}, where the candidate gains {gain.mean:+.3f}"
@@ -113,8 +117,12 @@ def _compare(verdict: Verdict, judged: CohortScores, exported: CohortScores, lim
     compare_scores(verdict, "export", judged.name, before, after, groups, judged.score_range, limit)
 
 
-def _compare_general(verdict: Verdict, judged: CohortScores, exported: CohortScores, limit: float) -> None:
-    """On a starter's first round only, so a loss blocks where it is sure, and is otherwise listed as not verified."""
+def _compare_protected(verdict: Verdict, judged: CohortScores, exported: CohortScores, limit: float) -> None:
+    """Compare the export with the candidate on a protected cohort.
+
+    A starter is scored only in its first round. So a certain loss is a violation, and an undecided one is listed as not
+    verified.
+    """
     if judged.starter and not judged.starter.applies:
         return
     _compare(part := Verdict(""), judged, exported, limit)
@@ -130,7 +138,7 @@ def _compare_general(verdict: Verdict, judged: CohortScores, exported: CohortSco
 def _add_habits(verdict: Verdict, habits: Mapping[str, Verdict]) -> None:
     verdict.figures["habits"] = {name: {"status": found.status} | found.figures for name, found in habits.items()}
     for found in habits.values():
-        # The gate's advice is about the training rows, and the candidate has kept the habit on these.
+        # Leave out the gate's advice about training rows. The candidate kept the habit, so those are not the cause.
         shown = list(itertools.takewhile(lambda line: not line.startswith(USUAL_CAUSE), found.details))
         verdict.details += shown if found.fails else []
         verdict.violations += [Violation(code="export.habit", message=each.message) for each in found.violations]
@@ -146,12 +154,8 @@ def _add_habits(verdict: Verdict, habits: Mapping[str, Verdict]) -> None:
 
 def _side_by_side(judged: Sequence[Pair], exported: Sequence[Pair]) -> list[str]:
     lost = [(old, new) for old, new in zip(judged, exported, strict=True) if new.adapter.score < old.adapter.score]
-    return [
-        line
-        for old, new in lost[:_SHOWN]
-        for line in (
-            f"line {old.line}: {excerpt(old.prompt)}",
-            f"  judged    {excerpt(old.adapter.spoken)}",
-            f"  exported  {excerpt(new.adapter.spoken)}",
-        )
-    ]
+    shown = []
+    for old, new in lost[:_SHOWN]:
+        table = table_lines([("judged", excerpt(old.adapter.spoken)), ("exported", excerpt(new.adapter.spoken))])
+        shown += [f"line {old.line}: {excerpt(old.prompt)}", *(f"  {line}" for line in table)]
+    return shown

@@ -1,4 +1,4 @@
-"""Ollama's Modelfile. Ollama reads Go templates, so the judged Jinja one is written again from its fixed pieces."""
+"""Write Ollama's Modelfile. Ollama needs a Go template, which is built from the Jinja template's fixed text."""
 
 import json
 import re
@@ -17,10 +17,11 @@ _GO_TEMPLATE = (
     "{{ .Content }}{{ $last = .Role }}{{ end }}{{ end }}"
     '{{ if ne $last "assistant" }}%(before_answer)s{{ end }}'
 )
-"""An empty system turn is left out, which is how a request does without the Modelfile's SYSTEM."""
+"""The template skips an empty system turn. A request can send one to switch off the Modelfile's SYSTEM."""
 
 
 def go_template(form: ChatForm) -> str | None:
+    """Return the Go template that formats prompts as they were judged, or None if none can be derived."""
     if not form.templated:
         return "{{ .Prompt }}"
     if form.turns is None:
@@ -28,22 +29,22 @@ def go_template(form: ChatForm) -> str | None:
     return _GO_TEMPLATE % {name: _literal(text) for name, text in form.turns if isinstance(text, str)}
 
 
-def _literal(text: str) -> str:
-    """Text that Go or the Modelfile would read as markup is written as a Go string."""
-    return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if re.search(r'\{\{|\{$|"""|\r', text) else text
-
-
 def modelfile(gguf: str, template: str, system: str | None, stop_texts: list[str], context_tokens: int) -> str:
     lines = [f"FROM ./{gguf}", f"TEMPLATE {_quoted(template, 'the template')}"]
     if system:
         lines.append(f"SYSTEM {_quoted(system, 'the system prompt')}")
     lines += [f"PARAMETER stop {_quoted(text, 'a stop token')}" for text in stop_texts]
-    # Ollama's own defaults sample, penalize repeats and cut long prompts, none of which was judged.
+    # By default Ollama samples, penalizes repeats and truncates long prompts. The candidate was judged without these.
     lines += ["PARAMETER temperature 0", "PARAMETER repeat_penalty 1", f"PARAMETER num_ctx {context_tokens}"]
     return "\n".join(lines) + "\n"
 
 
+def _literal(text: str) -> str:
+    """Return the text for use in a Go template, as a Go string if Go or the Modelfile would read it as markup."""
+    return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if re.search(r'\{\{|\{$|"""|\r', text) else text
+
+
 def _quoted(text: str, what: str) -> str:
     if '"""' in text:
-        raise BadInput(f'{what} holds """, which a Modelfile has no way to write')
+        raise BadInput(f'{what} holds """, which cannot be written in a Modelfile')
     return f'"""{text}"""' if re.search(r'["\s]', text) else f'"{text}"'

@@ -1,4 +1,4 @@
-"""The fixed text that a chat template puts between turns, found by rendering samples."""
+"""Find the fixed text that a chat template puts between turns, by rendering sample conversations."""
 
 import math
 import re
@@ -30,11 +30,12 @@ def chat_form(job: ChatFormJob) -> ChatForm:
 
 
 def turns_of(tokenizer: Any, mode: dict[str, Any]) -> Turns | None:
-    # A server adds the BOS token by itself wherever the tokenizer does.
+    """Return the template's text around each kind of turn, or None if it alters or repeats the user's text."""
+    # If the tokenizer adds a BOS token, so does the server, so the text must not include it.
     added = tokenizer.bos_token if tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id else ""
 
     def between(*roles: str) -> list[str] | None:
-        """The text before, between and after turns of these roles."""
+        """Return the text before, between and after turns with these roles, or None if that cannot be told."""
         said = [f"Words{at}Here" for at in range(len(roles))]
         turns = [{"role": role, "content": words} for role, words in zip(roles, said, strict=True)]
         try:

@@ -10,23 +10,25 @@ from pytest_qlora.subjects.merge.evidence import Differences, Merged
 from pytest_qlora.subjects.quality.checks.parity import compare_scores
 
 _MARGIN = 2
-"""The floors are single measurements, and two models that are each one floor from a third can be two apart."""
+"""The factor on measured noise. Noise is measured only once, and two models can each be off in opposite directions."""
 _LOST_BELOW = 0.4
+"""The adapter counts as lost if the merge keeps less than this share of its effect."""
 
 
 @check
 def merges_faithfully(merged: Merged, *, drift_at_most: float, scores_within: float) -> Verdict:
-    """The reloaded merge gives the tuned logits, and on every cohort loses at most `scores_within` to the candidate.
+    """Check that the reloaded merge gives the candidate's logits, and loses at most `scores_within` on each cohort.
 
-    `drift_at_most` is a share of the tune's own effect on the logits, allowed on top of the measured noise.
+    `drift_at_most` is how far the logits may drift beyond the measured noise, as a share of the adapter's effect on
+    them.
     """
     refuse_negative(drift_at_most=drift_at_most, scores_within=scores_within)
     verdict = Verdict("the merged model could not be judged")
     fit, differences = merged.fit, merged.differences
     if differences:
-        verdict.warnings += minor_differences(differences)
+        verdict.warnings += _difference_warnings(differences)
         if not differences.loadable:
-            verdict.violations += grave_differences(differences)
+            verdict.violations += _difference_violations(differences)
             return verdict
     if not merged.finite:
         verdict.violations.append(Violation(code="evidence.not_finite", message="the merged logits are not finite"))
@@ -51,8 +53,8 @@ def merges_faithfully(merged: Merged, *, drift_at_most: float, scores_within: fl
         verdict.details.append(f"closest to the judged model: {ways[0]} (nats away: {distances})")
     if merged.on_original_base:
         message = (
-            f"it stands on the unquantized base, {merged.quantization_nats:.3g} nats from the one that was judged; "
-            "drift is taken from the adapter on that base, and only the scores speak for the swap"
+            f"the merge uses the unquantized base, {merged.quantization_nats:.3g} nats from the judged base; "
+            "drift is measured against the adapter on that base, so only the scores test the change of base"
         )
         verdict.warnings.append(Violation(code="merge.other_precision", message=message))
     for name, cohort in merged.cohorts.items():
@@ -67,22 +69,23 @@ def merges_faithfully(merged: Merged, *, drift_at_most: float, scores_within: fl
 
 def _folder_violations(merged: Merged) -> Iterator[Violation]:
     if merged.differences:
-        yield from grave_differences(merged.differences)
+        yield from _difference_violations(merged.differences)
     if merged.holds_adapter_files:
         message = "the merged folder also holds the adapter's files, so transformers applies it again; remove them"
         yield Violation(code="merge.applied_twice", message=message)
     if merged.retokenized_rows:
-        message = f"its tokenizer or chat template encodes {count(merged.retokenized_rows, 'judged prompt')} otherwise"
+        prompts = count(merged.retokenized_rows, "judged prompt")
+        message = f"the merged folder's tokenizer or chat template encodes {prompts} differently"
         yield Violation(code="merge.tokenizer", message=message)
     if merged.missing_stop_tokens:
         tokens = some_of(map(str, merged.missing_stop_tokens))
-        message = f"judged answers end at token {tokens}, at which its generation config does not stop"
+        message = f"judged answers end at token {tokens}, at which the merged generation config does not stop"
         yield Violation(code="merge.stop_tokens", message=message)
 
 
 def _logit_violations(merged: Merged, limit: float, summary: str) -> Iterator[Violation]:
     fit = merged.fit
-    # Quantizing again adds an error of its own. That points anywhere, so it excuses drift but not a weaker tune.
+    # Quantizing the merge adds an error in a random direction. That excuses drift, but not a weaker effect.
     floor = _MARGIN * (merged.noise_nats + merged.quantization_nats * merged.quantized)
     drifted = fit.drift_nats > limit * fit.effect_nats + floor
     rescaled = abs(fit.kept - 1) > limit + _MARGIN * merged.noise_nats / fit.effect_nats
@@ -90,7 +93,7 @@ def _logit_violations(merged: Merged, limit: float, summary: str) -> Iterator[Vi
         return
     if fit.kept < _LOST_BELOW:
         code = "merge.lost"
-        cause = "the update was rounded away; merge into 16 bits" if merged.quantized else "the tune is not in it"
+        cause = "the update was rounded away; merge into 16 bits" if merged.quantized else "the adapter is not in it"
     elif fit.from_doubled_nats < fit.drift_nats / 2:
         code, cause = "merge.applied_twice", "it answers like the base with the adapter applied twice"
     elif rescaled and (not drifted or fit.aside_nats < abs(fit.kept - 1) * fit.effect_nats):
@@ -101,41 +104,46 @@ def _logit_violations(merged: Merged, limit: float, summary: str) -> Iterator[Vi
     yield Violation(code=code, message=f"{summary}; the limit is {limit:.0%}: {cause}")
 
 
-def grave_differences(found: Differences) -> Iterator[Violation]:
+def _difference_violations(found: Differences) -> Iterator[Violation]:
+    """Yield the differences from the base that are violations."""
     if found.stale_quantization:
-        message = "its config.json has a quantization_config, but no tensor is quantized; remove that key"
+        message = "the merged config.json has a quantization_config, but no tensor is quantized; remove that key"
         yield Violation(code="merge.config", message=message)
     if found.settings:
         changes = (f"{key} is {json.dumps(new)}, not {json.dumps(old)}" for key, (old, new) in found.settings.items())
-        yield Violation(code="merge.config", message=f"its config differs from the base's: {some_of(changes)}")
+        yield Violation(code="merge.config", message=f"the merged config differs from the base's: {some_of(changes)}")
     for names, what in (
         (found.unmerged, "still under PEFT's names; save what merge_and_unload() returns"),
         (found.missing_parameters * (not found.unmerged), "of the base missing"),
-        (found.resized, "of another size than in the base"),
+        (found.resized, "with a different size than in the base"),
     ):
         if names:
             yield Violation(code="merge.tensors", message=f"{count(len(names), 'tensor')} {what}: {some_of(names, 2)}")
     if lost := found.missing_extras:
-        message = f"it lacks {count(len(lost), 'module')} of the base that transformers skips and a server may need"
+        message = (
+            f"the folder lacks {count(len(lost), 'module')} of the base that transformers skips and a server may need"
+        )
         yield Violation(code="merge.tensors", message=f"{message}: {some_of(lost, 2)}; `qlora merge` keeps them")
     if others := [name for name in found.other_weights if not name.endswith(".bin")]:
-        message = f"it holds more than one set of weights, and another loader may take these: {some_of(others)}"
+        message = f"the folder has more than one set of weights, and another loader may use these: {some_of(others)}"
         yield Violation(code="merge.stale_weights", message=message)
 
 
-def minor_differences(found: Differences) -> Iterator[Violation]:
+def _difference_warnings(found: Differences) -> Iterator[Violation]:
+    """Yield the differences from the base that are only warnings."""
     if pickles := [name for name in found.other_weights if name.endswith(".bin")]:
-        message = f"it also holds {some_of(pickles)}, which was not judged and which another loader may take"
+        message = f"the folder also has {some_of(pickles)}, which was not judged and which another loader may use"
         yield Violation(code="merge.stale_weights", message=message)
     if found.moved_keys:
-        message = f"its config lacks the base's {some_of(found.moved_keys)}, so transformers 4 takes other values"
+        message = f"the merged config lacks the base's {some_of(found.moved_keys)}, which transformers 4 needs"
         yield Violation(code="merge.config", message=f"{message}; copy the base's config.json")
     if found.missing_files:
-        yield Violation(code="merge.side_files", message=f"it lacks the base's {some_of(found.missing_files)}")
+        yield Violation(code="merge.side_files", message=f"the folder lacks the base's {some_of(found.missing_files)}")
     if found.unjudged_settings:
         settings = some_of(f"{key} = {json.dumps(value)}" for key, value in found.unjudged_settings.items())
-        message = f"its generation config has {settings}, which servers apply and which was not judged"
+        message = f"the merged generation config has {settings}, which servers apply and which was not judged"
         yield Violation(code="merge.generation", message=message)
     if found.dropped_settings:
-        message = f"its generation config leaves out the base's {some_of(found.dropped_settings)}, as the judging did"
+        dropped = some_of(found.dropped_settings)
+        message = f"the merged generation config omits the base's {dropped}, which judging did not use either"
         yield Violation(code="merge.generation", message=message)

@@ -1,4 +1,4 @@
-"""How a merged model compares with the adapter that was judged."""
+"""The evidence on how a merged model compares with the judged candidate, and the jobs that measure it."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,48 +15,53 @@ from pytest_qlora.subjects.quality.evidence import CohortScores
 
 
 class MergedScores(CohortScores):
-    """The base beside the merged model, which stands in each pair's `adapter`."""
+    """One cohort's scores for the base and the merged model. Each pair's `adapter` is the merged model's answer."""
 
     judged: list[float]
-    """What the unmerged candidate scored, for each pair."""
+    """The unmerged candidate's score on each pair's row."""
 
 
 class Fit(Frozen):
-    """A model's logits against the line from a base to that base with the adapter. Distances are RMS, in nats."""
+    """Where a model's logits lie relative to the line from the base's logits to the tuned model's.
+
+    The tuned model is the base with the adapter attached. Distances are root mean squares, in nats.
+    """
 
     effect_nats: float
-    """From the base to the tuned model."""
+    """The distance from the base to the tuned model."""
     drift_nats: float
-    """From the tuned model to this one."""
+    """The distance from the tuned model to this model."""
     kept: float
     """Where this model falls along the line: 0 at the base, 1 at the tuned model."""
     aside_nats: float
-    """How far it lies from the line."""
+    """The distance from the line to this model."""
     from_doubled_nats: float
-    """From this model to the base with the adapter at twice its scale."""
+    """The distance from this model to the base with the adapter at twice its scale."""
 
 
 class Differences(Frozen):
-    """Between a merged folder and its base, other than in the values of weights."""
+    """How a merged folder differs from its base, apart from the values of the weights."""
 
     settings: dict[str, tuple[Any, Any]]
-    """By key of the config, the base's value and its own."""
+    """For each config key that differs, the base's value and the merged folder's."""
     moved_keys: list[str]
-    """Keys that the base's config has and its own has under another name."""
+    """Keys of the base's config that the merged config has under another name."""
     stale_quantization: bool
-    """Its config names a quantization, and no tensor is quantized."""
+    """True if the merged config names a quantization although no tensor is quantized."""
     missing_parameters: list[str]
     missing_extras: list[str]
-    """Modules of the base that transformers does not load, and a server may."""
+    """Missing modules of the base that transformers does not load but a server may need."""
     resized: list[str]
+    """Parameters whose size differs from the base's."""
     unmerged: list[str]
     """Tensors that still have PEFT's names."""
     other_weights: list[str]
+    """Further weight files, which a loader other than transformers may pick."""
     missing_files: list[str]
     unjudged_settings: dict[str, Any]
-    """Of its generation config."""
+    """Settings in the merged generation config that change answers and were not used when judging."""
     dropped_settings: list[str]
-    """The same of the base's generation config, where its own lacks them."""
+    """Such settings that the base's generation config has and the merged one lacks."""
 
     @property
     def loadable(self) -> bool:
@@ -64,35 +69,38 @@ class Differences(Frozen):
 
 
 class Merged(Growing):
+    """A merged model, reloaded from its folder and compared with the judged candidate."""
+
     path: Annotated[Path, PlainSerializer(lambda path: path.name)]
-    """The merged folder. A receipt gets only its name."""
+    """The merged folder. A receipt stores only its name."""
     into: str | None
-    """How it was merged; None for a folder that was given."""
+    """The recipe's `[merge] into`, or None if the recipe names a folder that is already merged."""
     quantized: bool
     holds_adapter_files: bool
     missing_stop_tokens: list[int]
     """Tokens that ended judged answers, and at which the folder's generation config does not stop."""
     retokenized_rows: int
-    """Rows whose prompt its tokenizer and template encode otherwise than the judged ones."""
+    """The number of prompts that the merged tokenizer and template encode differently from the judged ones."""
     positions: int
+    """The number of answer tokens at which logits were compared."""
     finite: bool
     fit: Fit
     on_original_base: bool
-    """It stands on the unquantized weights, unlike the judged model, and `fit` is taken on those."""
+    """True if the merge used the unquantized base, unlike the judged model. `fit` is then measured on that base."""
     noise_nats: float
     """How far the judged model's logits move when only the batch changes."""
     quantization_nats: float
     """How far quantizing moves the base's logits. Zero where nothing is quantized."""
     ways: dict[str, float]
-    """The distance in nats from the judged model, by way of merging."""
+    """The distance in nats from the judged model, for each way of merging."""
     cohorts: dict[str, MergedScores]
-    """Empty under the controls that are planted in the folder, which are judged on logits alone."""
+    """The scores on each cohort. Empty for the LostTune and AppliedTwice controls, which compare only logits."""
     differences: Differences | None = sparse(None)
-    """Where they keep the folder from loading, nothing above was measured."""
+    """If these differences keep the folder from loading, none of the fields above was measured."""
 
 
 Grid = list[list[float]]
-"""For each position, the logits of its watched tokens, less their mean."""
+"""For each position, the logits of its watched tokens minus their mean."""
 
 
 class Saved(Frozen):
@@ -110,7 +118,7 @@ class MergeJob(FolderJob[Saved]):
     dtype: Dtype | None
     """None keeps the dtype that the base is stored in."""
     copied: dict[str, str] = {}
-    """The digests of the base's other files that go along, which `model` leaves out."""
+    """The digests of the base's other files that are copied too. The digest of `model` does not cover them."""
 
 
 class CompareFolderJob(Job[Differences]):
@@ -124,7 +132,7 @@ class CompareFolderJob(Job[Differences]):
 
 
 class Script(Frozen):
-    """The tokens that every model is made to read, and those whose logits are watched at each answer position."""
+    """The tokens that every compared model reads, and the tokens whose logits are watched at each answer position."""
 
     prompts: list[list[int]]
     answers: list[list[int]]
@@ -132,6 +140,8 @@ class Script(Frozen):
 
 
 class Reference(Frozen):
+    """The logits of the base, the tuned model, the tuned model at twice its scale, and at another batch size."""
+
     script: Script
     base: Grid
     tuned: Grid
@@ -149,14 +159,14 @@ class ReferenceJob(Job[Reference]):
     rows: PinnedRows
     answers: list[list[int]]
     watched: list[list[int]] | None = None
-    """None for the judged model, which chooses them and also measures the noise."""
+    """None for the judged model. Its job chooses the watched tokens, and also measures the noise."""
 
 
 class Logits(Frozen):
     values: Grid
     retokenized_rows: int
     adapter_applied: bool
-    """transformers found an adapter in the folder, and put it on the weights."""
+    """True if transformers found an adapter in the folder and applied it on loading."""
 
 
 class LogitsJob(Job[Logits]):

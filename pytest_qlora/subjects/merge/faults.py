@@ -12,4 +12,4 @@ class LostTune(Fault):
 
 @dataclass(frozen=True)
 class AppliedTwice(Fault):
-    """The adapter's files lie in the merged folder, so transformers applies it once more on loading."""
+    """The adapter's files are left in the merged folder, so transformers applies the adapter again on loading."""

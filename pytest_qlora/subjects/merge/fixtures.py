@@ -10,5 +10,5 @@ from pytest_qlora.subjects.merge.measure import merged_model
 
 @pytest.fixture
 def merged(_lab: Lab, planted: Fault | None) -> Merged:
-    """The candidate merged, saved and reloaded in another process: its `path`, its drift and its `cohorts`."""
+    """The candidate after merging, saving and reloading in another process, with its `path`, `fit` and `cohorts`."""
     return merged_model(_lab, planted)

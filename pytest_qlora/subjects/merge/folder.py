@@ -1,4 +1,4 @@
-"""The merged folder that is to ship: made here, or given."""
+"""Get the merged folder that will ship, by merging the candidate or from `[merge] path`."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,14 +34,16 @@ class _Digests(Frozen):
 
 
 @dataclass(frozen=True)
-class Export:
+class MergedModel:
+    """A folder with a merged model."""
+
     path: Path
     files: dict[str, str]
-    """SHA-256 of each file, as it is now."""
+    """The current SHA-256 of each file."""
     watch: Watch
 
     def spec(self, lab: Lab) -> ModelSpec:
-        """Loaded as a server would load it: in its own class, and any quantization is the folder's own."""
+        """Return how to load the folder as a server would: in its own class, with no quantization but its own."""
         spec = folder_spec(lab, Pinned(path=self.path, digest=json_digest(self.files), watch=self.watch))
         return spec.model_copy(update={"model_class": None})
 
@@ -50,30 +52,17 @@ class Export:
         return lab.workers.measure(CompareFolderJob(label=label, base=lab.model, merged=self.spec(lab)))
 
 
-def folder_spec(lab: Lab, folder: Pinned) -> ModelSpec:
-    return lab.model.model_copy(update={"folder": folder, "quantization": None})
+def merged_folder(lab: Lab, adapter: Adapter, *, planted: bool) -> MergedModel:
+    """Return the folder at `[merge] path` if the recipe has one, and otherwise merge the adapter.
 
-
-def merge_job(lab: Lab, adapter: Adapter, into: MergeInto) -> MergeJob:
-    # A CPU judges in float32 only because it is quicker there; the file keeps the base's own precision.
-    dtype = lab.recipe.merge.dtype or (None if lab.dtype == "float32" else lab.dtype)
-    label = f"merging into the {into} base"
-    folder, base = lab.base_folder, lab.recipe.base
-    if multimodal_class(folder) and not side_files(folder) and is_hub_id(base.model, lab.recipe.root):
-        with suppress(BadInput):  # A copy that was fetched for judging text may lack them.
-            download(base.model, base.revision, ["config.json", PROCESSOR_FILES], what="base", subfolder=base.subfolder)
-    copied = {name: file_digest(folder / name) for name in side_files(folder)}
-    return MergeJob(label=label, model=lab.model, adapter=adapter.pinned, into=into, dtype=dtype, copied=copied)
-
-
-def export(lab: Lab, adapter: Adapter, *, planted: bool) -> Export:
-    """`[merge] path` if given, else the adapter merged as the recipe says. A planted adapter is always merged."""
+    An adapter with a `planted` fault is always merged, into the cache, and is not recorded for the receipt.
+    """
     table = lab.recipe.merge
     if table.path and not planted:
         folder = lab.recipe.path(table.path)
         _refuse_unloadable(folder, table.path)
         watch = Watch.start(folder, _SHIPPED)
-        found = Export(folder, _digests(lab, watch), watch)
+        found = MergedModel(folder, _digests(lab, watch), watch)
     else:
         job = merge_job(lab, adapter, table.into)
         folder = (lab.workers.cache / "folders" if planted else lab.output / "merged") / job.digest()[:16]
@@ -84,12 +73,29 @@ def export(lab: Lab, adapter: Adapter, *, planted: bool) -> Export:
         watch = Watch.start(folder, _SHIPPED)
         if (files := sealed_digests(folder)) is None:
             raise changed_meanwhile(folder)
-        found = Export(folder, files, watch)
+        found = MergedModel(folder, files, watch)
     if not planted:
         lab.watches.append(watch)
         prefix = "merged" if table.path else f"merged/{folder.name}"
         lab.subjects |= {f"{prefix}/{name}": digest for name, digest in found.files.items()}
     return found
+
+
+def folder_spec(lab: Lab, folder: Pinned) -> ModelSpec:
+    """Return the recipe's model settings for another folder, without the recipe's quantization."""
+    return lab.model.model_copy(update={"folder": folder, "quantization": None})
+
+
+def merge_job(lab: Lab, adapter: Adapter, into: MergeInto) -> MergeJob:
+    # Judging on a CPU uses float32 only for speed, so in that case the merged files keep the base's own dtype.
+    dtype = lab.recipe.merge.dtype or (None if lab.dtype == "float32" else lab.dtype)
+    label = f"merging into the {into} base"
+    folder, base = lab.base_folder, lab.recipe.base
+    if multimodal_class(folder) and not side_files(folder) and is_hub_id(base.model, lab.recipe.root):
+        with suppress(BadInput):  # A base that was downloaded only to judge text may lack its processor files.
+            download(base.model, base.revision, ["config.json", PROCESSOR_FILES], what="base", subfolder=base.subfolder)
+    copied = {name: file_digest(folder / name) for name in side_files(folder)}
+    return MergeJob(label=label, model=lab.model, adapter=adapter.pinned, into=into, dtype=dtype, copied=copied)
 
 
 def _refuse_unloadable(folder: Path, name: str) -> None:
@@ -107,6 +113,7 @@ def _refuse_unloadable(folder: Path, name: str) -> None:
 
 
 def _digests(lab: Lab, watch: Watch) -> dict[str, str]:
+    """Return the digest of each file in the watched folder. They are cached until a file changes."""
     entry = lab.workers.cache / "bases" / json_digest(["export", plain(watch)])
     known = None if lab.workers.fresh_since else read_entry(entry, _Digests)
     if known is None:

@@ -1,4 +1,4 @@
-"""A merged model beside the adapter that was judged: logits on a few rows, scores on every cohort."""
+"""Compare a merged model with the judged candidate: its logits on a few rows, and its scores on every cohort."""
 
 import math
 import tempfile
@@ -26,57 +26,63 @@ from pytest_qlora.subjects.merge.evidence import (
     LogitsJob,
     Merged,
     MergedScores,
+    Reference,
     ReferenceJob,
 )
-from pytest_qlora.subjects.merge.evidence import Reference as ReferenceLogits
 from pytest_qlora.subjects.merge.faults import AppliedTwice, LostTune
-from pytest_qlora.subjects.merge.folder import export, folder_spec, merge_job
+from pytest_qlora.subjects.merge.folder import folder_spec, merge_job, merged_folder
 from pytest_qlora.subjects.quality.measure.answers import base_completions, tuned_completions
 from pytest_qlora.subjects.quality.measure.cohorts import applicable_samples, paired
 from pytest_qlora.subjects.quality.measure.samples import Sample, gate_sample
 from pytest_qlora.subjects.quality.scorers.scoring import LIKELIHOOD, score
 
 _ANSWER_TOKENS = 16
-_YARDSTICK = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
-"""What quantizing costs this base is measured with NF4, where the recipe names no quantization of its own."""
+"""How many tokens of each answer have their logits compared."""
+_DEFAULT_QUANTIZATION = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+"""The quantization with which `quantization_nats` is measured if the recipe has none."""
 
 
 def merged_model(lab: Lab, fault: Fault | None = None) -> Merged:
+    """Merge the candidate, or take the recipe's merged folder, and compare it with the judged candidate."""
     adapter = candidate(lab, fault)
     whole = {sample.name: sample for sample in applicable_samples(lab)}
     samples = [gate_sample(lab, name).through(1) for name in lab.recipe.row_cohorts]
     into = None if lab.recipe.merge.path else lab.recipe.merge.into
-    bench = _Bench(lab, adapter, samples)
+    logits = _LogitSource(lab, adapter, samples)
     if isinstance(fault, LostTune):
         folder, spec, differences = lab.base_folder, folder_spec(lab, lab.model.folder), None
     else:
         if not lab.recipe.merge.path:
-            bench.judged  # noqa: B018  First, so that the merge can take over its load of the base.
-        made = export(lab, adapter, planted=adapter is not candidate(lab))
+            # Take the judged logits first, so that the merge can reuse the base that they load.
+            logits.judged  # noqa: B018
+        made = merged_folder(lab, adapter, planted=adapter is not candidate(lab))
         folder, spec, differences = made.path, made.spec(lab), made.differences(lab)
         if not differences.loadable:
-            return _unloaded(folder, into, differences)
+            return _unloadable_evidence(folder, into, differences)
 
-    bench.original  # noqa: B018  Before the merged model is loaded, which then stays for its scores.
+    # Take these logits before the merged model is loaded, so that it can stay loaded for scoring.
+    logits.original  # noqa: B018
     if isinstance(fault, AppliedTwice):
-        # transformers cannot load DoRA's magnitudes, so such an adapter goes in without them.
+        # transformers cannot load DoRA's magnitudes, so a DoRA adapter is planted without them.
         again = planted(lab, adapter, "plain") if adapter.config.get("use_dora") else adapter
-        found = bench.of_scratch([spec.folder.digest, again.digest], lambda to: _link_both(folder, again.path, to))
+        found = logits.of_temporary_folder(
+            [spec.folder.digest, again.digest], lambda to: _link_both(folder, again.path, to)
+        )
     else:
-        found = bench.of(spec, "the merged model")
+        found = logits.of(spec, "the merged model")
 
-    fit, on_original = _fit(bench.judged, found.values), False
-    if bench.original and (other := _fit(bench.original, found.values)).aside_nats < fit.aside_nats:
+    fit, on_original = _fit(logits.judged, found.values), False
+    if logits.original and (other := _fit(logits.original, found.values)).aside_nats < fit.aside_nats:
         fit, on_original = other, True
     quantized, planted_in_folder = is_stored_quantized(folder), isinstance(fault, LostTune | AppliedTwice)
-    ended = {g.tokens[-1] for done in bench.tuned for g in done.generations.values() if not g.truncated}
+    ended = {g.tokens[-1] for done in logits.tuned for g in done.generations.values() if not g.truncated}
 
-    def grown(merged: Merged, rows: Sequence[Sample]) -> Merged:
-        """With the scores on these rows, in place of any earlier ones of their cohorts."""
+    def with_scores(merged: Merged, rows: Sequence[Sample]) -> Merged:
+        """Add the scores on these rows, replacing any earlier scores of the same cohorts."""
         cohorts = merged.cohorts | _scores(lab, rows, adapter, spec, on_original)
         rounds = {name: cohort.round.number for name, cohort in cohorts.items() if cohort.round}
         merged = merged.model_copy(update={"cohorts": cohorts})
-        return merged.continued_by(lambda names: grown(merged, [whole[n].through(rounds[n] + 1) for n in names]))
+        return merged.continued_by(lambda names: with_scores(merged, [whole[n].through(rounds[n] + 1) for n in names]))
 
     unscored = Merged(
         path=folder,
@@ -89,16 +95,19 @@ def merged_model(lab: Lab, fault: Fault | None = None) -> Merged:
         finite=bool(np.isfinite(found.values).all()),
         fit=fit,
         on_original_base=on_original,
-        noise_nats=_distance(bench.judged.tuned, bench.judged.rebatched or bench.judged.tuned),
-        quantization_nats=bench.quantization_nats() if quantized or bench.original else 0,
-        ways={} if planted_in_folder else bench.ways(into, found.values),
+        noise_nats=_distance(logits.judged.tuned, logits.judged.rebatched or logits.judged.tuned),
+        quantization_nats=logits.quantization_nats() if quantized or logits.original else 0,
+        ways={} if planted_in_folder else logits.ways(into, found.values),
         cohorts={},
         differences=differences,
     )
-    return unscored if planted_in_folder else grown(unscored, [sample for sample in samples if sample.name in whole])
+    if planted_in_folder:
+        return unscored
+    return with_scores(unscored, [sample for sample in samples if sample.name in whole])
 
 
-def _unloaded(folder: Path, into: str | None, differences: Differences) -> Merged:
+def _unloadable_evidence(folder: Path, into: str | None, differences: Differences) -> Merged:
+    """Return the evidence for a folder that cannot be loaded. Every measured field is zero or empty."""
     nothing = {"holds_adapter_files": False, "missing_stop_tokens": [], "finite": True, "on_original_base": False}
     zeros = dict.fromkeys(("retokenized_rows", "positions", "noise_nats", "quantization_nats"), 0)
     known = {"path": folder, "into": into, "quantized": is_stored_quantized(folder), "differences": differences}
@@ -106,10 +115,10 @@ def _unloaded(folder: Path, into: str | None, differences: Differences) -> Merge
     return Merged.model_validate(known | nothing | zeros | {"fit": fit, "ways": {}, "cohorts": {}})
 
 
-def _script(
+def _rows_and_answers(
     samples: Sequence[Sample], bases: Sequence[Completions], tuned: Sequence[Completions], most: int
 ) -> tuple[list[Row], list[list[int]]]:
-    """Rows spread evenly over every cohort, each with the start of the judged answer, or else of the base's."""
+    """Pick about `most` rows evenly over the cohorts, each with the start of the judged answer, or else the base's."""
     rows, answers = [], []
     for sample, before, after in zip(samples, bases, tuned, strict=True):
         for index in evenly(range(len(sample.rows)), math.ceil(most / len(samples))):
@@ -118,8 +127,8 @@ def _script(
     return rows, answers
 
 
-class _Bench:
-    """The judged model's logits, and those of other models on the same tokens."""
+class _LogitSource:
+    """Measures the judged model's logits, and other models' logits on the same tokens."""
 
     def __init__(self, lab: Lab, adapter: Adapter, samples: Sequence[Sample]) -> None:
         self.lab, self.adapter, self._samples = lab, adapter, samples
@@ -131,24 +140,27 @@ class _Bench:
     @cached_property
     def _reference(self) -> ReferenceJob:
         lab, label = self.lab, "taking the judged model's logits"
-        rows, answers = _script(self._samples, base_completions(lab, self._samples), self.tuned, lab.recipe.merge.rows)
+        rows, answers = _rows_and_answers(
+            self._samples, base_completions(lab, self._samples), self.tuned, lab.recipe.merge.rows
+        )
         return ReferenceJob(
             label=label, model=lab.model, adapter=self.adapter.pinned, rows=lab.pin(rows), answers=answers
         )
 
     @cached_property
-    def judged(self) -> ReferenceLogits:
+    def judged(self) -> Reference:
         return self.lab.workers.measure(self._reference)
 
     @cached_property
-    def original(self) -> ReferenceLogits | None:
-        """The adapter on the unquantized base, where that is another model than the judged one."""
+    def original(self) -> Reference | None:
+        """The logits of the adapter on the unquantized base. None unless the recipe quantizes the base on loading."""
         lab, label = self.lab, "taking logits on the unquantized base"
         if not lab.model.quantization or is_stored_quantized(lab.base_folder):
             return None
         unquantized = folder_spec(lab, lab.model.folder)
         changes = {"model": unquantized, "watched": self.judged.script.watched, "label": label}
-        lost_tune = self._job(unquantized, "the unquantized base")  # That control would load it once more.
+        # Measuring this now saves the LostTune control from loading the base again.
+        lost_tune = self._job(unquantized, "the unquantized base")
         return measure_together(lab, self._reference.model_copy(update=changes), [lost_tune])
 
     def _job(self, model: ModelSpec, who: str) -> LogitsJob:
@@ -158,8 +170,11 @@ class _Bench:
     def of(self, model: ModelSpec, who: str) -> Logits:
         return self.lab.workers.measure(self._job(model, who))
 
-    def of_scratch(self, identity: object, build: Callable[[Path], object]) -> Logits:
-        """The logits of a folder that is built only if they are not cached, and is not kept."""
+    def of_temporary_folder(self, identity: object, build: Callable[[Path], object]) -> Logits:
+        """Return the logits of a temporary folder.
+
+        `build` makes the folder, and is called only if they are not cached.
+        """
         with tempfile.TemporaryDirectory(dir=self.lab.workers.scratch) as scratch:
             folder = Pinned(path=Path(scratch, "model"), digest=json_digest(identity))
             job = self._job(folder_spec(self.lab, folder), "another merge")
@@ -169,26 +184,29 @@ class _Bench:
             return self.lab.workers.measure(job)
 
     def quantization_nats(self) -> float:
+        """Return how far quantizing moves the base's logits."""
         if self.original:
             return _distance(self.judged.base, self.original.base)
         if is_stored_quantized(self.lab.base_folder):
             return 0
-        quantized = self.lab.model.model_copy(update={"quantization": _YARDSTICK})
+        quantized = self.lab.model.model_copy(update={"quantization": _DEFAULT_QUANTIZATION})
         return _distance(self.judged.base, self.of(quantized, "the base in NF4").values)
 
     def ways(self, into: str | None, found: Grid) -> dict[str, float]:
+        """Return how far this merge, and each other way to merge a quantized base, is from the judged model."""
         ways = {into or "given": found}
         if self.original:
-            ways.setdefault("original", self.original.tuned)  # What that merge would give, but for its rounding.
+            ways.setdefault("original", self.original.tuned)  # Apart from rounding, that merge would give these logits.
             if "dequantized" not in ways:
                 job = merge_job(self.lab, self.adapter, "dequantized")
-                ways["dequantized"] = self.of_scratch(
+                ways["dequantized"] = self.of_temporary_folder(
                     job.digest(), lambda to: self.lab.workers.measure(job.model_copy(update={"output": to}))
                 ).values
         return {way: _distance(self.judged.tuned, values) for way, values in ways.items()}
 
 
 def _link_both(merged: Path, adapter: Path, folder: Path) -> None:
+    """Fill a new folder with links to the merged model's files and the adapter's."""
     folder.mkdir()
     for name, file in ({f.name: f for f in merged.iterdir()} | {n: adapter / n for n in (CONFIG, WEIGHTS)}).items():
         (folder / name).symlink_to(file.absolute())
@@ -198,7 +216,7 @@ def _distance(first: Grid, second: Grid) -> float:
     return float(np.sqrt(np.mean(np.subtract(first, second) ** 2)))
 
 
-def _fit(reference: ReferenceLogits, values: Grid) -> Fit:
+def _fit(reference: Reference, values: Grid) -> Fit:
     tune, moved = np.subtract(reference.tuned, reference.base), np.subtract(values, reference.base)
     kept = float((moved * tune).sum() / ((tune**2).sum() or 1))
     return Fit(
@@ -218,11 +236,11 @@ def _scores(
     on_original: bool,
 ) -> dict[str, MergedScores]:
     bases, tuned = base_completions(lab, samples), tuned_completions(lab, samples, adapter, "the candidate")
-    # A likelihood is of the base's own output, so it has to be the output of the base that the merge stands on.
-    home = Lab(lab.recipe.model_copy(update={"quantization": None}), lab.workers) if on_original else lab
-    merged = tuned_completions(home, samples, None, "the merged model", model=model, shown=0)
-    followed = [sample for sample in samples if sample.table.scorer == LIKELIHOOD]
-    own = dict(zip((sample.name for sample in followed), base_completions(home, followed), strict=True))
+    # A likelihood cohort scores the base's own output, so it must use the base that the adapter was merged into.
+    merged_lab = Lab(lab.recipe.model_copy(update={"quantization": None}), lab.workers) if on_original else lab
+    merged = tuned_completions(merged_lab, samples, None, "the merged model", model=model, shown=0)
+    by_likelihood = [sample for sample in samples if sample.table.scorer == LIKELIHOOD]
+    own = dict(zip((sample.name for sample in by_likelihood), base_completions(merged_lab, by_likelihood), strict=True))
     return {
         sample.name: MergedScores(
             **dict(paired(lab, sample, own.get(sample.name, base), after)),

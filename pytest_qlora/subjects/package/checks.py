@@ -1,14 +1,14 @@
 """The check on a clean load of the package."""
 
 from pytest_qlora.core.checking import check
-from pytest_qlora.core.text import count, excerpt, some_of
+from pytest_qlora.core.text import count, excerpt, some_of, table_lines
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.subjects.package.evidence import CleanLoad, Replayed
 
 
 @check
 def loads_cleanly(package: CleanLoad) -> Verdict:
-    """A fresh interpreter finds the recorded files and base, uses every tensor, and repeats the judged answers."""
+    """Check that a fresh interpreter finds the recorded files and base, uses every tensor and repeats the answers."""
     expected, found = package.expected_files, package.found_files
     differing = [row for row in package.replayed if row.judged.tokens != row.reloaded.tokens]
     changed = [row for row in differing if row.changed]
@@ -34,7 +34,7 @@ def loads_cleanly(package: CleanLoad) -> Verdict:
         violate("load.outputs", f"{len(changed)} of {len(package.replayed)} held-out answers changed on reload")
         verdict.details = [line for row in changed[:3] for line in _side_by_side(row)]
     elif differing:
-        message = f"{count(len(differing), 'answer')} parted at a tie that lies within this device's measured noise"
+        message = f"{count(len(differing), 'answer')} changed at a near tie, within this device's measured noise"
         verdict.warnings.append(Violation(code="load.within_noise", message=message))
     if not package.replayed or not expected:
         verdict.doubt = Violation(code="evidence.empty", message="no held-out answer was repeated; add a cohort")
@@ -42,8 +42,6 @@ def loads_cleanly(package: CleanLoad) -> Verdict:
 
 
 def _side_by_side(row: Replayed) -> list[str]:
-    return [
-        f"{row.cohort}, line {row.line}:",
-        f"  judged    {excerpt(row.judged.spoken or row.judged.reasoning)}",
-        f"  reloaded  {excerpt(row.reloaded.spoken or row.reloaded.reasoning)}",
-    ]
+    replies = {"judged": row.judged, "reloaded": row.reloaded}
+    table = table_lines((who, excerpt(reply.spoken or reply.reasoning)) for who, reply in replies.items())
+    return [f"{row.cohort}, line {row.line}:", *(f"  {line}" for line in table)]

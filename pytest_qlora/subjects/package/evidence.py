@@ -1,4 +1,4 @@
-"""A package's manifest, and what a fresh interpreter found in the package."""
+"""A package's manifest, and the evidence from loading the package in a fresh interpreter."""
 
 from typing import Any, Literal
 
@@ -24,9 +24,9 @@ class Manifest(Frozen):
     """SHA-256 of every other file of the package."""
     base: BaseIdentity
     model_class: str | None = sparse(None)
-    """The class to load a multimodal base as, so that the adapter's keys bind."""
+    """The class in which to load a multimodal base so that the adapter's keys match."""
     chat_template_kwargs: dict[str, Any] = sparse({})
-    """The mode in which it was judged, and is to be served."""
+    """The mode in which the adapter was judged. It should be served in the same mode."""
     dtype: str
     quantization: dict[str, Any] | None
     lora: dict[str, Any]
@@ -36,18 +36,23 @@ class Manifest(Frozen):
 
 
 class Replayed(Frozen):
+    """One judged answer, and the answer that the reloaded package gave to the same prompt."""
+
     cohort: str
     line: int
     judged: Generation
     reloaded: Generation
     logit_gap: float = 0.0
-    """Where the two first part, how far the judged token now lies below the best."""
+    """At the first token that differs, how far the judged token's logit is now below the highest."""
     logit_noise: float = 0.0
     """How far that position's logits move when only the batch changes, and no less than their rounding."""
 
     @property
     def changed(self) -> bool:
-        """By more than a tie. Each of two tied logits can move by the noise, in opposite directions."""
+        """Whether the answers differ by more than a tie.
+
+        Two tied logits can each move by the noise, in opposite ways.
+        """
         return self.judged.tokens != self.reloaded.tokens and not 0 < self.logit_noise * 2 >= self.logit_gap
 
 
@@ -56,7 +61,7 @@ class CleanLoad(Frozen):
     found_files: dict[str, str]
     expected_base: str
     found_base: str
-    """Nothing is loaded unless these four agree."""
+    """The package is loaded only if the found files and base equal the expected ones."""
     key_problems: list[str] = []
     replayed: list[Replayed] = []
 
@@ -79,3 +84,4 @@ class CleanLoadJob(Job[CleanLoad]):
     answers: list[JudgedAnswer]
     batch_size: int
     until_a_change: bool = False
+    """Stop after the first batch in which an answer changed."""

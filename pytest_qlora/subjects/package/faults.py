@@ -17,4 +17,4 @@ class ChangedByte(Fault):
 
 @dataclass(frozen=True)
 class WrongWeights(Fault):
-    """The package holds an untrained adapter in the candidate's place, and its manifest has that file's hash."""
+    """The package has an untrained adapter instead of the candidate, and the manifest has that adapter's hash."""

@@ -1,4 +1,4 @@
-"""Packaging the candidate, and having a fresh interpreter load the package."""
+"""Package the candidate, and load the package in a fresh interpreter."""
 
 import json
 import math
@@ -31,10 +31,12 @@ from pytest_qlora.subjects.quality.measure.cohorts import Cohorts
 from pytest_qlora.subjects.quality.measure.samples import Sample, gate_sample
 
 _LORA_KEYS = ("r", "lora_alpha", "use_rslora", "use_dora", "target_modules", "rank_pattern", "alpha_pattern")
-_SLOW_TO_REPEAT = 512
-"""Tokens. Plain `generate` takes as long for a batch as for its longest reply."""
+_LONG_REPLY_TOKENS = 512
+"""Replies with more tokens are picked last, because a batch takes as long as its longest reply."""
 _REPEATED_ROWS = 24
-"""Over all cohorts, for the clean load. Plain `generate` takes them as one batch."""
+"""How many answers the clean load repeats, over all cohorts together. Plain `generate` takes them as one batch."""
+_CONTROL_ROWS = 4
+"""A control's batch size. It repeats the shortest answers first, and stops at the first that changed."""
 
 
 @dataclass(frozen=True)
@@ -47,17 +49,18 @@ class Package:
 
 
 def build_package(lab: Lab, fault: Fault | None = None) -> Package:
-    of_the_judged = None if isinstance(fault, WrongWeights) else fault
-    adapter, cohorts = candidate(lab, of_the_judged), Cohorts(lab, of_the_judged)
+    """Write the candidate's package, unless an identical one exists. A package with a fault goes into the cache."""
+    judged_fault = None if isinstance(fault, WrongWeights) else fault
+    adapter, cohorts = candidate(lab, judged_fault), Cohorts(lab, judged_fault)
     names = list(lab.recipe.row_cohorts)
     cohorts.measure(names)
     samples = [gate_sample(lab, name).through(1) for name in names]
     judged = tuned_completions(lab, samples, adapter, "the candidate")
     if isinstance(fault, WrongWeights):
         adapter = candidate(lab, ZeroedAdapter())
-    texts = _written_files(lab, adapter, judged)
+    texts = _generated_files(lab, adapter, judged)
     copies = {WEIGHTS: adapter.path / WEIGHTS} | _tokenizer_files(lab, adapter)
-    # The weights' hash is the one taken when they were judged, so a file changed since cannot pass for them.
+    # Use the hash that was taken when the weights were judged, so that a file changed since then is noticed.
     files = {name: adapter.files.get(name) or file_digest(path) for name, path in copies.items()}
     files |= {name: text_digest(text) for name, text in texts.items()}
     rank = adapter.config.get("r", 8)
@@ -98,7 +101,30 @@ def build_package(lab: Lab, fault: Fault | None = None) -> Package:
         lab.subjects |= {f"packages/{folder.name}/{name}": digest for name, digest in files.items()}
     most = math.ceil(_REPEATED_ROWS / max(1, len(samples)))
     cohort_answers = zip(samples, base_completions(lab, samples), judged, strict=True)
-    return Package(folder, files, [answer for each in cohort_answers for answer in _telling_answers(lab, *each, most)])
+    return Package(
+        folder, files, [answer for each in cohort_answers for answer in _answers_to_repeat(lab, *each, most)]
+    )
+
+
+def clean_load(lab: Lab, fault: Fault | None = None, upcoming: Sequence[object] = ()) -> CleanLoad:
+    """Load the package in a fresh interpreter. An `upcoming` WrongWeights control runs afterwards in the same one."""
+    after_packaging = isinstance(fault, ChangedByte | OtherBase)
+    job = _clean_load_job(lab, None if after_packaging else fault)
+    if not after_packaging:
+        others = []
+        with suppress(QloraError):  # The control will hit the same error, and report it.
+            others = [_clean_load_job(lab, WrongWeights())] if not fault and WrongWeights() in upcoming else []
+        return measure_together(lab, job, others)
+
+    with tempfile.TemporaryDirectory(dir=lab.workers.scratch) as scratch:
+        source = job.model.folder if isinstance(fault, OtherBase) else job.package
+        copy = Pinned(path=Path(scratch, source.path.name), digest=json_digest([source.digest, repr(fault)]))
+        other_base = job.model.model_copy(update={"folder": copy})
+        planted = job.model_copy(update={"model": other_base} if isinstance(fault, OtherBase) else {"package": copy})
+        if cached := lab.workers.cached(planted):
+            return cached
+        (_other_base if isinstance(fault, OtherBase) else _change_a_byte)(source.path, copy.path)
+        return lab.workers.measure(planted)
 
 
 def _holds_exactly(folder: Path, files: dict[str, str]) -> bool:
@@ -111,7 +137,8 @@ def _tokenizer_files(lab: Lab, adapter: Adapter) -> dict[str, Path]:
     return {name: source / name for name in tokenizer_files(source)}
 
 
-def _written_files(lab: Lab, adapter: Adapter, judged: Sequence[Completions]) -> dict[str, str]:
+def _generated_files(lab: Lab, adapter: Adapter, judged: Sequence[Completions]) -> dict[str, str]:
+    """Return the text of each file that is generated for the package, by its name."""
     config = dict(adapter.config)
     if lab.hub_reference:
         config["base_model_name_or_path"], config["revision"] = lab.hub_reference
@@ -131,6 +158,7 @@ def _written_files(lab: Lab, adapter: Adapter, judged: Sequence[Completions]) ->
 
 
 def _memory(lab: Lab) -> MemoryTrace | None:
+    """Return the memory ledger for the manifest, if the gate requires one and it can be measured here."""
     if lab.recipe.lora is None or "memory-ledger" not in lab.recipe.gate.require:
         return None
     try:
@@ -139,12 +167,14 @@ def _memory(lab: Lab) -> MemoryTrace | None:
         return None
 
 
-def _telling_answers(lab: Lab, sample: Sample, base: Completions, judged: Completions, most: int) -> list[JudgedAnswer]:
-    """Those that differ from the base's come first, since a package without the tune would repeat the others."""
+def _answers_to_repeat(
+    lab: Lab, sample: Sample, base: Completions, judged: Completions, most: int
+) -> list[JudgedAnswer]:
+    """Pick the answers to repeat. Answers that differ from the base's come first: only they show a missing adapter."""
 
     def rank(index: int) -> tuple[bool, bool]:
         reply = judged.generations[index]
-        return reply == base.generations.get(index), len(reply.tokens) > _SLOW_TO_REPEAT
+        return reply == base.generations.get(index), len(reply.tokens) > _LONG_REPLY_TOKENS
 
     order = sorted(judged.generations, key=rank)
     return [
@@ -157,11 +187,7 @@ def _telling_answers(lab: Lab, sample: Sample, base: Completions, judged: Comple
     ]
 
 
-_CONTROL_ROWS = 4
-"""At a time, and the shortest first: one changed answer decides a control."""
-
-
-def _job(lab: Lab, fault: Fault | None) -> CleanLoadJob:
+def _clean_load_job(lab: Lab, fault: Fault | None) -> CleanLoadJob:
     package, control = build_package(lab, fault), isinstance(fault, WrongWeights)
     watch = Watch.start(package.path, ["**/*"])
     batch_size = min(map(lab.batch_size, lab.recipe.row_cohorts.values()), default=1)
@@ -177,27 +203,6 @@ def _job(lab: Lab, fault: Fault | None) -> CleanLoadJob:
     )
 
 
-def clean_load(lab: Lab, fault: Fault | None = None, upcoming: Sequence[object] = ()) -> CleanLoad:
-    """The candidate is the first that its interpreter loads. An `upcoming` control may follow it there."""
-    after_packaging = isinstance(fault, ChangedByte | OtherBase)
-    job = _job(lab, None if after_packaging else fault)
-    if not after_packaging:
-        others = []
-        with suppress(QloraError):  # That is the control's to report.
-            others = [_job(lab, WrongWeights())] if not fault and WrongWeights() in upcoming else []
-        return measure_together(lab, job, others)
-
-    with tempfile.TemporaryDirectory(dir=lab.workers.scratch) as scratch:
-        source = job.model.folder if isinstance(fault, OtherBase) else job.package
-        copy = Pinned(path=Path(scratch, source.path.name), digest=json_digest([source.digest, repr(fault)]))
-        other_base = job.model.model_copy(update={"folder": copy})
-        planted = job.model_copy(update={"model": other_base} if isinstance(fault, OtherBase) else {"package": copy})
-        if cached := lab.workers.cached(planted):
-            return cached
-        (_other_base if isinstance(fault, OtherBase) else _change_a_byte)(source.path, copy.path)
-        return lab.workers.measure(planted)
-
-
 def _change_a_byte(package: Path, copy: Path) -> None:
     shutil.copytree(package, copy)
     with (copy / WEIGHTS).open("r+b") as file:
@@ -208,7 +213,7 @@ def _change_a_byte(package: Path, copy: Path) -> None:
 
 
 def _other_base(base: Path, copy: Path) -> None:
-    """Only the smallest shard is copied, and in it the weights of one matrix are moved along."""
+    """Make a base with different weights: link its files, but copy the smallest shard and shift one matrix in it."""
     shard = min(weight_files(base), key=lambda file: file.stat().st_size)
     copy.mkdir()
     for file in base.iterdir():

@@ -1,4 +1,4 @@
-"""Loading a package with plain PEFT and `generate`, in an interpreter that has seen nothing else."""
+"""Load a package with plain PEFT and `generate`, in a fresh interpreter."""
 
 import gc
 from collections.abc import Sequence
@@ -14,13 +14,14 @@ if TYPE_CHECKING:
     from pytest_qlora.engine.worker.engine import Engine
 
 
-_COMPANY = 3
-"""The rows beside which a position's logits are taken again, to see how far a change of batch moves them."""
-_FINEST_STEP = 1e-4
-"""Of a logit's size. Rounding adds up over the layers, so even float32 leaves about this much."""
+_NOISE_BATCH_ROWS = 3
+"""How many other prompts share the batch when measuring how far a change of batch moves the logits."""
+_MIN_RELATIVE_NOISE = 1e-4
+"""The least noise, as a share of the largest logit. Rounding adds up over the layers to about this, even in float32."""
 
 
 def clean_load(job: CleanLoadJob) -> CleanLoad:
+    """Compare the hashes of the files and the base. If they match, load the package and repeat the judged answers."""
     hashes = CleanLoad(
         expected_files=job.expected_files,
         found_files=folder_digests(job.package.path),
@@ -30,13 +31,13 @@ def clean_load(job: CleanLoadJob) -> CleanLoad:
     if hashes.found_files != hashes.expected_files or hashes.found_base != hashes.expected_base:
         return hashes
 
-    gc.disable()  # Importing makes millions of objects and hardly any garbage.
+    gc.disable()  # Importing creates millions of objects and hardly any garbage.
     from pytest_qlora.engine.worker.shared import engine_for
     from pytest_qlora.lab.worker.attach import loading_problems
 
     gc.enable()
 
-    engine = engine_for(job.model, job.package, fast=False)  # A control may follow the candidate on its load.
+    engine = engine_for(job.model, job.package, fast=False)  # A control that runs next can reuse the loaded base.
     replayed = []
     for start in range(0, len(job.answers), job.batch_size):
         progress.report(start, len(job.answers))
@@ -48,6 +49,7 @@ def clean_load(job: CleanLoadJob) -> CleanLoad:
 
 
 def _replay(engine: "Engine", answers: Sequence[JudgedAnswer]) -> list[Replayed]:
+    """Generate one batch of answers again. Where an answer changes, measure how close to a tie the change was."""
     import torch
 
     prompts = [encode_prompt(answer.row, engine.tokenizer) for answer in answers]
@@ -58,14 +60,14 @@ def _replay(engine: "Engine", answers: Sequence[JudgedAnswer]) -> list[Replayed]
         judged, gap, noise = answer.generation, 0.0, 0.0
         pairs = enumerate(zip(judged.tokens, tokens, strict=False))
         if (fork := next((at for at, (then, now) in pairs if then != now), None)) is not None:
-            # Other kernels round otherwise, so a near tie can fall either way. Measure how near.
+            # Other kernels round differently, so a near tie can go either way.
             prefix = [*prompt, *judged.tokens[:fork]]
             alone = engine.last_logits([prefix], 1)[0, 0].float()
-            together = engine.last_logits([prefix, *prompts[:_COMPANY]], 1)[0, 0].float()
-            step = max(torch.finfo(engine.model.dtype).eps, _FINEST_STEP) * float(alone.abs().max())
+            together = engine.last_logits([prefix, *prompts[:_NOISE_BATCH_ROWS]], 1)[0, 0].float()
+            step = max(torch.finfo(engine.model.dtype).eps, _MIN_RELATIVE_NOISE) * float(alone.abs().max())
             gap = float(alone.max() - alone[judged.tokens[fork]])
             noise = max(step, float((alone - together).abs().max()))
-        elif judged.truncated and len(tokens) > length:  # Another row of the batch had more room.
+        elif judged.truncated and len(tokens) > length:  # Another row of the batch was allowed more tokens.
             tokens = tokens[:length]
         replayed.append(
             Replayed(

@@ -1,4 +1,4 @@
-"""An adapter as a server would read it, and what a running server answered."""
+"""The evidence on an adapter as a server would read it, and on what a running server answered."""
 
 from typing import Any
 
@@ -9,6 +9,8 @@ from pytest_qlora.subjects.quality.evidence import Answer
 
 
 class Servable(Frozen):
+    """The facts about an adapter and its base that decide whether the recipe's server can load it."""
+
     server: Server
     version: str
     """The release or commit whose source the rules were taken from."""
@@ -16,38 +18,45 @@ class Servable(Frozen):
     enable_embedding_modules: bool
     config: dict[str, Any]
     ranks: dict[str, int]
-    """By module, the rank that its tensors have."""
+    """The rank of each module's tensors."""
     other_tensors: list[str]
-    """Keys that are neither an A nor a B."""
+    """The keys of tensors that are not LoRA A or B matrices."""
     resized_vocabulary: bool
     tied_embeddings: bool
     classes: tuple[str, str] | None = sparse(None)
-    """The class that the adapter's keys fit, and the checkpoint's own, where they differ."""
+    """The class that the adapter's keys fit and the base's own class. None if they are the same."""
     architecture: str | None = sparse(None)
     """The class that the base's config names."""
     rules: int = sparse(1)
-    """A stored verdict is recomputed under the rules that gave it. 2 knows aLoRA in llama.cpp and transformers."""
+    """The version of the rules, so that a stored verdict is recomputed under the rules that gave it.
+
+    Version 2 adds aLoRA for llama.cpp and transformers.
+    """
 
 
 class Exchange(Frozen):
+    """One row that was sent to the server, with the base's answer, the judged answer and the server's reply."""
+
     cohort: str
     line: int
     base: Answer
     judged: Answer
     had_room: bool
-    """The judged answer stopped before the last token that was allowed."""
+    """True if the judged answer stopped before the request's token limit."""
     reply: ServedReply
     score: float | None
-    """None for a row of a likelihood cohort, and where no answer came."""
+    """The reply's score. None in a likelihood cohort, or if the server gave no answer."""
     group: str | None = None
 
 
 class Served(Frozen):
+    """What a running server answered, and how long it took."""
+
     url: str
     model: str
     concurrency: int
     seconds: float
-    """From the first timed request to the last reply, waits before retries included."""
+    """The time from the first timed request to the last reply, including waits before retries."""
     exchanges: list[Exchange]
     score_ranges: dict[str, tuple[float, float]]
-    """For the cohorts that are scored on text."""
+    """The lowest and highest possible score of each cohort that is scored on text."""

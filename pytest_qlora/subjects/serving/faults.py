@@ -7,4 +7,4 @@ from pytest_qlora.lab.faults import Fault
 
 @dataclass(frozen=True)
 class ServedBase(Fault):
-    """A server on loopback gives the bare base's answers."""
+    """A server on loopback gives the answers of the base without the adapter."""

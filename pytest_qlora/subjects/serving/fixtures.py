@@ -16,5 +16,5 @@ def servable(_lab: Lab, planted: Fault | None) -> Servable:
 
 @pytest.fixture
 def served(_lab: Lab, planted: Fault | None) -> Served:
-    """What the server at `[serving] url` answers on the cohorts, and how fast. Asked anew in every run."""
+    """What the server at `[serving] url` answers on the cohorts, and how fast. This is never cached."""
     return measure.served(_lab, planted)

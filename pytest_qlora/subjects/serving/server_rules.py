@@ -1,4 +1,4 @@
-"""What each server refuses or misreads in an adapter. Every rule is from the source file that its function names."""
+"""What each server refuses or misreads in an adapter. Each server's function names the source of its rules."""
 
 import math
 import re
@@ -11,10 +11,11 @@ from pytest_qlora.data.adapter_files import base_changing_init, lora_rank, lora_
 from pytest_qlora.subjects.serving.evidence import Servable
 
 Rules = Iterator[tuple[str, str]]
+"""The code and the message of each broken rule. The message follows the server's name."""
 
-_ENDS = ("embed_tokens", "lm_head")
-_ACTIVATED = "alora_invocation_tokens"
-_OTHER_ARITHMETIC = (_ACTIVATED, "layer_replication", "use_bdlora", "use_qalora")
+_EMBEDDING_AND_HEAD = ("embed_tokens", "lm_head")
+_ALORA_KEY = "alora_invocation_tokens"
+_LORA_VARIANT_KEYS = (_ALORA_KEY, "layer_replication", "use_bdlora", "use_qalora")
 _PROMPT_METHODS = ("PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING", "MULTITASK_PROMPT_TUNING", "CPT")
 _VLLM_WITHOUT_LORA = re.compile(
     r"GPT2LMHeadModel|DiffusionGemmaForBlockDiffusion"
@@ -23,7 +24,7 @@ _VLLM_WITHOUT_LORA = re.compile(
     r"|(Cohere2Vision|Cosmos3Edge|Gemma3n|HYV4VL|LlavaOnevision|MiniMaxM3Sparse|MossTranscribeDiarize|Step3p7)"
     r"ForConditionalGeneration"
 )
-"""The classes of transformers whose class in vLLM's registry lacks SupportsLoRA."""
+"""The transformers classes whose counterpart in vLLM's registry lacks SupportsLoRA."""
 _VLLM_RETIRED = re.compile(
     r"(Bamba|Dbrx|Dots1|FalconMamba|Fuyu|Jamba|Mamba|MiniMax|Mpt|Persimmon|Phi4Multimodal)ForCausalLM"
     r"|(AyaVision|Chameleon|Mllama)ForConditionalGeneration"
@@ -32,7 +33,7 @@ _VLLM_RETIRED = re.compile(
 
 @check
 def server_accepts(servable: Servable) -> Verdict:
-    """By its own source, the recipe's server loads the adapter whole and scales it as PEFT does."""
+    """Check that the recipe's server would load the whole adapter and scale it as PEFT does. No server is run."""
     name = f"{servable.server} {servable.version}"
     found = [*_misstated_ranks(servable), *_RULES[servable.server](servable)]
     rank = max(servable.ranks.values(), default=0)
@@ -41,7 +42,7 @@ def server_accepts(servable: Servable) -> Verdict:
         [Violation(code=f"serving.{code}", message=f"{name} {message}") for code, message in found],
         figures={"server": servable.server, "version": servable.version, "rank": rank},
     )
-    if found and not servable.config.get(_ACTIVATED) and not _VLLM_RETIRED.fullmatch(servable.architecture or ""):
+    if found and not servable.config.get(_ALORA_KEY) and not _VLLM_RETIRED.fullmatch(servable.architecture or ""):
         verdict.details.append("a merged model has none of these limits: serve that, with serving.merged = true")
     if not (servable.ranks or servable.other_tensors):
         verdict.doubt = Violation(code="evidence.empty", message="the adapter has no tensors")
@@ -49,7 +50,7 @@ def server_accepts(servable: Servable) -> Verdict:
 
 
 def _plain_modules(adapter: Servable) -> dict[str, int]:
-    """Without fused experts, whose tensors stack one rank for each expert."""
+    """Return each module's rank. Fused experts are left out, because their tensors stack the ranks of all experts."""
     fused = bool(adapter.config.get("target_parameters"))
     return {name: rank for name, rank in adapter.ranks.items() if not (fused and ".experts" in name)}
 
@@ -64,10 +65,15 @@ def _misstated_ranks(adapter: Servable) -> Rules:
     ]
     if wrong and adapter.config.get("peft_type") == "LORA":
         sizes = f"{wrong[0]} has rank {adapter.ranks[wrong[0]]} where the config says {stated[wrong[0]]}"
-        yield "scale", f"cannot scale {count(len(wrong), 'module')} as the config means: {sizes}"
+        yield "scale", f"cannot scale {count(len(wrong), 'module')} as the config intends: {sizes}"
 
 
 def _only_plain_lora(adapter: Servable, verb: str, keeps: Callable[[str], bool], *, activates: bool = False) -> Rules:
+    """Yield the rules that vLLM and llama.cpp share, since both support only plain LoRA.
+
+    `verb` says what the server does with an unsupported setting. `keeps` says whether it accepts a tensor that is not
+    an A or a B, and `activates` whether it supports aLoRA.
+    """
     config = adapter.config
     if config.get("peft_type") != "LORA":
         yield "unsupported", f"loads only LoRA, not {config.get('peft_type')}"
@@ -79,7 +85,7 @@ def _only_plain_lora(adapter: Servable, verb: str, keeps: Callable[[str], bool],
             "residual_base",
             f'{verb} init_lora_weights = "{init}", which needs a changed base; convert it to plain LoRA',
         )
-    if used := [key for key in _OTHER_ARITHMETIC if config.get(key) and not (activates and key == _ACTIVATED)]:
+    if used := [key for key in _LORA_VARIANT_KEYS if config.get(key) and not (activates and key == _ALORA_KEY)]:
         yield "unsupported", f"{verb} {some_of(used)}"
     whole = [key for key in adapter.other_tensors if "lora_magnitude_vector" not in key and not keeps(key)]
     if whole:
@@ -88,8 +94,11 @@ def _only_plain_lora(adapter: Servable, verb: str, keeps: Callable[[str], bool],
         yield "vocabulary", "cannot resize the base's vocabulary"
 
 
-def _other_class(adapter: Servable) -> Rules:
-    """https://github.com/vllm-project/vllm/issues/34186"""
+def _class_mismatch(adapter: Servable) -> Rules:
+    """Report keys that were saved from the text-only class of a multimodal base.
+
+    https://github.com/vllm-project/vllm/issues/34186
+    """
     if adapter.classes:
         fitting, own = adapter.classes
         fix = "train on that class, or rename the keys to have language_model in them as that class does"
@@ -97,14 +106,14 @@ def _other_class(adapter: Servable) -> Rules:
 
 
 def _vllm(adapter: Servable) -> Rules:
-    """vllm/lora/peft_helper.py, lora_model.py and utils.py; vllm/config/lora.py; model_executor/models/registry.py."""
+    """Rules from vllm/lora/{peft_helper,lora_model,utils}.py, config/lora.py and model_executor/models/registry.py."""
     config, architecture = adapter.config, adapter.architecture or ""
     if _VLLM_WITHOUT_LORA.fullmatch(architecture):
         yield "architecture", f"has no LoRA for a {architecture}"
     elif _VLLM_RETIRED.fullmatch(architecture):
         yield "architecture", f"no longer runs a {architecture}"
-    yield from _other_class(adapter)
-    ignored = tuple(f"{end}.base_layer.weight" for end in _ENDS)
+    yield from _class_mismatch(adapter)
+    ignored = tuple(f"{end}.base_layer.weight" for end in _EMBEDDING_AND_HEAD)
     yield from _only_plain_lora(
         adapter, "refuses", lambda key: key.endswith(ignored) or key.split(".")[0] in ("score", "classifier")
     )
@@ -113,13 +122,16 @@ def _vllm(adapter: Servable) -> Rules:
     if (rank := max([config.get("r", 8), *(config.get("rank_pattern") or {}).values()])) > adapter.max_lora_rank:
         fix = "raise --max-lora-rank on the server, and serving.max_lora_rank here"
         yield "rank", f"refuses rank {rank}, above max_lora_rank = {adapter.max_lora_rank}; {fix}"
-    ends = [name for name in adapter.ranks if name.endswith(_ENDS)]
+    ends = [name for name in adapter.ranks if name.endswith(_EMBEDDING_AND_HEAD)]
     if ends and not adapter.enable_embedding_modules:
         yield "lm_head", f"skips the update to {some_of(ends)} unless enable_embedding_modules is set"
 
 
 def _llama_cpp(adapter: Servable) -> Rules:
-    """convert_lora_to_gguf.py, which stores only `lora_alpha`; src/llama-adapter.h, which divides it by the rank."""
+    """Rules from convert_lora_to_gguf.py and src/llama-adapter.h.
+
+    The converter stores only `lora_alpha`, and the server divides that by the rank.
+    """
     config = adapter.config
     yield from _only_plain_lora(
         adapter, "ignores", lambda key: key.endswith(".base_layer.weight"), activates=adapter.rules > 1
@@ -136,20 +148,20 @@ def _llama_cpp(adapter: Servable) -> Rules:
 
 
 def _transformers(adapter: Servable) -> Rules:
-    """transformers/integrations/peft.py, which lets PEFT build the layers; and transformers/cli/serving."""
-    yield from _other_class(adapter)
+    """Rules from transformers/cli/serving and transformers/integrations/peft.py, which lets PEFT build the layers."""
+    yield from _class_mismatch(adapter)
     if (method := adapter.config.get("peft_type")) in _PROMPT_METHODS:
         yield "unsupported", f"cannot inject {method}"
-    if adapter.config.get(_ACTIVATED) and adapter.rules > 1:  # Only PeftModel finds where it is invoked.
+    if adapter.config.get(_ALORA_KEY) and adapter.rules > 1:  # Only PeftModel searches for the invocation tokens.
         yield "unsupported", "never activates an aLoRA, and answers as the base; load it with PeftModel instead"
-    if adapter.config.get("use_dora"):  # It does not map the name under which PEFT saves them.
-        yield "dora", "loads DoRA without its magnitudes, and runs on; load it with PeftModel instead"
+    if adapter.config.get("use_dora"):  # transformers does not map the name under which PEFT saves the magnitudes.
+        yield "dora", "loads DoRA without its magnitudes and raises no error; load it with PeftModel instead"
     if adapter.resized_vocabulary:
         yield "vocabulary", "cannot resize the base's vocabulary"
 
 
 _RULES: dict[str, Callable[[Servable], Rules]] = {
-    "peft": lambda adapter: iter(()),  # It defines the format.
+    "peft": lambda adapter: iter(()),  # PEFT defines the format, so it accepts everything.
     "vllm": _vllm,
     "llama.cpp": _llama_cpp,
     "transformers": _transformers,

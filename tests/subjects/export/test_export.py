@@ -43,7 +43,7 @@ def scores(right, *, base=0, cut=0):
     ],
     ids=["kept", "at the limit", "worse", "lost", "a small gain lost", "no gain to keep", "runs on"],
 )
-def test_the_task(judged, exported, codes):
+def test_the_exports_task_scores_give_their_verdict(judged, exported, codes):
     verdict = keeps_the_task(judged, exported, 0.15)
     assert [found.code for found in verdict.violations or filter(None, [verdict.doubt])] == codes
 
@@ -58,7 +58,7 @@ def test_the_task(judged, exported, codes):
         (["26 Jul 2024 b"] * 2, True, True),
     ],
 )
-def test_only_another_prompt_is_a_wrong_template(sent, clock, wrong):
+def test_a_template_is_wrong_only_if_it_changes_the_prompts(sent, clock, wrong):
     known = {"turns": None, "templated": True, "stop_texts": [], "longest_prompt_tokens": 1, "positions": None}
     form = ChatForm(**known, prompts=dict.fromkeys((0, 1), "<s>26 Jul 2024 a"), bos_text="<s>", reads_the_clock=clock)
     assert bool(template_violations(form, {"task": dict(enumerate(sent))})) is wrong
@@ -121,13 +121,13 @@ def test_ollamas_address(monkeypatch, given, address):
     [
         (["Q4_K_M"], ["convert_hf_to_gguf.py was not found", "git clone", "llama-quantize was not", "conda install"]),
         (["Q8_0", "--ollama", "router"], ["ollama was not found", "ollama.com/download"]),
-        (["Q8_0", "--ollama", "my router"], ["is no name for a model"]),
+        (["Q8_0", "--ollama", "my router"], ["is not a model name"]),
         (["Q8_0", "--llama-cpp", "nowhere"], ["there is no folder nowhere"]),
         (["Q8_0", "--habit", "length=35"], ["a limit of 0 to 1"]),
         (["Q8_0", "--output", "."], ["is never overwritten"]),
     ],
 )
-def test_what_is_missing_is_named_before_any_work(qlora, monkeypatch, tmp_path, arguments, causes):
+def test_missing_programs_are_reported_before_any_work(qlora, monkeypatch, tmp_path, arguments, causes):
     (tmp_path / "qlora.toml").touch()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -1,4 +1,4 @@
-"""The verdicts on a merged model."""
+"""Verdicts of the check on a merged model, from evidence built in the test."""
 
 import math
 
@@ -16,7 +16,10 @@ SAME |= {name: [] for name in Differences.model_fields.keys() - SAME.keys()}
 
 
 def merge(changes=None, scores=((64, 1, 1),), within=0.1, seen=0, **scored):
-    """A faithful merge, with each change made in the part that has such a field. Scores are (rows, judged, merged)."""
+    """Build the evidence of a faithful merge.
+
+    Each keyword changes the nested model that has a field of that name. Scores are (rows, judged, merged).
+    """
 
     def made(kind, fields):
         return kind(**fields | {key: value for key, value in (changes or {}).items() if key in kind.model_fields})
@@ -69,11 +72,11 @@ def merge(changes=None, scores=((64, 1, 1),), within=0.1, seen=0, **scored):
     ],
     ids=str,
 )
-def test_a_merge(changes, expected):
+def test_each_merge_gives_its_verdict(changes, expected):
     assert said(merge(changes)) == expected
 
 
-def test_the_whole_interval_of_what_ships_decides():
+def test_the_whole_interval_of_the_merged_scores_decides():
     low, high = paired_binary_interval(1, 13, 30)
     scores = [(1, 0, 1), (13, 1, 0), (16, 1, 1)]
     found = [said(merge(scores=scores, within=-at)) for at in (low, low + STEP, high, high + STEP)]
@@ -81,7 +84,7 @@ def test_the_whole_interval_of_what_ships_decides():
     assert [merge(scores=scores, within=0.4, round=Round(number=n, of=2)).undecided for n in (1, 2)] == [["c"], []]
 
 
-def test_scores_of_what_ships_are_held_out_and_finite():
+def test_merged_scores_must_be_held_out_and_finite():
     assert said(merge(scores=[(64, 1, 0), (64, 1, 1)], seen=64)) == ""
     assert said(merge(seen=64)) == said(merge(scores=[(64, 1, 1), (1, math.nan, 1)])) == "?empty"
     assert said(merge(scores=[(64, 1, 1), (1, 1, math.nan)])) == "not_finite"

@@ -31,7 +31,7 @@ def codes(merged):
 
 
 def export(model, folder, dtype=None):
-    """A merge made as a user's own script would."""
+    """Merge with plain PEFT, as a user's own script would."""
     model.merge_and_unload().to(dtype).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return {"path": str(folder)}

@@ -34,7 +34,7 @@ def store(folder, values):
 
 
 def own_copy_of_the_base(project):
-    """With what real checkpoints hold beside what transformers loads."""
+    """Copy the base, and add the extra files and tensors that real checkpoints have and transformers ignores."""
     import torch
 
     base = Path(shutil.copytree(project.recipe["base"]["model"], project.root / "base"))
@@ -75,8 +75,8 @@ def test_only_the_language_models_weights_change(judging, name):
 
 
 @pytest.fixture
-def elsewhere(judging):
-    """A project, and the folder that plain PEFT merged its adapter into."""
+def merged_elsewhere(judging):
+    """Return a project, and the folder that plain PEFT merged its adapter into."""
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -109,7 +109,7 @@ HARMS = {
     "quantization_config": (in_config(quantization_config={"load_in_4bit": True}), "merge.config"),
     "rope_theta": (in_config(rope_parameters={"rope_type": "default", "rope_theta": 9e3}), "merge.config"),
     "model.norm.weight": (in_tensors(lambda t: {k: t[k] for k in t if k != "model.norm.weight"}), "merge.tensors"),
-    "another size": (in_tensors(lambda t: t | {"model.norm.weight": t["model.norm.weight"][:8]}), "merge.tensors"),
+    "different size": (in_tensors(lambda t: t | {"model.norm.weight": t["model.norm.weight"][:8]}), "merge.tensors"),
     "PEFT's names": (
         in_tensors(lambda t: {k.replace("q_proj", "q_proj.base_layer"): t[k] for k in t}),
         "merge.tensors",
@@ -120,8 +120,8 @@ HARMS = {
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("named", HARMS)
-def test_a_folder_that_differs_from_its_base_is_refused_with_the_cause(elsewhere, named):
-    project, folder = elsewhere()
+def test_a_folder_that_differs_from_its_base_is_refused_with_the_cause(merged_elsewhere, named):
+    project, folder = merged_elsewhere()
     harm, code = HARMS[named]
     harm(project, folder)
     first = judge(project).violations[0]
@@ -129,8 +129,8 @@ def test_a_folder_that_differs_from_its_base_is_refused_with_the_cause(elsewhere
     assert named.replace("another set", "one set") in first.message
 
 
-def test_a_plain_merge_holds_and_a_key_that_only_moved_is_a_warning(elsewhere):
-    project, folder = elsewhere()
+def test_a_plain_merge_holds_and_a_key_that_only_moved_is_a_warning(merged_elsewhere):
+    project, folder = merged_elsewhere()
     edit_json(folder / "config.json", use_cache=False, pad_token_id=1, unsloth_version="1")
     verdict = judge(project)
     assert (verdict.status, verdict.warnings) == ("held", [])
@@ -146,7 +146,7 @@ def test_a_plain_merge_holds_and_a_key_that_only_moved_is_a_warning(elsewhere):
 
 
 @pytest.mark.thorough
-def test_a_merge_of_the_text_class_has_lost_its_class_and_its_tower(elsewhere):
-    verdict = judge(elsewhere("qwen3_5+text")[0])
+def test_a_merge_of_the_text_class_has_lost_its_class_and_its_tower(merged_elsewhere):
+    verdict = judge(merged_elsewhere("qwen3_5+text")[0])
     assert "Qwen3_5ForConditionalGeneration" in str(verdict)
     assert "visual" in str(verdict)

@@ -1,4 +1,4 @@
-"""The verdicts on a package that a fresh interpreter loaded."""
+"""Verdicts of the clean-load check, from evidence built in the test."""
 
 import math
 
@@ -31,14 +31,14 @@ def reload_of(token=1, **changes):
         (reload_of(replayed=[]), ["evidence.empty"]),
     ],
 )
-def test_a_clean_load(evidence, expected):
+def test_each_clean_load_gives_its_verdict(evidence, expected):
     assert codes_or_doubt(checks.loads_cleanly(evidence)) == expected
 
 
 @pytest.mark.parametrize(
     ("gap", "noise", "expected"), [(1, 0.5, "~within_noise"), (1 + STEP, 0.5, "outputs"), (0, 0, "outputs")]
 )
-def test_a_reloaded_answer_may_part_only_at_a_tie(gap, noise, expected):
+def test_a_reloaded_answer_may_change_only_at_a_tie(gap, noise, expected):
     answers = {"judged": Generation(tokens=[1]), "reloaded": Generation(tokens=[2])}
     row = Replayed(cohort="c", line=1, logit_gap=gap, logit_noise=noise, **answers)
     same = {"expected_files": {"a": "1"}, "found_files": {"a": "1"}, "expected_base": "b", "found_base": "b"}

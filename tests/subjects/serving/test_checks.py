@@ -1,4 +1,4 @@
-"""The verdicts on what each server makes of an adapter, and on a running server."""
+"""Verdicts of the checks on server rules and on a running server, from evidence built in the test."""
 
 import pytest
 
@@ -51,7 +51,7 @@ EXPERTS = {"target_parameters": ["experts.up"]}
     ],
     ids=str,
 )
-def test_servers(changes, by_vllm, by_llama_cpp, by_transformers):
+def test_each_servers_rules_give_their_verdict(changes, by_vllm, by_llama_cpp, by_transformers):
     fields = {"version": "1", "max_lora_rank": 16, "enable_embedding_modules": False, "ranks": {"q": 4}, "rules": 2}
     fields |= {"other_tensors": [], "resized_vocabulary": False, "tied_embeddings": False, "config": LORA | changes}
     fields |= {key: value for key, value in changes.items() if key in Servable.model_fields}
@@ -75,7 +75,7 @@ def exchange(text="tuned", *, base="plain", judged="tuned", score=None, had_room
 
 
 def served(*groups, seconds=2):
-    """Each group is (rows, exchange)."""
+    """Build a server's evidence. Each group is a number of rows, and the exchange to repeat for them."""
     exchanges = [one for rows, one in groups for _ in range(rows)]
     ranges = {"c": (0, 1)} if any(one.score is not None for one in exchanges) else {}
     return Served(url="u", model="m", concurrency=1, seconds=seconds, exchanges=exchanges, score_ranges=ranges)
@@ -115,7 +115,7 @@ ALIKE = {"base": "Yes it is", "judged": "Yes indeed"}
         ([(60, exchange(score=1)), (9, exchange())], ""),
     ],
 )
-def test_a_server(groups, expected):
+def test_a_servers_answers_give_their_verdict(groups, expected):
     assert said(checks.serves_the_tune(served(*groups), scores_within=0.1)) == expected
 
 
@@ -139,6 +139,6 @@ def timed(first=1, seconds=2, tokens=3, **more):
         ([(1, timed()), (1, timed(counted_by_server=False))], "~no_usage"),
     ],
 )
-def test_a_servers_speed(groups, expected):
+def test_a_servers_speed_gives_its_verdict(groups, expected):
     limits = {"first_token_seconds": 1, "seconds_per_token": 0.5, "tokens_per_second": 3}
     assert said(checks.serves_in_time(served(*groups), **limits)) == expected

@@ -36,7 +36,7 @@ def codes(verdict):
     return [violation.code.removeprefix("serving.") for violation in verdict.violations]
 
 
-# What vLLM and then llama.cpp make of each kind on a tied base. PEFT takes them all.
+# What vLLM and llama.cpp, in that order, report for each kind of adapter on a tied base. PEFT accepts them all.
 REFUSALS = {
     "plain": ([], []),
     "dora": (["dora"], ["dora"]),
@@ -114,7 +114,7 @@ def test_without_a_url_only_the_static_part_applies(project):
     assert outcome.statuses("serving", "MisstatedRank") == ["caught"]
 
 
-def test_a_refused_key_holds_the_adapter_back_and_is_written_nowhere(project, monkeypatch):
+def test_a_refused_api_key_blocks_promotion_and_is_written_nowhere(project, monkeypatch):
     class Refuses(StreamHandler):
         def do_POST(self):
             self.body()
@@ -122,7 +122,8 @@ def test_a_refused_key_holds_the_adapter_back_and_is_written_nowhere(project, mo
 
         error_message_format = "%(explain)s"
 
-    monkeypatch.setenv("PYTEST_SERVING_KEY", KEY)  # Workers do not get PYTEST_ variables, so theirs stay as they are.
+    # Workers do not inherit PYTEST_ variables, so their cache keys stay the same.
+    monkeypatch.setenv("PYTEST_SERVING_KEY", KEY)
     project.use("serving")
     with listening(Refuses) as url:
         project.recipe["serving"] = {"url": url, "model": "tune", "api_key_env": "PYTEST_SERVING_KEY"}
@@ -184,7 +185,7 @@ def test_a_real_server_passes_with_the_tune_and_is_rejected_with_the_base(projec
 
 
 def ask(behave, questions=1, **table):
-    """`behave(handler, attempt, number)` fails in its own way and returns True, or lets the answer be streamed."""
+    """`behave(handler, attempt, number)` returns True if it sent a failure. Otherwise the answer is streamed."""
     attempts = collections.Counter()
 
     class Flaky(StreamHandler):
@@ -267,7 +268,7 @@ def test_only_an_error_that_quotes_a_broken_character_is_an_answer(error, text):
 
 @pytest.mark.usefixtures("_quick_retries")
 def test_a_server_that_is_down_or_refuses_is_an_error():
-    with socket.socket() as reserved:  # Bound, so that it is ours, and not listening.
+    with socket.socket() as reserved:  # The port is bound so that nothing else uses it, but nothing listens.
         reserved.bind(("127.0.0.1", 0))
         with pytest.raises(MeasurementFailed, match="cannot be reached"):
             ask_timed(
@@ -297,7 +298,7 @@ def test_a_bad_table_is_refused_without_quoting_it(table):
 
 
 def served(*groups):
-    """Each group is a number of rows and their reply. The base said `w1`; the judged model, rightly, `low`."""
+    """Build a server's evidence from (rows, reply) groups. The base said `w1`, and the candidate rightly `low`."""
     answers = {"base": Answer(score=0, text="w1"), "judged": Answer(score=1, text="low")}
     exchanges = [
         Exchange(
@@ -332,7 +333,7 @@ def served(*groups):
         ([], "serving.inconclusive"),
     ],
 )
-def test_answers(groups, headline):
+def test_served_answers_give_their_verdict(groups, headline):
     assert checks.serves_the_tune(served(*groups), scores_within=0.15).headline.startswith(headline)
 
 

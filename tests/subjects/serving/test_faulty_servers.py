@@ -19,7 +19,10 @@ pytestmark = pytest.mark.thorough
 
 @pytest.fixture
 def server(project):
-    """`server(reply)` gives a URL. `reply` takes a row's real answers, and returns a text and why it ends, or None."""
+    """`server(reply)` starts a server and returns its URL.
+
+    `reply` takes a row's real answers. It returns the text and the finish reason to send, or None.
+    """
     project.recipe["cohorts"] = {name: project.recipe["cohorts"][name] for name in ("task", "language")}
     cohorts = Cohorts(project.lab())
     pairs = {pair.prompt: pair for name in project.recipe["cohorts"] for pair in cohorts[name].pairs}
@@ -39,7 +42,7 @@ def server(project):
                     self.send_piece("", said[1])
                 else:
                     choice = {"message": {"content": said[0]}, "finish_reason": said[1]}
-                    usage = {"prompt_tokens": 99, "completion_tokens": 1}  # The judged prompts have six.
+                    usage = {"prompt_tokens": 99, "completion_tokens": 1}  # The judged prompts have six tokens.
                     self.send_response(200)
                     self.end_headers()
                     self.wfile.write(json.dumps({"choices": [choice], "usage": usage}).encode())
@@ -85,7 +88,7 @@ def test_a_server_that_does_not_give_the_judged_answers(ask, reply, table, expec
     assert codes(checks.serves_the_tune(ask(reply, **table), scores_within=0.15)) == expected
 
 
-def test_a_server_that_is_busy_once_and_held_to_limits_that_none_could_meet(ask):
+def test_a_retried_request_and_impossible_speed_limits_are_reported(ask):
     requests = itertools.count()
     answers = ask(lambda pair: next(requests) != 5 and faithful(pair))
     assert checks.serves_the_tune(answers, scores_within=0.15)
@@ -108,7 +111,7 @@ def test_a_server_that_is_busy_once_and_held_to_limits_that_none_could_meet(ask)
     ],
     ids=["the base", "never stops", "stops only on the task", "too few rows"],
 )
-def test_an_export_that_its_server_runs_otherwise(project, server, tmp_path, reply, within, expected):
+def test_an_export_whose_server_differs_from_the_candidate(project, server, tmp_path, reply, within, expected):
     lab = project.lab()
     model = ServedModel(lab, server(reply), "export", Connection(), project.candidate(), tmp_path / "replies")
     verdict = judge_export(lab, "task", model, [], within, {name: habit.usual_limit for name, habit in HABITS.items()})

@@ -1,4 +1,4 @@
-"""A merged folder beside its base, from their small files and the headers of their weights."""
+"""Compare a merged folder with its base, reading only their small files and the headers of their weights."""
 
 import math
 import re
@@ -14,14 +14,14 @@ from pytest_qlora.data.model_folder import is_stored_quantized, read_settings, u
 from pytest_qlora.lab.worker.attach import embedding_and_head_names
 from pytest_qlora.lab.worker.load import load_config, weightless_model
 from pytest_qlora.subjects.merge.evidence import CompareFolderJob, Differences
-from pytest_qlora.subjects.merge.worker.write import Stored, beside_the_language_model, stored_for
+from pytest_qlora.subjects.merge.worker.write import Stored, non_language_tensors, read_stored
 
 _FREE_TO_CHANGE = re.compile(
     r"_.*|(torch_)?dtype|transformers_version|quantization_config|use_cache|(pad|bos|eos)_token_id|vocab_size.*"
     r"|tie_word_embeddings|.*(dropout|pdrop).*|initializer_range|output_.*|return_dict|auto_map|pretraining_tp"
     r"|id2label|label2id|router_aux_loss_coef|gradient_checkpointing|task_specific_params"
 )
-"""Settings that a merge has reason to change, or that no answer depends on. Logits and stop tokens are judged apart."""
+"""Config keys that a merge may change, or that no answer depends on. Logits and stop tokens are checked separately."""
 _FLOATS = ("BF16", "F16", "F32", "F64")
 
 
@@ -32,15 +32,15 @@ def compare_folder(job: CompareFolderJob) -> Differences:
     except (ValueError, OSError, KeyError) as error:
         raise BadInput(f"transformers cannot read the merged folder's config.json: {error}") from None
     model = weightless_model(ours, None, job.base.trust_remote_code)
-    before, after = stored_for(model, base), stored_for(model, folder)
+    before, after = read_stored(model, base), read_stored(model, folder)
     tensors = [tensor for file in weight_files(folder) for tensor in stored_tensors(file)]
     unpacked = all(tensor.dtype in _FLOATS and "_scale" not in tensor.name for tensor in tensors)
     packed = is_stored_quantized(base) or (is_stored_quantized(folder) and not unpacked)
     same_kind = type(ours) is type(theirs)
-    missing, resized = _inventory(model, before, after, packed, (ours, theirs))
+    missing, resized = _missing_and_resized(model, before, after, packed, (ours, theirs))
     wanted = [*side_files(base), *(name for name in tokenizer_files(base) if "/" in name)]
     return Differences(
-        settings=dict(_settings(ours, theirs)),
+        settings=dict(_changed_settings(ours, theirs)),
         moved_keys=_moved_keys(read_settings(base / "config.json"), read_settings(folder / "config.json")) * same_kind,
         stale_quantization=is_stored_quantized(folder) and unpacked,
         missing_parameters=missing,
@@ -55,11 +55,15 @@ def compare_folder(job: CompareFolderJob) -> Differences:
 
 
 def _module(tensor: StoredTensor) -> str:
+    """Return the name of the module that a stored tensor belongs to."""
     return re.sub(r"\.(weight\..*|[^.]*)$", "", tensor.name)
 
 
-def _settings(base: Any, merged: Any, path: str = "") -> Iterator[tuple[str, tuple[Any, Any]]]:
-    """As transformers reads them, so that a key which has only moved or been spelled out is no change."""
+def _changed_settings(base: Any, merged: Any, path: str = "") -> Iterator[tuple[str, tuple[Any, Any]]]:
+    """Yield the settings that differ.
+
+    Parsed configs are compared, so a moved key or an explicit default is no change.
+    """
     if not path and base.architectures and merged.architectures != base.architectures:
         yield "architectures", (base.architectures, merged.architectures)
     if type(base) is not type(merged):
@@ -68,30 +72,38 @@ def _settings(base: Any, merged: Any, path: str = "") -> Iterator[tuple[str, tup
     before, after = base.to_dict(), merged.to_dict()
     for key in sorted(before.keys() & after.keys() - {"architectures"}):
         if key in base.sub_configs and before[key] and after[key]:
-            yield from _settings(getattr(base, key), getattr(merged, key), f"{path}{key}.")
+            yield from _changed_settings(getattr(base, key), getattr(merged, key), f"{path}{key}.")
         elif before[key] != after[key] and not _FREE_TO_CHANGE.fullmatch(key):
             yield f"{path}{key}", (before[key], after[key])
 
 
 def _moved_keys(base: dict[str, Any], merged: dict[str, Any]) -> list[str]:
-    """Those of rotary positions, which transformers 5 gathers in `rope_parameters` and transformers 4 needs."""
+    """Return the base's RoPE keys that the merged config lacks.
+
+    transformers 5 moves them into `rope_parameters`, where transformers 4 does not look.
+    """
     tables = [(base, merged), (base.get("text_config") or {}, merged.get("text_config") or {})]
     return [key for old, new in tables for key in old if "rope" in key and old[key] and key not in new]
 
 
-def _inventory(model: Any, before: Stored, after: Stored, packed: bool, configs: Any) -> tuple[list[str], list[str]]:
-    """The base's parameters that the folder lacks, and those of another size."""
-    if packed:  # Each quantizer has its own names and shapes, so only whole parts can be missed.
+def _missing_and_resized(
+    model: Any, before: Stored, after: Stored, packed: bool, configs: Any
+) -> tuple[list[str], list[str]]:
+    """Return the base's parameters that the folder lacks, and the parameters whose size differs."""
+    # Each quantizer has its own names and shapes, so only whole parts, such as a vision tower, can be checked.
+    if packed:
         present = {name.rpartition(".")[0] for name in after.parameters} | after.attached.keys()
-        parts = beside_the_language_model(model) & before.parameters.keys()
+        parts = non_language_tensors(model) & before.parameters.keys()
         return sorted(name for name in parts if name.rpartition(".")[0] not in present), []
-    of_ends = tuple(f"{name}." for name in embedding_and_head_names(model))
+    end_prefixes = tuple(f"{name}." for name in embedding_and_head_names(model))
     missing = before.parameters.keys() - after.parameters.keys()
-    if any(name.startswith(of_ends) for name in after.parameters) and getattr(configs[1], "tie_word_embeddings", False):
-        missing = {name for name in missing if not name.startswith(of_ends)}
+    if any(name.startswith(end_prefixes) for name in after.parameters) and getattr(
+        configs[1], "tie_word_embeddings", False
+    ):
+        missing = {name for name in missing if not name.startswith(end_prefixes)}
     grown = len({config.get_text_config().vocab_size for config in configs}) > 1
     shared = sorted(before.parameters.keys() & after.parameters.keys())
-    sized = [name for name in shared if not (grown and (name.startswith(of_ends) or "embed" in name))]
+    sized = [name for name in shared if not (grown and (name.startswith(end_prefixes) or "embed" in name))]
     return sorted(missing), [name for name in sized if _size(before, name) != _size(after, name)]
 
 
@@ -100,7 +112,7 @@ def _size(stored: Stored, name: str) -> int:
 
 
 def _other_weights(folder: Path, tensors: list[StoredTensor]) -> list[str]:
-    """Files that transformers passes over, or that repeat a tensor. Another loader may take those."""
+    """Return weight files that transformers ignores or that repeat a tensor. Another loader may use them."""
     loaded, times = {file.name for file in weight_files(folder)}, Counter(tensor.name for tensor in tensors)
     indexed = set(read_settings(folder / INDEX).get("weight_map", {}).values())
     found = {file.name for pattern in ("*.safetensors", "pytorch_model*.bin") for file in folder.glob(pattern)}

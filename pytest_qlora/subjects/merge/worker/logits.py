@@ -1,4 +1,4 @@
-"""The logits of several models at the same positions of the same tokens."""
+"""Take the logits of several models at the same positions of the same tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,26 +19,19 @@ from pytest_qlora.subjects.merge.evidence import Grid, Logits, LogitsJob, Refere
 
 _BATCH = 8
 _WATCHED = 32
-"""Tokens per position: those that base or tuned model rank highest. The long tail would only add noise."""
+"""How many tokens are compared at each position.
+
+They are the ones that the base or the tuned model ranks highest. The long tail would only add noise.
+"""
 
 Rows = Sequence[Sequence[int]]
 
 
-def _bare(model: ModelSpec, vocabulary: Callable[[Any], int]) -> Engine:
-    """The base with at least so many tokens. One that has to grow is not shared."""
-    engine = engine_for(model, None)
-    if (size := vocabulary(engine.model)) > engine.model.get_input_embeddings().weight.shape[0]:
-        del engine
-        unload()
-        engine = Engine(model, None)
-        grow_vocabulary(engine.model, size)
-    return engine
-
-
 def reference(job: ReferenceJob) -> Reference:
+    """Take the logits that a merged model is compared with."""
     tokenizer = load_tokenizer(job.model, job.adapter.path)
     prompts = [encode_prompt(row, tokenizer) for row in job.rows.read()]
-    engine = _bare(job.model, lambda model: saved_vocabulary(model, job.adapter.path))
+    engine = _engine_without_adapter(job.model, lambda model: saved_vocabulary(model, job.adapter.path))
     base = list(_answer_logits(engine, prompts, job.answers))
     del engine
     engine = engine_for(job.model, job.adapter)
@@ -64,15 +57,16 @@ def reference(job: ReferenceJob) -> Reference:
 
 
 def logits(job: LogitsJob) -> Logits:
+    """Take one model's logits on the script, and count the prompts that its tokenizer encodes differently."""
     script = job.script
     tokens = 1 + max(max(ids) for ids in (*script.prompts, *script.answers, *script.watched))
     try:
-        engine = _bare(job.model, lambda _: tokens)
+        engine = _engine_without_adapter(job.model, lambda _: tokens)
     except ImportError as error:  # AWQ and GPTQ need their own packages.
         raise BadInput(f"transformers cannot load this folder here: {error}") from error
     except BadInput as error:
         if (job.model.folder.path / CONFIG).is_file():
-            raise BadInput("the folder also holds an adapter's files, which spoil its loading; remove them") from error
+            raise BadInput("the folder also holds an adapter's files, which break its loading; remove them") from error
         raise
     own = [encode_prompt(row, engine.tokenizer) for row in job.rows.read()]
     return Logits(
@@ -82,8 +76,19 @@ def logits(job: LogitsJob) -> Logits:
     )
 
 
+def _engine_without_adapter(model: ModelSpec, vocabulary: Callable[[Any], int]) -> Engine:
+    """Load the model without an adapter, with at least `vocabulary(model)` tokens. A resized model is not shared."""
+    engine = engine_for(model, None)
+    if (size := vocabulary(engine.model)) > engine.model.get_input_embeddings().weight.shape[0]:
+        del engine
+        unload()
+        engine = Engine(model, None)
+        grow_vocabulary(engine.model, size)
+    return engine
+
+
 def _answer_logits(engine: Engine, prompts: Rows, answers: Rows, batch_size: int = _BATCH) -> Iterator[Any]:
-    """One vector for each token of each answer, from plain transformers and PEFT."""
+    """Yield the logits at each token of each answer, using plain transformers and PEFT."""
     with engine.without_fast_path():
         for start in range(0, len(prompts), batch_size):
             progress.report(start, len(prompts))

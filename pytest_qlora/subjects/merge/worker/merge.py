@@ -1,4 +1,4 @@
-"""Merging an adapter into its base, in place: the host never holds the model twice."""
+"""Merge an adapter into its base in place, so that the host never holds two copies of the model."""
 
 import functools
 from collections.abc import Callable
@@ -17,13 +17,13 @@ from pytest_qlora.lab.worker import progress
 from pytest_qlora.lab.worker.attach import attach_adapter, leaves_the_base_alone
 from pytest_qlora.lab.worker.load import load_config, weightless_model
 from pytest_qlora.subjects.merge.evidence import MergeJob, Saved
-from pytest_qlora.subjects.merge.worker.write import MergedFolder, beside_the_language_model
+from pytest_qlora.subjects.merge.worker.write import FolderWriter, non_language_tensors
 
 _FLOATS = ("bfloat16", "float16", "float32")
 _CARDS = ("cuda",)
 """The devices on which layers are merged one at a time."""
 _COPIERS = 4
-"""A copy to the host is as slow as the first touch of its pages, which threads can share."""
+"""Threads that copy merged layers to the host. Most of a copy's time is page faults, which run in parallel."""
 
 
 def merge(job: MergeJob) -> Saved:
@@ -38,15 +38,17 @@ def merge(job: MergeJob) -> Saved:
             raise BadInput('merge.into = "quantized" needs a [quantization] table')
         base = take_base(spec)
     elif job.into == "original" and prequantized:
-        raise BadInput('the base is stored quantized, so its original weights are not there; use into = "dequantized"')
+        raise BadInput(
+            'the base is stored quantized, so its original weights are unavailable; use into = "dequantized"'
+        )
     elif job.into == "dequantized" and (job.model.quantization or prequantized):
         base = take_base(spec)
-        # Plain LoRA reads no weight before it is merged, so each can stay on the card until then.
+        # Plain LoRA reads no weight before merging, so each weight can stay quantized on the card until then.
         waiting = _dequantize(base, getattr(torch, dtype), later=on_the_card)
     else:
         base = take_base(spec.model_copy(update={"quantization": None, "device": "cpu", "dtype": dtype}))
 
-    output = MergedFolder(job, base, stored, dtype)
+    output = FolderWriter(job, base, stored, dtype)
     adapted = _language_part(base, job) if job.model.model_class else base
     tuned = attach_adapter(adapted, job.adapter.path)
     if _untie_if_adapted(adapted):
@@ -70,7 +72,7 @@ def merge(job: MergeJob) -> Saved:
 
 
 def _language_part(base: Any, job: MergeJob) -> Any:
-    """A model of the class that the adapter's keys fit, made of the whole model's own modules."""
+    """Return the text-only model that the adapter's keys fit. It shares its modules with the multimodal base."""
     part = weightless_model(load_config(job.model), job.model.model_class, job.model.trust_remote_code)
     part.config = base.config.get_text_config()
     setattr(part, part.base_model_prefix, base.get_decoder())
@@ -82,9 +84,9 @@ def _language_part(base: Any, job: MergeJob) -> Any:
 
 
 def _merge_on_the_card(model: Any, waiting: dict[Any, Callable[[], Any]], device: str) -> None:
-    """PEFT's own merge, of one layer at a time. On the host it takes a minute for seven billion weights."""
+    """Run PEFT's merge on the card, one layer at a time. On the host, seven billion weights take a minute."""
     adapted = {layer.base_layer: layer for layer in model.modules() if isinstance(layer, Linear)}
-    adapted.pop(getattr(model.get_output_embeddings(), "base_layer", None), None)  # It may be too large for the card.
+    adapted.pop(getattr(model.get_output_embeddings(), "base_layer", None), None)  # The head may not fit on the card.
     with ThreadPoolExecutor(_COPIERS) as pool:
         copying: list[Any] = []
         for module in waiting | adapted:
@@ -101,9 +103,10 @@ def _merge_on_the_card(model: Any, waiting: dict[Any, Callable[[], Any]], device
 
 
 def _dequantize(model: Any, dtype: Any, *, later: bool) -> dict[Any, Callable[[], Any]]:
-    """Move the model to the host, one layer at a time, with the very weights that were judged.
+    """Dequantize the model onto the host, one layer at a time, giving exactly the weights that were judged.
 
-    With `later`, the language model's layers are left unfilled, and each is returned with what gives its weight.
+    With `later`, the language model's layers are left empty. The result maps each of them to a function that computes
+    its weight.
     """
     layers = [name for name, module in model.named_modules() if get_bnb_param_type(getattr(module, "weight", None))]
     if (
@@ -113,11 +116,11 @@ def _dequantize(model: Any, dtype: Any, *, later: bool) -> dict[Any, Callable[[]
     ):
         raise BadInput("only a bitsandbytes base can be dequantized; merge it elsewhere, and name that in merge.path")
     for parameter in model.parameters():
-        # One weight that still points into a mapped file keeps all of that file resident.
+        # Copy the weight, because a single one that points into a mapped file keeps the whole file in memory.
         if parameter.device.type == "cpu" and not get_bnb_param_type(parameter):
             parameter.data = parameter.data.clone()
     waiting: dict[Any, Callable[[], Any]] = {}
-    others = beside_the_language_model(model)
+    others = non_language_tensors(model)
     for done, name in enumerate(layers):
         progress.report(done, len(layers))
         old = model.get_submodule(name)
@@ -144,8 +147,9 @@ def _dense_weight(layer: Any, dtype: Any, *, transposed: bool) -> Any:
 
 
 def _untie_if_adapted(model: Any) -> bool:
-    """An update merged into one of two tied matrices would land in the other too.
+    """Untie the head from the embedding if the adapter changes either, and return whether it was untied.
 
+    Otherwise an update merged into one of the two matrices would change the other too.
     https://github.com/huggingface/peft/issues/2777
     """
     ends = [model.get_input_embeddings(), model.get_output_embeddings()]
