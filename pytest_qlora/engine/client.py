@@ -1,4 +1,4 @@
-"""The one client for OpenAI-compatible servers. Only what the model wrote is taken for an answer."""
+"""The client for OpenAI-compatible servers. It never takes an error or a broken stream for the model's answer."""
 
 import json
 import math
@@ -25,10 +25,12 @@ from pytest_qlora.engine.evidence import ServedReply
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.5, 60
 _USUAL_HEADERS = {"host", "accept", "accept-encoding", "connection", "content-length", "content-type", "user-agent"}
 _BROKEN_CHARACTER = re.compile(r"Failed to parse input at pos \d+: (.*\ufffd.*)", re.DOTALL)
-"""llama.cpp's build 9222 answers HTTP 500 if the model wrote a byte that is no UTF-8, and quotes the reply."""
+"""Matches the HTTP 500 of llama.cpp's build 9222 for a reply that is not valid UTF-8. The error quotes the reply."""
 
 
 class Question(Frozen):
+    """One request to a server: the route after the base URL, and the JSON body."""
+
     route: str
     body: dict[str, Any]
 
@@ -38,7 +40,7 @@ class RequestRefused(BadInput):
 
 
 class _TransientFailure(Exception):
-    """A failure that another attempt may not meet."""
+    """A failure that may not happen again if the request is retried."""
 
     def __init__(self, cause: str, wait_seconds: float | None = None) -> None:
         super().__init__(cause)
@@ -46,24 +48,22 @@ class _TransientFailure(Exception):
 
 
 class Client:
-    """The `openai` package sends and decodes. Retries are ours, since its own do not cover a stream that breaks."""
+    """Sends requests through the `openai` package, but retries them itself: the package retries no broken stream."""
 
     def __init__(self, url: str, table: Connection, name: str) -> None:
-        """`name` is the recipe's table, which errors point to."""
+        """`name` is the name of the recipe's table, for error messages."""
         import httpx2
-        import openai  # It takes a second.
+        import openai  # Importing this takes a second.
 
         self.url, self._table, self._name = url, table, name
         self._key = os.environ.get(table.api_key_env, "").strip() if table.api_key_env else None
         if table.api_key_env and not (self._key and self._key.isascii() and self._key.isprintable()):
-            raise RequestRefused(
-                f"{name}.api_key_env: {table.api_key_env} is not set, or holds what no HTTP header can"
-            )
+            raise RequestRefused(f"{name}.api_key_env: {table.api_key_env} is not set, or is not printable ASCII")
         root, _, query = url.partition("?")
         http = httpx2.Client(
-            # No connection is used twice: llama.cpp may close one after a stream, which would look like a cut reply.
+            # Connections are not reused: llama.cpp may close one after a stream, which would look like a cut reply.
             limits=httpx2.Limits(max_connections=table.concurrency, max_keepalive_connections=0),
-            # A proxy in the environment would carry what is meant for this machine off it.
+            # A proxy set in the environment must not receive requests that are meant for this machine.
             trust_env=urlsplit(url).hostname not in ("localhost", "127.0.0.1", "::1"),
             event_hooks={"request": [self._set_headers]},
         )
@@ -83,12 +83,12 @@ class Client:
         self._openai.close()
 
     def _set_headers(self, request: Any) -> None:
-        """The package adds headers from OPENAI_* variables, which are not meant for the recipe's server."""
+        """Send the recipe's key, and drop the headers that `openai` adds from OPENAI_* variables meant for others."""
         for name in request.headers.keys() - _USUAL_HEADERS:
             del request.headers[name]
         if self._key:
             request.headers["Authorization"] = f"Bearer {self._key}"
-        if self._key and "?" in self.url:  # Only Azure's URLs have a query, and it reads a header of its own.
+        if self._key and "?" in self.url:  # Only Azure's URLs have a query, and Azure reads the key from this header.
             request.headers["api-key"] = self._key
 
     def ask_all(
@@ -98,7 +98,7 @@ class Client:
         give_up_after: int,
         on_reply: Callable[[Question, ServedReply], None] = lambda question, reply: None,
     ) -> list[ServedReply]:
-        """Once `give_up_after` questions have had no answer, the rest are not sent."""
+        """Send the requests concurrently. Once `give_up_after` of them have got no answer, the rest are not sent."""
         stop, unanswered = threading.Event(), []
 
         def ask(question: Question) -> ServedReply:
@@ -115,7 +115,7 @@ class Client:
                 stop.set()
             return reply
 
-        # Its threads are daemons, so Ctrl-C does not wait for a request that is under way.
+        # The pool's threads are daemons, so Ctrl-C does not wait for a request that is under way.
         with ThreadPool(self._table.concurrency) as pool:
             try:
                 return pool.map(ask, questions, chunksize=1)
@@ -123,6 +123,7 @@ class Client:
                 stop.set()
 
     def _ask(self, question: Question, stop: threading.Event) -> ServedReply:
+        """Send one request, and retry it with growing waits after each transient failure."""
         failures: list[str] = []
         while not stop.is_set():
             try:
@@ -141,18 +142,24 @@ class Client:
 
         started, limit = time.perf_counter(), self._table.timeout_seconds
         try:
-            return self._streamed(question, started) if question.body.get("stream") else self._whole(question, started)
+            return (
+                self._streamed(question, started)
+                if question.body.get("stream")
+                else self._unstreamed(question, started)
+            )
         except openai.APIStatusError as error:
             raise self._status_error(error.response) from None
         except (openai.APIError, httpx2.StreamError, _TransientFailure) as error:
             if isinstance(error, openai.APITimeoutError) or time.perf_counter() - started > limit:
                 raise _TransientFailure(f"timed out after {limit:g} s ({self._name}.timeout_seconds)") from None
             if isinstance(error.__cause__, httpx2.ConnectError):
-                raise _TransientFailure(f"it cannot be reached ({self._hidden(str(error.__cause__))})") from None
+                raise _TransientFailure(f"it cannot be reached ({self._mask_key(str(error.__cause__))})") from None
             if isinstance(error, openai.APIConnectionError | httpx2.StreamError):
                 raise _TransientFailure(f"the reply was cut ({type(error.__cause__ or error).__name__})") from None
             if isinstance(error, openai.APIError):
-                raise _TransientFailure(f"the stream reported {excerpt(self._hidden(str(error.body)), 200)}") from None
+                raise _TransientFailure(
+                    f"the stream reported {excerpt(self._mask_key(str(error.body)), 200)}"
+                ) from None
             raise
 
     def _streamed(self, question: Question, started: float) -> ServedReply:
@@ -161,18 +168,19 @@ class Client:
         chunks = self._openai.post(
             question.route, body=question.body, cast_to=object, stream=True, stream_cls=openai.Stream[object]
         )
-        # The package's own time-out starts again with every byte.
+        # The package's own timeout restarts with every byte, so it does not limit the whole reply.
         deadline = threading.Timer(started + self._table.timeout_seconds - time.perf_counter(), chunks.close)
         with chunks:
             if "event-stream" not in chunks.response.headers.get("content-type", ""):
                 raise RequestRefused(f"{self.url} answered without streaming; is it OpenAI-compatible?")
             deadline.start()
             try:
-                return _assemble_reply(chunks, started, self._hidden)
+                return _assemble_reply(chunks, started, self._mask_key)
             finally:
                 deadline.cancel()
 
-    def _whole(self, question: Question, started: float) -> ServedReply:
+    def _unstreamed(self, question: Question, started: float) -> ServedReply:
+        """Send a request without streaming."""
         import openai
 
         try:
@@ -181,37 +189,37 @@ class Client:
             message = error.body.get("message") if isinstance(error.body, dict) else None
             if not (quoted := _BROKEN_CHARACTER.fullmatch(str(message))):
                 raise
-            # The error does not say whether the model stopped, so that is not taken for granted.
+            # The error does not say whether the model stopped, so the reply counts as truncated.
             cut = {"text": quoted[1], "finish_reason": "length"}
-            return _assemble_reply([{"choices": [cut]}], started, self._hidden)
+            return _assemble_reply([{"choices": [cut]}], started, self._mask_key)
         try:
             body = parse_json(text)
             choice = body["choices"][0]
             ended = {"delta": choice.get("message"), "finish_reason": choice.get("finish_reason") or "stop"}
         except (ValueError, LookupError, TypeError, AttributeError):
-            said = excerpt(self._hidden(text), 200)
+            said = excerpt(self._mask_key(text), 200)
             raise RequestRefused(f"{self.url} sent something other than a chat completion: {said}") from None
-        return _assemble_reply([body | {"choices": [choice | ended]}], started, self._hidden)
+        return _assemble_reply([body | {"choices": [choice | ended]}], started, self._mask_key)
 
     def _status_error(self, response: Any) -> Exception:
         status, variable = response.status_code, self._table.api_key_env
-        cause = f"HTTP {status} {excerpt(self._hidden(response.text), 300)}"
+        cause = f"HTTP {status} {excerpt(self._mask_key(response.text), 300)}"
         if status in (408, 429) or status >= 500:
             return _TransientFailure(cause, asked_wait(response.headers))
-        if status in (401, 403):  # Without the body, which may quote part of the key.
+        if status in (401, 403):  # The body is left out, because it may quote part of the key.
             advice = f"check {variable}" if variable else f"name a variable in {self._name}.api_key_env"
             cause = f"HTTP {status}; {advice}"
         if status == 404 or response.is_redirect:
-            cause += f'; check {self._name}.model and {self._name}.url, which mostly ends in "/v1"'
+            cause += f'; check {self._name}.model and {self._name}.url, which usually ends in "/v1"'
         return RequestRefused(f"{self.url} refused the request with {cause}")
 
-    def _hidden(self, text: str) -> str:
-        """Servers quote the key that they refuse."""
+    def _mask_key(self, text: str) -> str:
+        """Mask the API key in a server's text. Some servers quote a key that they refuse."""
         return text.replace(self._key, "[key]") if self._key else text
 
 
 def asked_wait(headers: Mapping[str, str]) -> float | None:
-    """The seconds that a busy server asks for: a number, which may be fractional, or a date."""
+    """Return the seconds that a busy server asks the client to wait. The header holds a number or a date."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         with suppress(KeyError, ValueError):
             if math.isfinite(seconds := float(headers[name]) * unit):
@@ -223,16 +231,19 @@ def asked_wait(headers: Mapping[str, str]) -> float | None:
 
 @dataclass
 class _Deltas:
-    """A reply while it streams."""
+    """The parts of a reply that have been streamed so far."""
 
     text: str = ""
     reasoning: str = ""
     calls: dict[int, tuple[str, str]] = field(default_factory=dict)
-    """By index, the name and the arguments so far."""
+    """By index, each tool call's name and its arguments so far."""
     chunks: int = 0
 
     def add(self, delta: dict[str, Any]) -> bool:
-        """Whether it held anything. vLLM says `reasoning`, and llama.cpp and SGLang say `reasoning_content`."""
+        """Append a chunk's delta, and return whether it held anything.
+
+        vLLM sends reasoning as `reasoning`, and llama.cpp and SGLang send it as `reasoning_content`.
+        """
         text, calls = str(delta.get("content") or ""), delta.get("tool_calls") or ()
         reasoning = str(delta.get("reasoning_content") or delta.get("reasoning") or "")
         self.text += text
@@ -248,10 +259,12 @@ class _Deltas:
         return grew
 
 
-def _assemble_reply(chunks: Iterable[Any], started: float, hidden: Callable[[str], str]) -> ServedReply:
+def _assemble_reply(chunks: Iterable[Any], started: float, mask_key: Callable[[str], str]) -> ServedReply:
+    """Join a stream's chunks into a reply, timed from `started`. Raise _TransientFailure if the stream was cut."""
+
     def joined(streamed: str) -> str:
-        """The halves of a surrogate pair may come in two chunks. UnicodeDecodeError if one is missing."""
-        return hidden(streamed.encode("utf-16", "surrogatepass").decode("utf-16"))
+        """Rejoin surrogate pairs that were split between chunks. Raise UnicodeDecodeError if a half is missing."""
+        return mask_key(streamed.encode("utf-16", "surrogatepass").decode("utf-16"))
 
     said, usage = _Deltas(), dict[str, int]()
     first = last = finish = None
@@ -286,6 +299,7 @@ def _assemble_reply(chunks: Iterable[Any], started: float, hidden: Callable[[str
 
 
 def _arguments(text: str) -> Any:
+    """Parse a tool call's arguments. Return the text itself if it is not JSON."""
     try:
         return parse_json(text or "{}")
     except ValueError:

@@ -1,4 +1,4 @@
-"""The jobs that run a model on rows, and what they return."""
+"""The jobs that run a model on rows, and their evidence."""
 
 from typing import Any, Literal
 
@@ -9,24 +9,25 @@ from pytest_qlora.lab.jobs import Job, ModelSpec, PinnedRows, UserFunction
 
 
 class Generation(Reply):
-    """A reply that was generated here."""
+    """A reply together with its tokens."""
 
     tokens: list[int]
-    """Including the stop token, if it came."""
+    """The token ids, including the stop token if the model produced one."""
     finite: bool = True
+    """Whether every token was chosen from finite logits."""
     markers: list[str] = []
-    """Special tokens within the answer, which `text` leaves out."""
+    """The special tokens within the answer, which `text` leaves out."""
     past_context: bool = sparse(False)
-    """Its prompt alone takes all the positions that the model has."""
+    """Whether the prompt alone fills the model's context."""
 
     @property
     def answer_tokens(self) -> list[int]:
-        """Without the reasoning and the stop token."""
+        """The tokens without the reasoning and the stop token."""
         return self.tokens[self.reasoning_tokens : len(self.tokens) - (not self.truncated)]
 
 
 class Forced(Frozen):
-    """A model's view of one given answer."""
+    """A model's score for an answer that is given to it (teacher forcing) instead of generated."""
 
     nats: float
     """The answer's log-likelihood, or the KL divergence from the base along it, summed over its tokens."""
@@ -35,25 +36,26 @@ class Forced(Frozen):
 
 class ForcedRows(Frozen):
     rows: list[list[Forced]]
-    """By row, then by answer."""
+    """For each row, the score of each of its given answers."""
 
 
 class Completions(Frozen):
-    """One model's work on one set of rows."""
+    """One model's replies and scores on one set of rows."""
 
     generations: dict[int, Generation]
-    """By row index."""
+    """The replies, by row index."""
     batches: list[list[int]]
-    """The rows that were generated together. Greedy output varies with the batch, so a rerun needs this."""
+    """The row indices of each batch. Greedy output varies with the batch, so a rerun needs the same batches."""
     stop_tokens: list[int]
     path: str = "generate"
+    """How the tokens were generated: on the fast path, or by `generate` and why."""
     log_likelihoods: list[float] | None = None
-    """Nats a token for the base's own output, by row."""
+    """For each row, this model's log-likelihood of the base's reply, in nats per token."""
     forced: list[list[Forced]] | None = None
-    """For the perplexity, multiple_choice and kl scorers."""
+    """The scores of given answers, for the perplexity, multiple_choice and kl scorers."""
 
     def followed_by(self, more: "Completions") -> "Completions":
-        """With the generations of the next round's rows."""
+        """Return a copy with the next round's generations appended."""
         start = len(self.generations)
         return self.model_copy(
             update={
@@ -64,46 +66,54 @@ class Completions(Frozen):
 
 
 class ServedReply(Reply):
+    """A reply from a server, with its timing and any failed attempts."""
+
     tokens: int = 0
     counted_by_server: bool = False
-    """Otherwise `tokens` is the number of chunks."""
+    """Whether the server reported `tokens`. If not, `tokens` is the number of streamed chunks."""
     first_token_seconds: float = 0
     seconds: float = 0
-    """Both are of the attempt that succeeded."""
+    """This and `first_token_seconds` time only the attempt that succeeded."""
     retried: list[str] = []
     """What went wrong in each attempt that failed."""
     answered: bool = True
     unparsed: bool = sparse(False)
-    """The server left reasoning or a call in the answer's text."""
+    """Whether the server left reasoning or a tool call in the answer's text."""
     prompt_tokens: int = sparse(0)
-    """As the server counts them; 0 where it does not say."""
+    """The server's count of the prompt's tokens, or 0 if it reports none."""
 
 
 Awaited = Literal["reference", "mention", "json", "end"]
 
 
 class Steering(Frozen):
-    """How a fault of behaviour bends the logits. Wherever this is silent, the model picks its own tokens."""
+    """How to change a model's logits to plant a fault of behaviour.
+
+    The model picks all other tokens itself.
+    """
 
     thought: Literal["skipped", "empty", "unclosed"] = "skipped"
-    """A fault of the answer skips any thought, so that it lands in the answer. The other two are faults themselves."""
+    """What becomes of the reasoning. "skipped" puts a fault into the answer; the other two are faults themselves."""
     words: str = ""
-    """What it is made to say."""
+    """The text that the model is made to write."""
     after: int = 0
-    """How many tokens of its own come before the words, unless it would stop sooner."""
+    """How many tokens the model writes freely before `words`, unless it would stop sooner."""
     then: int | None = None
-    """How many tokens may follow the words before it is made to stop."""
+    """How many tokens may follow `words` before the model is made to stop."""
     period: int | None = None
-    """Past this many tokens, it repeats them."""
+    """After this many tokens, the model is made to repeat them in a loop."""
     may_stop: bool = True
     avoided_marks: str = ""
+    """No token that contains one of these characters may be chosen."""
     avoided_words: list[list[str]] = []
-    """By row."""
+    """For each row, the words that the model may not begin."""
     only_rows: list[int] | None = None
-    """The rows that are made to say `words`. None: all."""
+    """The indices of the rows that are made to write `words`. None means all rows."""
 
 
 class CompleteJob(Job[Completions]):
+    """Generate a reply to each row, with the adapter or, if there is none, with the base."""
+
     runs = "pytest_qlora.engine.worker.complete:complete"
     evidence = Completions
     beside_engine = True
@@ -112,17 +122,23 @@ class CompleteJob(Job[Completions]):
     adapter: Pinned | None
     rows: PinnedRows
     max_new_tokens: int
-    """The ceiling of a reply."""
+    """The most tokens that a reply may have, reasoning included."""
     answer_tokens: int | None = None
-    """Where an answer is cut, counted from the end of any reasoning, unless it is unfinished. None: at the ceiling."""
+    """The tokens after the reasoning at which an answer is cut, unless it is unfinished.
+
+    None means `max_new_tokens`.
+    """
     fits_references: bool = False
-    """Whether `answer_tokens` grows to twice the longest reference."""
+    """Whether `answer_tokens` is raised to twice the length of the longest reference."""
     awaits: Awaited = "reference"
-    """What the scorer looks for, and so what an unfinished answer is the beginning of."""
+    """What the scorer looks for. A cut answer that could be the beginning of that counts as unfinished."""
     batch_size: int
     likelihood: bool = False
     base: Completions | None = None
-    """Whose output the likelihood is of. With it, only the `shown` rows that lose most are generated."""
+    """The base's replies, whose likelihood is measured.
+
+    If they are given, replies are generated only for the `shown` rows on which the likelihood drops most.
+    """
     shown: int = 0
     steering: Steering | None = None
 
@@ -132,7 +148,7 @@ class Replies(Frozen):
 
 
 class ReadRepliesJob(Job[Replies]):
-    """A server's replies, read as local ones are."""
+    """Parse a server's replies in the same way as local replies."""
 
     runs = "pytest_qlora.engine.worker.budget:read_replies"
     evidence = Replies
@@ -149,11 +165,11 @@ class ReadAnswers(Frozen):
     generations: list[Generation]
     prompt_tokens: list[int]
     ceilings_of_the_cut: dict[int, int]
-    """By index, the rows that need more tokens than they got, and the most that each may have."""
+    """By index of each row that needs more tokens than it got, the most tokens that it may have."""
 
 
 class ReadAnswersJob(Job[ReadAnswers]):
-    """A server's replies as the generations that `asked` would have made of them."""
+    """Turn a server's replies into Generations, parsed and cut as the job `asked` would have done locally."""
 
     runs = "pytest_qlora.engine.worker.budget:read_answers"
     evidence = ReadAnswers
@@ -169,6 +185,8 @@ class Probed(Frozen):
 
 
 class ProbeJob(Job[Probed]):
+    """Call a function of the user's with the adapted model and its tokenizer."""
+
     runs = "pytest_qlora.engine.worker.complete:probe"
     evidence = Probed
 
@@ -189,7 +207,7 @@ class _ScoringJob(Job[ForcedRows]):
 
 
 class ForcedJob(_ScoringJob):
-    """The log-likelihood of each row's last answer, or of each of its `choices` in that place."""
+    """Measure the log-likelihood of each row's last answer, or of each of the row's `choices` in its place."""
 
     runs = "pytest_qlora.engine.worker.likelihoods:likelihoods"
 
@@ -197,7 +215,7 @@ class ForcedJob(_ScoringJob):
 
 
 class DivergenceJob(_ScoringJob):
-    """KL(base || model), along the base's own answers."""
+    """Measure KL(base || model) along the base's own answers."""
 
     runs = "pytest_qlora.engine.worker.likelihoods:divergences"
 

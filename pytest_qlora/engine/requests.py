@@ -1,4 +1,4 @@
-"""A row as a request to a server, and the replies that are kept so that none has to be asked for twice."""
+"""Turning a row into a request to a server, and storing replies so that no request has to be sent twice."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -19,7 +19,7 @@ from pytest_qlora.lab.workers import Workers
 
 
 def question_for(row: Row, model: str, max_tokens: int, *, templated: bool, more: dict[str, Any]) -> Question:
-    """A greedy request. `more` are further fields of its body."""
+    """Build the request for a greedy reply to the row. `more` holds further fields for its body."""
     body: dict[str, Any] = {"model": model, "max_tokens": max_tokens, "temperature": 0}
     if row.is_text or not templated:
         return Question(route="completions", body=body | {"prompt": untemplated_prompt(row)} | more)
@@ -32,6 +32,7 @@ def question_for(row: Row, model: str, max_tokens: int, *, templated: bool, more
 
 
 def _as_openai(turn: Message) -> Message:
+    """Convert a chat turn to OpenAI's format, in which a tool call has an id and its arguments are JSON text."""
     calls = [
         {"id": f"call_{at}", "type": "function", **call, "function": {**function, "arguments": arguments}}
         for at, call in enumerate(turn.get("tool_calls") or ())
@@ -51,7 +52,10 @@ class StoredReply(Frozen):
 def ask_and_keep(
     workers: Workers, connect: Callable[[], Client], questions: Sequence[Question], folder: Path, label: str
 ) -> list[ServedReply]:
-    """Each reply is written, as it comes, to the model's own `folder`. CannotMeasure if one cannot be had."""
+    """Return the reply to each request, and send only the requests whose reply is not stored in `folder` yet.
+
+    Each model needs a folder of its own. Replies are stored as they arrive. Raise CannotMeasure if one does not arrive.
+    """
 
     def entry(question: Question) -> Path:
         return folder / json_digest([question.route, question.body | {"model": None}])
@@ -80,6 +84,6 @@ def ask_and_keep(
                 causes = max((reply.retried for reply in asked if not reply.answered), key=len)
                 raise CannotMeasure(
                     f"{client.url} gave no answer in {count(len(causes), 'attempt')}: {causes[-1]}. "
-                    f"{len(replies):,} of {count(len(wanted), 'answer')} had come, and the next run goes on from there"
+                    f"{len(replies):,} of {count(len(wanted), 'answer')} had come, and a rerun asks only for the rest"
                 )
     return [replies[entry(question)] for question in questions]

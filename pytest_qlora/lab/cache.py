@@ -12,12 +12,26 @@ from pathlib import Path
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.files import discard
 
+PARTS = {
+    "evidence": "measurements",
+    "folders": "brief trainings, planted faults and merges",
+    "rows": "copies of rows for workers",
+    "bases": "fingerprints of bases",
+    "judge": "answers of a judge",
+    "served": "answers of an exported model, and of a server that failed during a run",
+    "runs": "logs and scratch folders of runs that failed or were killed",
+}
+"""The cache's subfolders, and what each holds."""
+# Only names of this form are listed or pruned, because QLORA_CACHE_DIR may hold other things too.
+_ENTRY_NAME = re.compile(r"\.?[0-9a-f]{16,64}(\..*)?|tmp\w{8}")
+
 
 @contextmanager
 def locked(path: Path, waiting: Callable[[], None] = lambda: None) -> Iterator[int]:
-    """Hold an exclusive lock, and yield its descriptor.
+    """Hold an exclusive lock on `path` and yield its descriptor. `waiting` is called while another process has it.
 
-    It is released by closing, never by unlocking, so it lasts as long as any process that was given the descriptor.
+    The lock is released by closing and never by unlocking, so it lasts as long as any process that was given the
+    descriptor.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -37,35 +51,22 @@ def locked(path: Path, waiting: Callable[[], None] = lambda: None) -> Iterator[i
         os.close(descriptor)
 
 
-PARTS = {
-    "evidence": "measurements",
-    "folders": "brief trainings, planted faults and merges",
-    "rows": "copies of rows for workers",
-    "bases": "fingerprints of bases",
-    "judge": "answers of a judge",
-    "served": "answers of an exported model, and of a server that failed during a run",
-    "runs": "logs and scratch folders of runs that failed or were killed",
-}
-# QLORA_CACHE_DIR may name a folder that holds other things too.
-_OURS = re.compile(r"\.?[0-9a-f]{16,64}(\..*)?|tmp\w{8}")
-
-
 @dataclass(frozen=True)
 class Entry:
     path: Path
     size_bytes: int
     used: float
-    """When it was last read, as far as the file system notes that, or else written."""
+    """The Unix time at which it was last read, if the file system records that, or else written."""
 
     @property
     def is_left_over(self) -> bool:
-        """By a process that was killed while it wrote."""
+        """Whether this is a partial file or folder, left by a process that was killed while writing it."""
         return self.path.name.endswith(".part")
 
 
 def entries(cache: Path) -> list[Entry]:
     found = []
-    for path in sorted(path for part in PARTS for path in (cache / part).glob("*") if _OURS.fullmatch(path.name)):
+    for path in sorted(path for part in PARTS for path in (cache / part).glob("*") if _ENTRY_NAME.fullmatch(path.name)):
         try:
             stats = [file.lstat() for file in path.rglob("*") if not file.is_dir()] if path.is_dir() else []
             stats = stats or [path.lstat()]
@@ -77,7 +78,7 @@ def entries(cache: Path) -> list[Entry]:
 
 @contextmanager
 def in_use(cache: Path, *, alone: bool = False) -> Iterator[None]:
-    """Runs share this lock, and pruning needs it alone."""
+    """Hold the lock that keeps pruning and runs apart. Runs share it, and pruning takes it `alone`."""
     (cache / "locks").mkdir(parents=True, exist_ok=True)
     descriptor = os.open(cache / "locks" / "in-use", os.O_RDONLY | os.O_CREAT, 0o644)
     try:
@@ -91,7 +92,10 @@ def in_use(cache: Path, *, alone: bool = False) -> Iterator[None]:
 
 
 def prune(cache: Path, *, days: float | None, most_bytes: int | None, dry_run: bool) -> list[Entry]:
-    """Removes what was not used for `days`, and then the least recently used until `most_bytes` are left."""
+    """Remove the entries that were not used for `days`, then the least recently used down to `most_bytes`.
+
+    Return the removed entries. With `dry_run`, return them without removing them.
+    """
     if not cache.is_dir():
         return []
     with in_use(cache, alone=True):

@@ -1,4 +1,4 @@
-"""The one adapter that a run judges, brief trainings, and planted copies."""
+"""Reading or training the candidate, training other adapters briefly, and planting faults in copies of an adapter."""
 
 import shutil
 import time
@@ -21,13 +21,16 @@ from pytest_qlora.lab.lab import Lab
 
 _CHANGES: dict[type, str] = {ZeroedAdapter: "zero", ScrambledAdapter: "scramble"}
 _NOT_KEPT_IN_THE_CONFIG = {"inference_mode", "runtime_config", "task_type", "base_model_name_or_path", "revision"}
-_NO_PART_OF_A_TRAINING = {"model", "revision", "subfolder", "plain_generate", "chat_template_kwargs"}
-"""Keys of `[base]`. The weights and the mode enter a candidate's name by their content."""
+_BASE_KEYS_NOT_IN_THE_NAME = {"model", "revision", "subfolder", "plain_generate", "chat_template_kwargs"}
+"""Keys of `[base]` that a candidate's name ignores. The name covers the weights and the mode by their content."""
 _PEFT_DEFAULTS: dict[str, Any] = {"use_dora": False, "use_rslora": False, "lora_dropout": 0.0, "bias": "none"}
 
 
 def candidate(lab: Lab, fault: Fault | None = None) -> Adapter:
-    """`[adapter] path` if given, else what the recipe trains; a planted copy if `fault` is one of an adapter."""
+    """Return the adapter at `[adapter] path`, or else the adapter that the recipe trains.
+
+    If `fault` is ZeroedAdapter or ScrambledAdapter, return a copy with that fault planted.
+    """
     if lab.candidate is None:
         given = lab.recipe.adapter
         lab.candidate = read_adapter(lab.recipe.path(given.path)) if given else trained_candidate(lab)
@@ -38,18 +41,23 @@ def candidate(lab: Lab, fault: Fault | None = None) -> Adapter:
 
 
 def planted(lab: Lab, adapter: Adapter, change: str, padding: Padding | None = None) -> Adapter:
+    """Return a copy of the adapter with one of the changes in `worker/plant.py`."""
     job = PlantJob(label=f"planting a fault ({change})", adapter=adapter.pinned, change=change, padding=padding)
     lab.workers.measure(job)
     return read_adapter(lab.workers.folder(job))
 
 
 def trained_candidate(lab: Lab) -> Adapter:
-    """Named by the recipe and its inputs alone, so that no upgrade, prune or change of device trains it again."""
+    """Return the adapter that the recipe trains, and train it if it is not in the output folder yet.
+
+    Its folder is named by the recipe and its inputs alone, so an upgrade, a pruned cache or another device does not
+    train it again.
+    """
     recipe, trainer, rows = lab.recipe, lab.trainer, lab.pinned_training_rows
     validation = lab.pinned_validation_rows
     identity: list[object] = [
         lab.model.folder.digest,
-        recipe.base.model_dump(exclude=_NO_PART_OF_A_TRAINING, exclude_defaults=True),
+        recipe.base.model_dump(exclude=_BASE_KEYS_NOT_IN_THE_NAME, exclude_defaults=True),
         [recipe.quantization, recipe.lora, recipe.training],
         [trainer.build.digest, trainer.chat_template],
         [
@@ -57,7 +65,7 @@ def trained_candidate(lab: Lab) -> Adapter:
             validation and validation.digest,
         ],
     ]
-    # Only where they apply, so that every other candidate keeps its name.
+    # These two enter the name only where they apply, so that all other candidates keep their names.
     modes = [lab.in_mode(row).chat_template_kwargs for row in lab.training_rows]
     identity += filter(None, [any(modes) and json_digest(modes), multimodal_class(lab.base_folder)])
     templated = bool(trainer.chat_template or chat_template_of(lab.base_folder))
@@ -72,7 +80,8 @@ def trained_candidate(lab: Lab) -> Adapter:
     )
     folder, changed = _folder_for(lab, identity, job)
     if folder.is_dir() and (damage := _damage_of(folder)):
-        aside = lab.output / "damaged" / f"{folder.name}-{time.time_ns()}"  # It took hours, and may be mended.
+        # The damaged candidate is not deleted, because it may have taken hours and may be repairable.
+        aside = lab.output / "damaged" / f"{folder.name}-{time.time_ns()}"
         aside.parent.mkdir(exist_ok=True)
         shutil.move(folder, aside)
         job = job.model_copy(update={"label": f"{job.label} again ({damage}; moved to {aside.parent})"})
@@ -89,7 +98,11 @@ def trained_candidate(lab: Lab) -> Adapter:
 
 
 def _folder_for(lab: Lab, identity: list[object], job: TrainJob) -> tuple[Path, list[str]]:
-    """What a trainer reads is known only once it has run. A change to that leads on to another name."""
+    """Return the candidate's folder, and the names of any inputs that have made an earlier candidate out of date.
+
+    The files that a trainer reads are known only after it has run. If they have changed since, their new digests are
+    added to `identity`, which gives another folder.
+    """
     changed: dict[str, str | None] = {}
     while True:
         folder = lab.output / "candidates" / json_digest(identity)[:16]
@@ -100,7 +113,7 @@ def _folder_for(lab: Lab, identity: list[object], job: TrainJob) -> tuple[Path, 
 
 
 def _damage_of(folder: Path) -> str | None:
-    """Why it cannot be read. A candidate that was edited, and can be, is judged as it is."""
+    """Say why a stored candidate cannot be read, or return None. An edited but readable one is judged as it is."""
     if (folder / PROVENANCE).exists() and Provenance.of(folder) is None:
         return f"{PROVENANCE} is damaged"
     try:
@@ -111,9 +124,10 @@ def _damage_of(folder: Path) -> str | None:
 
 
 def train_briefly(lab: Lab, trainer: TrainerSpec, rows: Sequence[Row], label: str) -> tuple[Adapter, TrainingLog]:
-    """A training that stops after `[probe] steps`."""
+    """Train an adapter for `[probe] steps` steps, and return it with its training log."""
     steps = lab.recipe.probe.steps
-    warmup = trainer.training.get("warmup_steps", 0)  # A whole run's warm-up could outlast this one. Below 1, a share.
+    # A full run's warm-up could outlast this training, so it is capped. A value below 1 is a fraction of the steps.
+    warmup = trainer.training.get("warmup_steps", 0)
     brief = trainer.with_training(max_steps=steps, logging_steps=1, warmup_steps=min(warmup, max(1, steps // 4)))
     job = TrainJob(label=label, model=lab.model, trainer=brief, rows=lab.pin(rows))
     log = lab.workers.measure(job)
@@ -121,7 +135,7 @@ def train_briefly(lab: Lab, trainer: TrainerSpec, rows: Sequence[Row], label: st
 
 
 def conflicts(lab: Lab) -> list[str]:
-    """Where the candidate contradicts the recipe: in its config, or, for a package, in the base that it records."""
+    """List where the candidate contradicts the recipe: in its config or, for a package, in the base that it records."""
     adapter = candidate(lab)
     found = [
         f"lora.{key} is {wanted!r} in the recipe but {have!r} in the adapter"
@@ -147,7 +161,7 @@ def _agrees(lab: Lab, key: str, wanted: Any, have: Any) -> bool:
 
 
 def _same_targets(lab: Lab, wanted: Any, have: Any) -> bool:
-    """PEFT rewrites targets when it saves them, so only the modules that they select can be compared."""
+    """Whether the recipe and the candidate adapt the same modules. PEFT rewrites `target_modules` when it saves."""
     job = TargetsJob(
         label="resolving the LoRA targets",
         model=lab.model,

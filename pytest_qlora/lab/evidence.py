@@ -1,4 +1,4 @@
-"""The jobs that every subject needs, and what they return: the machine, the base, training and planted adapters."""
+"""The jobs that several subjects share, and their evidence: the machine, the base, training and planted adapters."""
 
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -12,6 +12,8 @@ from pytest_qlora.lab.jobs import FolderJob, Job, ModelSpec, PinnedRows, Trainer
 
 
 class Machine(Frozen):
+    """The device that workers run on: one GPU, or else the CPU with the host's memory."""
+
     kind: DeviceKind
     name: str
     total_bytes: int
@@ -31,35 +33,35 @@ class BaseIdentity(Frozen):
     model: str
     revision: str | None
     weights_fingerprint: str
-    """Empty where the base was only on a server."""
+    """Empty if the base's weights were only on a server."""
 
 
 class Mode(Frozen):
-    """How the chat template was set, wherever a row does not say."""
+    """The chat template's settings for every row that does not give its own."""
 
     chat_template_kwargs: dict[str, Any]
     given_by: Literal["recipe", "rows", "prefix"]
-    """With "prefix" nobody gave any, and these make the served prompt the beginning of the rendered rows."""
+    """"prefix" means that no settings were given, and that with these the served prompt is a prefix of the rows."""
 
 
 class Layout(Frozen):
-    """The file's tensors against those that PEFT would build."""
+    """How the tensors in an adapter's file compare with the tensors that PEFT builds from the adapter's config."""
 
     architecture: str
     expected: int
     missing: list[str]
     unexpected: list[str]
     misshapen: dict[str, tuple[list[int], list[int]]]
-    """The shape found, then the one expected."""
+    """By tensor name, the shape in the file and the expected shape."""
     unmatched: dict[str, list[str]]
-    """By config key, the entries that select nothing."""
+    """By key of the adapter's config, the entries that match nothing in the base."""
     idle_alternatives: list[str]
-    """Names in a regular expression of targets that occur in no adapted module."""
+    """The alternatives in a regular expression of `target_modules` that occur in no adapted module's name."""
     layers: int
     adapted_layers: int
     base_rows: int
     saved_rows: int
-    """Rows of the embedding matrices that the adapter carries; 0 if it has none."""
+    """The number of rows in the embedding matrices that the adapter saves, or 0 if it saves none."""
     trains_embeddings: bool
 
 
@@ -74,13 +76,15 @@ class Problems(Frozen):
 
 
 class LibraryTablesJob(Job[Problems]):
+    """Validate `[quantization]`, `[lora]` and `[training]` against the libraries' own config classes."""
+
     runs = "pytest_qlora.lab.worker.describe:library_problems"
     evidence = Problems
     uses_device = False
 
     tables: dict[str, dict[str, Any]]
     dpo: bool = False
-    """Whether `[training]` passes to DPOConfig in place of SFTConfig."""
+    """Whether `[training]` is passed to DPOConfig instead of SFTConfig."""
 
 
 class Targets(Frozen):
@@ -88,7 +92,7 @@ class Targets(Frozen):
 
 
 class TargetsJob(Job[Targets]):
-    """The modules and parameters that each of several LoRA configs adapts."""
+    """Find the modules and parameters that each of several LoRA configs adapts."""
 
     runs = "pytest_qlora.lab.worker.describe:targets"
     evidence = Targets
@@ -103,18 +107,21 @@ PROVENANCE = ".qlora-provenance"
 
 
 class Provenance(Frozen):
-    """What a candidate was trained from, beyond what its name stands for. It lies in its folder and checkpoints."""
+    """The inputs of a training that the candidate's folder name does not cover.
+
+    It is stored in the candidate's folder and in each checkpoint.
+    """
 
     files_read: dict[str, str]
     plain_rows: str
 
     @classmethod
     def of(cls, folder: Path) -> Self | None:
-        """None if it is damaged, or absent as it is before version 0.5."""
+        """Read the folder's provenance. Return None if it is damaged or absent; versions before 0.5 wrote none."""
         return read_entry(folder / PROVENANCE, cls)
 
     def outdated_by(self, job: "TrainJob") -> dict[str, str | None]:
-        """The present digests of what is no longer so."""
+        """Return the current digest of each input that has changed since the training, by the input's name."""
         root = job.trainer.build.root
         files = {name: current_digest(root / name) for name in differing(root, self.files_read)}
         return files | ({} if self.plain_rows == job.plain_rows else {"the rows' format": job.plain_rows})
@@ -129,11 +136,11 @@ class TrainJob(FolderJob[TrainingLog]):
     rows: PinnedRows
     validation: PinnedRows | None = None
     base_reference: tuple[str, str | None] | None = None
-    """The Hub id and commit that the adapter's config is to name."""
+    """The base's Hub id and commit, to be written into the adapter's config."""
     checkpoints: Place | None = None
-    """Set for the candidate, which resumes from there after an interruption."""
+    """The folder that an interrupted training resumes from. Only the candidate's training has one."""
     plain_rows: str = ""
-    """A digest of which rows are read without role names or a template."""
+    """A digest of which rows are trained as plain text, without role names or a chat template."""
 
 
 class Planted(Frozen):
@@ -141,12 +148,14 @@ class Planted(Frozen):
 
 
 class Padding(Frozen):
+    """The higher rank that an adapter is padded to with zeros, and the base that the adapter is for."""
+
     model: ModelSpec
     rank: int
 
 
 class PlantJob(FolderJob[Planted]):
-    """A copy of an adapter, changed by a function of `worker/plant.py`."""
+    """Write a copy of an adapter with a planted fault. `change` names one of the changes in `worker/plant.py`."""
 
     runs = "pytest_qlora.lab.worker.plant:plant"
     evidence = Planted
@@ -160,11 +169,11 @@ class PlantJob(FolderJob[Planted]):
 
 class Chosen(Frozen):
     mode: Mode | None
-    """None if the template has only one."""
+    """None if the chat template has only one mode."""
 
 
 class ModeJob(Job[Chosen]):
-    """The mode of the chat template that these rows are written in."""
+    """Find the mode of the chat template that these rows are written in."""
 
     runs = "pytest_qlora.lab.worker.describe:choose_mode"
     evidence = Chosen
@@ -179,11 +188,11 @@ class ModeJob(Job[Chosen]):
 
 class FittingClass(Frozen):
     name: str | None
-    """None for the checkpoint's own."""
+    """None means the class that the base's config names."""
 
 
 class ClassJob(Job[FittingClass]):
-    """The class of a multimodal base that an adapter's keys fit."""
+    """Find which transformers class of a multimodal base an adapter's keys fit."""
 
     runs = "pytest_qlora.lab.worker.layout:fitting_class"
     evidence = FittingClass

@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Fault:
-    """Plain data that the evidence fixtures plant. Not a callable: pytest would take that for the test itself."""
+    """A defect for the evidence fixtures to plant.
+
+    A fault must not be callable: pytest would take a callable argument of a marker for the test itself.
+    """
 
 
 @dataclass(frozen=True)
 class ZeroedAdapter(Fault):
-    """A copy of the candidate that does nothing."""
+    """A copy of the candidate whose weights are all zero, so that it changes nothing."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Which GPUs a run may use. The entry point calls this, so it imports as little as it can."""
+"""Which GPUs a run may use. The plugin's entry point imports this module, so it imports as little as it can."""
 
 import functools
 import os
@@ -13,7 +13,7 @@ class Gpu(NamedTuple):
 
 @functools.cache
 def installed_gpus() -> list[Gpu]:
-    """Each NVIDIA card. Whether torch can use one is a worker's question."""
+    """List the machine's NVIDIA cards. Only a worker can tell whether torch is able to use them."""
     import pynvml
 
     try:
@@ -26,7 +26,10 @@ def installed_gpus() -> list[Gpu]:
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. For CUDA, the list ends at the first entry that is none, such as -1."""
+    """List the visible GPUs as CUDA_VISIBLE_DEVICES names them.
+
+    As in CUDA, an empty or negative entry ends the list.
+    """
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return [str(index) for index in range(len(installed_gpus()))]
     names = [name.strip() for name in listed.split(",")]

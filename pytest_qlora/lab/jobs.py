@@ -1,4 +1,4 @@
-"""The base of all jobs, and the parts that many share."""
+"""The base class of all jobs, and the inputs that many jobs share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,27 +19,32 @@ PartT = TypeVar("PartT", bound=Frozen)
 
 
 Stack = Literal["training", "plain"]
-"""The plain one has no trainer in it, like a program that only serves an adapter."""
+"""The libraries that a worker starts with. "plain" has no trainer, like a program that only serves an adapter."""
 
 
 class Job(Frozen, Generic[EvidenceT]):
+    """One measurement for a worker process to make. Its fields, other than `label`, form the cache key."""
+
     runs: ClassVar[str]
-    """The worker's `module:function`, which takes the job and returns its evidence."""
+    """The function that the worker calls, as `module:function`. It takes the job and returns the evidence."""
     evidence: ClassVar[type[Frozen]]
     stack: ClassVar[Stack | None] = "training"
-    """What its process has imported beforehand."""
+    """The libraries that the worker has imported before the job starts. None starts a fresh interpreter."""
     uses_device: ClassVar[bool] = True
     beside_engine: ClassVar[bool] = False
-    """Whether it may run in a worker that keeps a model loaded: it measures no memory and runs no user's code."""
+    """Whether the job may run in the worker that keeps a model loaded.
+
+    Only a job that measures no memory and runs none of the user's code may do so.
+    """
 
     label: Annotated[str, PlainSerializer(outside_the_key)] = ""
-    """What progress lines and errors call it."""
+    """The job's name in progress lines and errors."""
 
     def digest(self) -> str:
         return json_digest([self.runs, self.model_dump(mode="json", context="key")])
 
     def parts(self, kind: type[PartT]) -> list[PartT]:
-        """Every value of this kind in the job, however deep."""
+        """Return every value of type `kind` in the job's fields, including those of nested models."""
         found, pending = [], [value for _, value in self]
         while pending:
             if isinstance(value := pending.pop(0), kind):
@@ -49,12 +54,14 @@ class Job(Frozen, Generic[EvidenceT]):
         return found
 
     def require_unchanged_files(self) -> None:
-        """Evidence is stored under the digests of its files, so it must not come from other bytes."""
+        """Raise if an input file has changed, since the evidence is cached under the digest of the old bytes."""
         for file in (file for part in self.parts(Pinned) if part.watch for file in part.watch.changed()):
             raise changed_meanwhile(file)
 
 
 class PinnedRows(Pinned):
+    """A JSON Lines file of rows, identified by its digest."""
+
     def stream(self) -> Iterator[Row]:
         with self.path.open(encoding="utf-8", newline="\n") as file:
             yield from map(Row.model_validate_json, file)
@@ -64,6 +71,8 @@ class PinnedRows(Pinned):
 
 
 class UserFunction(Frozen):
+    """A function of the user's project: its `file.py:name`, the project's folder and the digest of its code."""
+
     reference: str
     root: Place
     digest: str
@@ -81,10 +90,10 @@ class ModelSpec(Frozen):
     use_kernels: bool = False
     plain_generate: bool = False
     model_class: str | None = sparse(None)
-    """The class of transformers that the adapter's keys fit, where that is not the checkpoint's own."""
+    """The transformers class that the adapter's keys fit. None means the class that the base's config names."""
     template_date: str | None = sparse(None)
     only_on_a_server: bool = sparse(False)
-    """The folder has the config and the tokenizer, and no weights."""
+    """Whether the folder has only the config and the tokenizer, because the weights are on a server."""
 
 
 class TrainerSpec(Frozen):
@@ -94,20 +103,21 @@ class TrainerSpec(Frozen):
     lora: dict[str, Any]
     training: dict[str, Any]
     chat_template: str | None = None
-    """The text of `[training] chat_template_path`."""
+    """The text of the file that `[training] chat_template_path` names."""
 
     def with_training(self, **changes: Any) -> "TrainerSpec":
         return self.model_copy(update={"training": self.training | changes})
 
 
 class FolderJob(Job[EvidenceT]):
-    """A job that also leaves a folder, which the worker builds atomically."""
+    """A job that writes a folder in addition to its evidence."""
 
     output: Place = Path()
-    """Left unset, it is a folder in the cache."""
+    """Where the folder goes. If it is left unset, the folder goes into the cache."""
 
     @contextmanager
     def building(self) -> Iterator[Path]:
+        """Yield a temporary folder to fill. It is sealed and renamed to `output` only if the block succeeds."""
         with building(self.output) as folder:
             yield folder
             self.require_unchanged_files()

@@ -1,4 +1,4 @@
-"""A recipe resolved on this machine: the inputs that jobs are made of."""
+"""The lab: a recipe resolved on this machine into the base, the rows and the trainer that jobs take as inputs."""
 
 import json
 import os
@@ -54,7 +54,7 @@ def workers_for(
 
 
 class Lab:
-    """Everything is resolved on first use, and then stays as it was for the rest of the run."""
+    """A recipe's inputs on this machine. Each is resolved on first use, and stays the same for the rest of the run."""
 
     def __init__(self, recipe: Recipe, workers: Workers | None = None) -> None:
         self.recipe = recipe
@@ -64,13 +64,13 @@ class Lab:
         self.inputs: dict[str, str] = {}
         """SHA-256 of each of the project's files that was read, by the name that the recipe gives it."""
         self.subjects: dict[str, str] = {}
-        """Digests of what is being judged, for the receipt."""
+        """Digests of the files that are being judged, for the receipt."""
         self.unverified: list[str] = []
-        """What a fixture found that it could not measure, for the receipt."""
+        """What the fixtures could not measure, for the receipt's "not verified" list."""
         self.readers: dict[str, Reader] = {}
-        """By location, the account of each file whose rows have been read."""
+        """By location, the reader of each data file that has been read, with its notes on that file."""
         self.watches: list[Watch] = []
-        """On the folders that are being judged."""
+        """Watches that detect changes to the folders that are being judged."""
         self._read_twice: set[str] = set()
         self.candidate: Adapter | None = None
         """The adapter being judged, once it has been read or trained. `lab.candidate.candidate` sets it."""
@@ -88,7 +88,7 @@ class Lab:
 
     @cached_property
     def only_on_a_server(self) -> bool:
-        """Whether the base's weights are not here. For a recipe that scores through a server, none are downloaded."""
+        """Whether the recipe scores through a server and the base's weights are not here. They are not downloaded."""
         return bool(self.recipe.scoring) and not all(map(Path.is_file, weight_files(self.find_base(weights=False))))
 
     @cached_property
@@ -111,12 +111,15 @@ class Lab:
 
     @cached_property
     def hub_reference(self) -> tuple[str, str | None] | None:
+        """The base's Hub id and revision, or None if the base is a local folder."""
         base = self.recipe.base
         return (base.model, base.revision) if is_hub_id(base.model, self.recipe.root) else None
 
     @cached_property
     def base(self) -> BaseIdentity:
-        signature = plain(self._base_watch)  # Hashing 15 GB on every run would be felt.
+        """The base's name, its revision and the fingerprint of its weights."""
+        # Hashing 15 GB on every run would be slow, so the fingerprint is cached until the files change.
+        signature = plain(self._base_watch)
         model = self.recipe.base.model
         name, revision = self.hub_reference or (Path(model).name if Path(model).is_absolute() else model, None)
         if self.only_on_a_server:
@@ -132,7 +135,7 @@ class Lab:
 
     @cached_property
     def model(self) -> ModelSpec:
-        """In the class that a given adapter's keys fit, and otherwise in the checkpoint's own."""
+        """How to load the base: in the class that the given adapter's keys fit, or else the one its config names."""
         digest = json_digest([self.base.weights_fingerprint, self.base_settings])
         folder = Pinned(path=self.base_folder, digest=digest, watch=self._base_watch)
         spec = self._model_in(folder, self.machine.kind, self.dtype)
@@ -148,6 +151,7 @@ class Lab:
         return mode_of(self)
 
     def in_mode(self, row: Row) -> Row:
+        """Return the row with the recipe's mode applied to it."""
         return row.asked_with(self.mode.chat_template_kwargs) if self.mode else row
 
     @cached_property
@@ -155,7 +159,7 @@ class Lab:
         return self.trainer_on(self.machine.kind, self.dtype)
 
     def without_weights(self, device: defaults.DeviceKind, dtype: Dtype) -> ModelSpec:
-        """The base for a job that reads only its config and tokenizer."""
+        """Return the base's spec for a job that reads only its config and tokenizer."""
         watch = Watch.start(self.find_base(weights=False), SETTINGS_FILES)
         folder = Pinned(path=watch.folder, digest=json_digest([None, settings_digests(watch.folder)]), watch=watch)
         return self._model_in(folder, device, dtype)
@@ -190,10 +194,11 @@ class Lab:
         )
 
     def batch_size(self, cohort: CohortTable) -> int:
-        """By the kind of device and not by its free memory, so that a rerun batches alike."""
+        """Return the cohort's batch size. The default ignores free memory, so that a rerun forms the same batches."""
         return cohort.batch_size or (256 if self.machine.kind == "cuda" else 128)
 
     def function(self, reference: str) -> UserFunction:
+        """Resolve the user's `file.py:name`, and record the file as an input."""
         self.note_input(reference.rpartition(":")[0])
         digest = code_digest(reference, self.recipe.root)
         return UserFunction(reference=reference, root=self.recipe.root, digest=digest)
@@ -229,7 +234,7 @@ class Lab:
         return self.pin(self.rows(data.validation, data)) if data and data.validation else None
 
     def pin(self, rows: Sequence[Row]) -> PinnedRows:
-        """A copy of the rows for workers, so that what they read is what the key says, whatever happens to the file."""
+        """Copy the rows into the cache for workers, so that a later edit cannot make them differ from the cache key."""
         dumped = (self.in_mode(row).model_dump(mode="json", exclude={"columns"}) for row in rows)
         text = "".join(json.dumps(row) + "\n" for row in dumped)
         digest = text_digest(text)
@@ -239,12 +244,12 @@ class Lab:
         return PinnedRows(path=path, digest=digest)
 
     def nothing_to_judge(self, what: str, why: str) -> NotApplicable:
-        """The error to raise where the recipe leaves out what a required contract reads. The receipt says so."""
+        """Return the error to raise when the recipe lacks what a contract needs, and note that for the receipt."""
         self.unverified.append(f"{what}: {why}")
         return NotApplicable(why)
 
     def note_input(self, location: str) -> None:
-        """Call it before reading the file, so that any later change shows."""
+        """Record a file's digest for the receipt. Call this before reading the file, so that any later change shows."""
         if location not in self.inputs and (digest := current_digest(self.recipe.path(location))):
             self.inputs[location] = digest
 
@@ -253,7 +258,7 @@ class Lab:
         return read_text(self.recipe.path(location))
 
     def note_read(self, digests: Mapping[str, str]) -> None:
-        """Files that the user's code has read, here or in a worker."""
+        """Record the files that the user's code has read, in this process or in a worker."""
         known = {os.path.abspath(self.recipe.path(name)) for name in self.inputs}
         for name, digest in digests.items():
             if name in self.inputs and self.inputs[name] != digest:
@@ -262,14 +267,14 @@ class Lab:
                 self.inputs[name] = digest
 
     def changed_files(self) -> list[str]:
-        """Whatever this run has read that is no longer as it was then."""
+        """List the files that have changed since this run read them."""
         inputs = [name for name, digest in self.inputs.items() if current_digest(self.recipe.path(name)) != digest]
         watched = [str(file) for watch in (self._base_watch, *self.watches) for file in watch.changed()]
         return sorted({*inputs, *watched, *self._read_twice})
 
 
 def cached_on_the_lab(function: Callable[Concatenate[Lab, P], T]) -> Callable[Concatenate[Lab, P], T]:
-    """Like `cached_property`, for a subject's function of the lab. Its other arguments must be hashable."""
+    """Cache a function's results on the lab that is its first argument. Its other arguments must be hashable."""
 
     @wraps(function)
     def cached(lab: Lab, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -283,13 +288,16 @@ def cached_on_the_lab(function: Callable[Concatenate[Lab, P], T]) -> Callable[Co
 
 
 def default_trainer() -> UserFunction:
-    """The TRL trainer that ships with the package, for a recipe that names none."""
+    """Return the TRL trainer that ships with the package, for a recipe that names no trainer."""
     reference, root = "training/sft.py:build_trainer", template_folder()
     return UserFunction(reference=reference, root=root, digest=code_digest(reference, root))
 
 
 def measure_together(lab: Lab, job: Job[EvidenceT], others: Iterable[Job[Any]]) -> EvidenceT:
-    """Jobs that are about to be asked for share this one's worker and its load. Their failures are theirs to report."""
+    """Measure `job`. If it is not cached, run `others` in the same worker, so that they share its loaded model.
+
+    A failure of one of the others is not raised here, but when that job's evidence is asked for.
+    """
     if lab.workers.cached(job) is None:
         with suppress(QloraError):
             lab.workers.measure_all([job, *others])

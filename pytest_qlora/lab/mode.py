@@ -1,4 +1,4 @@
-"""The mode in which a recipe's model is trained and asked: its `chat_template_kwargs`."""
+"""Choosing the mode (the `chat_template_kwargs`) in which a recipe's model is trained and prompted."""
 
 import re
 from collections.abc import Iterator
@@ -16,11 +16,15 @@ if TYPE_CHECKING:
     from pytest_qlora.lab.lab import Lab
 
 
-_TELLING_ROWS = 50
+_SAMPLE_ROWS = 50
+"""About this many rows are rendered to find out which mode they are written in."""
 
 
 def mode_of(lab: "Lab") -> Mode | None:
-    """What the recipe gives, or what all the rows agree on, or else what the rows' text shows."""
+    """Return the mode that the recipe gives, or else that all rows give, or else that fits the rows' text.
+
+    Return None if the recipe gives no mode and the chat template has only one.
+    """
     recipe = lab.recipe
     for table in (recipe.base, recipe.data):
         if table and table.chat_template_kwargs is not None:
@@ -37,19 +41,21 @@ def mode_of(lab: "Lab") -> Mode | None:
     }
     if agreed:
         return Mode(chat_template_kwargs=agreed, given_by="rows")
-    silent = [row for row in rows if row.answered and row.chat_template_kwargs.keys().isdisjoint(words)]
+    without_mode = [row for row in rows if row.answered and row.chat_template_kwargs.keys().isdisjoint(words)]
     job = ModeJob(
         label="choosing the chat template's mode",
         model=lab.without_weights("cpu", "float32"),
         adapter=adapter and adapter.pinned,
         chat_template=template,
-        rows=[row.model_copy(update={"columns": {}}) for row in silent[:: max(1, len(silent) // _TELLING_ROWS)]],
+        rows=[
+            row.model_copy(update={"columns": {}}) for row in without_mode[:: max(1, len(without_mode) // _SAMPLE_ROWS)]
+        ],
     )
     return lab.workers.measure(job).mode
 
 
 def _trained_rows(lab: "Lab") -> list[Row]:
-    """The training rows or, for an adapter that came without them, the task's. Its table's own mode is left out."""
+    """Return the training rows or, if the recipe has none, the task's rows without the mode of the task's table."""
     if lab.recipe.data:
         return lab.training_rows
     table = lab.recipe.row_cohorts.get(lab.recipe.task or "")
@@ -57,7 +63,7 @@ def _trained_rows(lab: "Lab") -> list[Row]:
 
 
 def _template(lab: "Lab") -> tuple[Adapter | None, str]:
-    """The adapter if one is given, and the template that will serve. It needs no weights."""
+    """Return the recipe's adapter, if it names one, and the chat template that will be served. Needs no weights."""
     recipe = lab.recipe
     adapter = read_adapter(recipe.path(recipe.adapter.path)) if recipe.adapter else None
     if adapter and has_tokenizer(adapter.path):
@@ -67,7 +73,10 @@ def _template(lab: "Lab") -> tuple[Adapter | None, str]:
 
 
 def mode_problems(lab: "Lab") -> Iterator[str]:
-    """A template ignores a variable that it does not know, so a slip of the pen would change nothing, unseen."""
+    """Yield a problem for each key of `chat_template_kwargs` that the chat template never reads.
+
+    A template ignores unknown variables, so a misspelt key would otherwise go unnoticed.
+    """
     recipe = lab.recipe
     tables: dict[str, Any] = {name: getattr(recipe, name) for name in ("base", "data", "judge", "review")}
     tables |= {f"cohorts.{name}": table for name, table in recipe.cohorts.items()}

@@ -17,17 +17,20 @@ from pytest_qlora.lab.jobs import Stack
 
 # -P keeps the working directory off the path, where a folder called `datasets` would shadow the library.
 _PYTHON = (sys.executable, "-P", "-m")
-_LEAVING_SECONDS = 60
+_EXIT_SECONDS = 60
+"""How long a dismissed worker may take to exit before it is killed."""
 
 
 class Process(Protocol):
     def poll(self, seconds: float) -> int | None:
-        """The exit status, negative for a signal; None if it is still running after `seconds`."""
+        """Wait up to `seconds` for the exit status, which is negative for a signal. Return None if it still runs."""
 
     def kill(self) -> None: ...
 
 
 class Fresh:
+    """A worker in a new interpreter, which has imported nothing yet."""
+
     def __init__(self, folder: Path, environment: Mapping[str, str], locks: Sequence[int]) -> None:
         with (folder / LOG).open("wb") as log:
             # The worker inherits the locks, so the GPU stays claimed even if pytest is killed first.
@@ -51,6 +54,8 @@ class Fresh:
 
 
 class _ForkServer:
+    """The parent's handle on a process that runs `worker/forkserver.py`."""
+
     def __init__(self, environment: Mapping[str, str], stack: Stack) -> None:
         self.kind = (dict(environment), stack)
         self.channel, theirs = socket.socketpair()
@@ -72,11 +77,14 @@ class _ForkServer:
 
 
 _servers: list[_ForkServer] = []
-"""Shared by every run in this process, the last used last. A server exits when its channel closes."""
+"""The fork servers that all runs in this process share, most recently used last. Each exits when its channel closes."""
 
 
 def server_for(environment: Mapping[str, str], stack: Stack) -> _ForkServer:
-    """Starts it if need be, and does not wait. Three are kept: for predicting, for measuring and for a clean load."""
+    """Return the fork server for this environment and stack. Start it if need be, without waiting for its imports.
+
+    The three most recently used servers are kept, which is as many as a gate needs.
+    """
     usable = (server for server in _servers if server.kind == (environment, stack) and server.process.poll() is None)
     server = next(usable, None) or _ForkServer(environment, stack)
     _servers[:] = [*(other for other in _servers if other is not server), server]
@@ -86,38 +94,42 @@ def server_for(environment: Mapping[str, str], stack: Stack) -> _ForkServer:
 
 
 class Forked:
-    """A worker that has the libraries already imported, which saves about ten seconds."""
+    """A worker forked from a server that has already imported the libraries, which saves about ten seconds."""
 
     def __init__(
         self, folder: Path, environment: Mapping[str, str], locks: Sequence[int], stack: Stack, *, stay: bool = False
     ) -> None:
-        """With `stay`, it waits after its request for `submit` or `dismiss`, and its server starts no other."""
+        """With `stay`, the worker then waits for `submit` or `dismiss`, and its server forks no other meanwhile."""
         self._server = server_for(environment, stack)
         self._pid: int | None = None
         self._status: int | None = None
-        self._line, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()
         with theirs:
             socket.send_fds(self._server.channel, [_message(folder)], [theirs.fileno(), *locks])
         if not stay:
-            self._line.close()
+            self._socket.close()
 
     def poll(self, seconds: float) -> int | None:
-        """The server sends the worker's process id, and later its exit status. A worker that stays reports itself."""
+        """Wait up to `seconds` for the request to finish, and return its exit status or None.
+
+        The server sends the worker's process id, and later its exit status. A worker that stays sends one byte over its
+        own socket after each successful request.
+        """
         channel = self._server.channel
         while self._status is None:
-            listening = [channel] if self._pid is None or self._line.fileno() < 0 else [channel, self._line]
+            listening = [channel] if self._pid is None or self._socket.fileno() < 0 else [channel, self._socket]
             if not (ready := select.select(listening, [], [], seconds)[0]):
                 return None
             if channel in ready:
-                self._hear_the_server()
+                self._read_from_server()
                 continue
             with contextlib.suppress(OSError):
-                if self._line.recv(1):
+                if self._socket.recv(1):
                     return 0
-            self._line.close()
+            self._socket.close()
         return self._status
 
-    def _hear_the_server(self) -> None:
+    def _read_from_server(self) -> None:
         try:
             number = int(self._server.channel.recv(8, socket.MSG_WAITALL))
         except (OSError, ValueError):  # The server itself was killed.
@@ -127,20 +139,20 @@ class Forked:
             self._pid = number
         else:
             self._status = number
-            self._line.close()
+            self._socket.close()
 
     def submit(self, folder: Path) -> bool:
-        """Give another request to a worker that stayed. False if it has gone after all."""
+        """Send another request to a worker that stayed. Return False if the worker has exited."""
         if self.poll(0) is None:
             with contextlib.suppress(OSError):
-                self._line.sendall(_message(folder))
+                self._socket.sendall(_message(folder))
                 return True
         return False
 
     def dismiss(self) -> None:
-        """Returns once the worker has gone, and its memory with it."""
-        self._line.close()
-        if self.poll(_LEAVING_SECONDS) is None:
+        """Tell the worker to exit, and wait until it has, so that its memory is free."""
+        self._socket.close()
+        if self.poll(_EXIT_SECONDS) is None:
             self.kill()
 
     def kill(self) -> None:
@@ -148,7 +160,7 @@ class Forked:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
         self._status = -signal.SIGKILL
-        self._line.close()
+        self._socket.close()
         self._server.stop()
 
 

@@ -1,4 +1,4 @@
-"""Showing that long work is under way, and how long the whole run has to go."""
+"""The progress line for long work, and the estimate of how long the whole run will still take."""
 
 import os
 import shutil
@@ -11,23 +11,26 @@ from pytest_qlora.core.text import printable
 from pytest_qlora.core.units import format_duration
 
 _BELOW, _BACK = "\x1bD\x1bM\x1b7\x1bE\x1b[K", "\x1b8"
-"""Make room for a line below the cursor and go there; go back. So pytest's own line is never broken."""
+"""Terminal codes that move to a cleared line below the cursor, and back again. This keeps pytest's own line intact."""
 _ERASE_BELOW = "\x1b[J"
 _MEASURED_SECONDS = 0.5
-"""An item that takes less was cached or does not apply, and says nothing of the pace."""
+"""A test item that takes less was cached or not applicable, so it does not count towards the pace."""
 _ENOUGH_FOR_A_PACE = 0.05
-"""Of the work to come. The first items are mostly imports, which take as long on any device."""
+"""The pace is used only once the timed items amount to this fraction of the remaining work.
+
+The first items mostly import libraries, which takes equally long on any device.
+"""
 
 
 class Forecast:
-    """The time left, from each item's usual share of a gate and the pace of the items so far."""
+    """Estimates the time left from each test item's usual share of a gate, and from the pace of the finished items."""
 
     def __init__(self, shares: Mapping[str, float], clock: Callable[[], float] = time.monotonic) -> None:
         self._waiting, self._total, self._clock = dict(shares), len(shares), clock
         self._current, self._began = 0.0, clock()
         self._seconds = self._shares = 0.0
         self.training_ahead = 0.0
-        """Seconds that the candidate's training is expected to take, if it is still to come."""
+        """The seconds that the candidate's training is expected to take, if it has not begun yet."""
 
     def begin(self, item: str) -> None:
         if self._current and (seconds := self._clock() - self._began) > _MEASURED_SECONDS:
@@ -35,10 +38,11 @@ class Forecast:
         self._current, self._began = self._waiting.pop(item, 0), self._clock()
 
     def leave_out_of_the_pace(self) -> None:
-        """The current item trains the candidate, which can take any time."""
+        """Do not time the current item. It trains the candidate, which can take any length of time."""
         self._current = self.training_ahead = 0
 
     def describe(self, job_seconds: float | None) -> str:
+        """Return a text such as "3/5, about 40 s left". `job_seconds` is the time left in the current job, if known."""
         place = f"{self._total - len(self._waiting)}/{self._total}"
         if self._shares <= _ENOUGH_FOR_A_PACE * sum(self._waiting.values()):
             return f"{place}, over {format_duration(job_seconds)} left" if job_seconds else place
@@ -49,7 +53,7 @@ class Forecast:
 
 
 class ProgressLine:
-    """One line that is rewritten on a terminal, and a plain line now and then in a log or in CI."""
+    """Shows progress on stderr: as one line that is rewritten on a terminal, or as occasional lines in a log or CI."""
 
     def __init__(
         self, uncaptured: Callable[[], AbstractContextManager[object]] = nullcontext, *, rewrite: bool = True
@@ -61,7 +65,7 @@ class ProgressLine:
         self.forecast: Forecast | None = None
 
     def show(self, text: str, seconds_left: float | None = None) -> None:
-        """`seconds_left` is of the work that `text` names."""
+        """Show `text` unless it is too soon for an update. `seconds_left` is for the work that `text` names."""
         if time.monotonic() < self._next:
             return
         if self.forecast:

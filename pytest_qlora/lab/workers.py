@@ -1,13 +1,12 @@
-"""Turning jobs into evidence: from the cache if it is there, else from a worker process."""
+"""Turning jobs into evidence: from the cache if it is there, and otherwise from a worker process."""
 
 import os
 import shutil
-import signal
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,40 +21,40 @@ from pytest_qlora.lab.cache import locked
 from pytest_qlora.lab.environment import environment_digest, worker_environment
 from pytest_qlora.lab.evidence import Machine, MachineJob
 from pytest_qlora.lab.exchange import (
-    CANNOT_WRITE,
-    FAILURE,
     LOG,
     PROGRESS,
     REQUEST,
-    Failure,
     Measured,
     Order,
     Progress,
     Request,
     read_entry,
+    read_failure,
+    read_progress,
 )
 from pytest_qlora.lab.jobs import EvidenceT, FolderJob, Job, Stack, UserFunction
 from pytest_qlora.lab.processes import Forked, Fresh, Process, server_for
 from pytest_qlora.lab.progress import ProgressLine
 
 _POLL_SECONDS = 0.25
-_PASSED_ON = {kind.__name__: kind for kind in (errors.BadInput, errors.CannotMeasure, errors.NotApplicable)}
 
 
 @dataclass
-class _Kept:
+class _KeptWorker:
+    """A worker that keeps a model loaded between requests, and the device lock that is held for it."""
+
     owner: "Workers"
     hold: ExitStack
     device_lock: int
     worker: Forked | None = None
 
 
-_kept: list[_Kept] = []
-"""At most one in a process, whichever `Workers` it belongs to, since they share the device and the fork server."""
+_kept: list[_KeptWorker] = []
+"""Holds at most one item, because all the `Workers` of a process share the device and the fork server."""
 
 
 def release_engine() -> None:
-    """End the worker that was keeping a model loaded, if any, and give the device back."""
+    """Stop the worker that keeps a model loaded, if there is one, and release the device's lock."""
     if _kept:
         kept = _kept.pop()
         with kept.hold:
@@ -64,7 +63,7 @@ def release_engine() -> None:
 
 
 def cache_folder(root: Path | None) -> Path:
-    """The cache of the project at `root`, or the user's where there is no project."""
+    """Return the cache folder of the project at `root`, or the user's cache folder if there is no project."""
     if chosen := os.environ.get("QLORA_CACHE_DIR"):
         return Path(chosen).absolute()
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -72,6 +71,8 @@ def cache_folder(root: Path | None) -> Path:
 
 
 class Workers:
+    """Runs jobs in worker processes, and caches their evidence."""
+
     def __init__(
         self,
         cache: Path,
@@ -81,7 +82,7 @@ class Workers:
         stall_seconds: float = 1800,
         progress: ProgressLine | None = None,
     ) -> None:
-        """Evidence written before the time `fresh_since` is measured again."""
+        """Evidence that was cached before the Unix time `fresh_since` is measured again."""
         self.cache, self.fresh_since, self.stall_seconds = cache, fresh_since, stall_seconds
         self.environment = environment or worker_environment(expandable_segments=None, hub_kernels=False)
         self.progress = progress or ProgressLine()
@@ -89,10 +90,14 @@ class Workers:
         self._failures: dict[str, errors.QloraError] = {}
         self._held_device: int | None = None
         self.files_read: dict[Path, dict[str, str]] = {}
-        """By project, what the user's code read for the evidence that has been handed out."""
+        """By project folder, the digests of the files that the user's code read for the evidence returned so far."""
         self.keeps_engine = False
-        """Whether a worker that has scored stays, model and device in hand, until `release_engine` or other work."""
+        """Whether a worker keeps its model and the device after a `beside_engine` job.
+
+        It keeps them until `release_engine` is called or a job of another kind runs.
+        """
         self.needs_plain_stack = False
+        """Whether a later job will run on the plain stack, so that its fork server is worth starting early."""
 
     @cached_property
     def machine(self) -> Machine:
@@ -100,7 +105,7 @@ class Workers:
 
     @property
     def scratch(self) -> Path:
-        """For temporary folders, on the cache's disk. Pruning removes those that a kill left."""
+        """The place for temporary folders, on the cache's disk. Pruning removes what a killed process left there."""
         (self.cache / "runs").mkdir(parents=True, exist_ok=True)
         return self.cache / "runs"
 
@@ -108,10 +113,11 @@ class Workers:
         return json_digest([job.digest(), self._environment_digest])
 
     def folder(self, job: FolderJob[Any]) -> Path:
-        """Where the job leaves its folder."""
+        """Return the path of the job's output folder."""
         return job.output if job.output != Path() else self.cache / "folders" / self.key(job)
 
     def cached(self, job: Job[EvidenceT]) -> EvidenceT | None:
+        """Return the job's cached evidence, or None if it is absent, damaged or out of date."""
         if (found := self._stored(job)) is None or _changed_since(job, found):
             return None
         for function in job.parts(UserFunction)[:1]:
@@ -130,7 +136,7 @@ class Workers:
         return self.measure_all([job])[0]
 
     def measure_all(self, jobs: Sequence[Job[EvidenceT]]) -> list[EvidenceT]:
-        """The jobs that are not cached share one process, and each is cached as soon as it has finished."""
+        """Return each job's evidence. Uncached jobs share one worker, and each is cached as soon as it finishes."""
         found = [self.cached(job) for job in jobs]
         if missing := {self.key(job): job for job, evidence in zip(jobs, found, strict=True) if evidence is None}:
             try:
@@ -147,14 +153,14 @@ class Workers:
 
     @property
     def device_lock(self) -> Path:
-        """The whole machine's for a GPU, and this project's for a CPU."""
+        """The device's lock file. A GPU is locked for the whole machine, and the CPU only for users of this cache."""
         if self.machine.uuid:
             return Path(tempfile.gettempdir(), f"pytest-qlora-{self.machine.uuid}.lock")
         return self.cache / "locks" / "cpu"
 
     @contextmanager
     def device(self) -> Iterator[int]:
-        """Hold the device's lock, with none of our models on it."""
+        """Unload any kept model, hold the device's lock, and yield the lock's descriptor."""
         release_engine()
         if self._held_device is not None:
             yield self._held_device
@@ -172,7 +178,11 @@ class Workers:
 
     @property
     def _may_wait(self) -> bool:
-        """Not while the device is held for good: whoever is waited for may be waiting for the device."""
+        """Whether it is safe to wait for another process.
+
+        It is not inside a `device()` block, because the other process may be waiting for the device. A kept worker's
+        lock is no obstacle, since it is released before waiting.
+        """
         return self._held_device is None or bool(_kept)
 
     def _waiting(self, label: str) -> None:
@@ -180,7 +190,9 @@ class Workers:
         self.progress.show(label)
 
     def _measure_under_locks(self, jobs: dict[str, Job[Any]]) -> None:
-        for key in jobs.keys() & self._failures.keys():  # Several contracts may wait on one failed training.
+        """Run the jobs, given by cache key, holding a lock for each so that no other process measures it too."""
+        # A failed job is not run again, since several contracts may depend on one failed training.
+        for key in jobs.keys() & self._failures.keys():
             raise self._failures[key]
         stays = self.keeps_engine and sys.platform == "linux" and all(job.beside_engine for job in jobs.values())
         if not (stays and _kept and _kept[0].owner is self):
@@ -195,7 +207,7 @@ class Workers:
             if any(job.uses_device for job in pending) and not _kept:
                 if stays and self._held_device is None:
                     hold = ExitStack()
-                    _kept.append(_Kept(self, hold, hold.enter_context(self.device())))
+                    _kept.append(_KeptWorker(self, hold, hold.enter_context(self.device())))
                 else:
                     locks.append(stack.enter_context(self.device()))
             try:
@@ -223,7 +235,7 @@ class Workers:
             process.kill()
             raise
         if status != 0:
-            raise _failure(folder, status, jobs[_progress(folder).order].label)
+            raise read_failure(folder, status, jobs[read_progress(folder).order].label)
         shutil.rmtree(folder)
 
     def _start(self, folder: Path, locks: list[int], stack: Stack | None) -> Process:
@@ -236,14 +248,16 @@ class Workers:
             if kept.worker:
                 kept.worker.dismiss()
             kept.worker = Forked(folder, self.environment, [kept.device_lock], stack, stay=True)
-            if self.needs_plain_stack:  # Now, since no time is measured while a model is kept.
+            # Its imports cannot disturb a timing now, because nothing is timed while a model is kept.
+            if self.needs_plain_stack:
                 server_for(self.environment, "plain")
         return kept.worker
 
     def _wait(self, process: Process, folder: Path, jobs: list[Job[Any]]) -> int:
+        """Show the worker's progress until it finishes, and return its exit status. Raise if it stalls."""
         started = time.time()
         while (status := process.poll(_POLL_SECONDS)) is None:
-            progress, file = _progress(folder), folder / PROGRESS
+            progress, file = read_progress(folder), folder / PROGRESS
             label = jobs[progress.order].label
             if time.time() - (file.stat().st_mtime if file.exists() else started) > self.stall_seconds:
                 raise errors.MeasurementFailed(
@@ -255,13 +269,8 @@ class Workers:
 
 
 def _changed_since(job: Job[Any], measured: Measured[Any]) -> list[str]:
+    """List the files that the user's code read for this evidence and that have changed since."""
     return [name for function in job.parts(UserFunction)[:1] for name in differing(function.root, measured.files_read)]
-
-
-def _progress(folder: Path) -> Progress:
-    with suppress(OSError):
-        return Progress.model_validate_json((folder / PROGRESS).read_bytes())
-    return Progress(order=0)
 
 
 def _describe(label: str, progress: Progress, to_follow: int) -> str:
@@ -271,21 +280,3 @@ def _describe(label: str, progress: Progress, to_follow: int) -> str:
     if to_follow:
         parts.append(f"then {count(to_follow, 'more job')}")
     return ", ".join(parts)
-
-
-def _failure(folder: Path, status: int, label: str) -> errors.QloraError:
-    if (folder / FAILURE).is_file():
-        failure = Failure.model_validate_json((folder / FAILURE).read_bytes())
-        if failure.kind in _PASSED_ON:
-            return _PASSED_ON[failure.kind](f"{label}: {failure.message}")
-        cause = failure.message
-    elif status == CANNOT_WRITE:
-        return errors.MeasurementFailed(
-            f"{label}: the disk is full or read-only, so nothing can be written to {folder}"
-        )
-    elif status < 0:
-        cause = f"the worker was killed by {signal.Signals(-status).name}"
-        cause += " (the kernel sends that when the host runs out of memory)" * (status == -signal.SIGKILL)
-    else:
-        cause = f"the worker exited with status {status}"
-    return errors.MeasurementFailed(f"{label}: {cause}\n  log: {folder / LOG}")

@@ -1,4 +1,4 @@
-"""No score rests on a cut that continuing could change."""
+"""A reply is not scored where it was cut if more tokens could change its score."""
 
 import random
 
@@ -51,7 +51,7 @@ def test_a_verdict_that_cuts_could_explain_is_inconclusive(sides, gain, regressi
     ("circle", "length", "stuck"),
     [(3, 520, False), (3, 540, True), (700, 1100, False), (700, 1230, True), (4096, 4096, False)],
 )
-def test_a_thought_is_given_up_once_it_only_goes_round(circle, length, stuck):
+def test_reasoning_is_not_continued_once_it_loops(circle, length, stuck):
     from pytest_qlora.engine.worker.budget import _is_stuck
 
     once = random.Random(0).choices(range(1000), k=circle)

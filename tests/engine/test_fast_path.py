@@ -1,4 +1,4 @@
-"""The fast path against plain `generate`: the same tokens in fp32."""
+"""In float32, the fast path generates the same tokens as plain `generate`."""
 
 import random
 
@@ -48,7 +48,7 @@ def engines_on(base, folder, quantization=NF4, lora=()):
 
 
 def assert_alike(plain, fast):
-    """On rows of mixed lengths that share a prefix, two of them equal, some of which stop early."""
+    """Compare the engines on rows of mixed lengths with a common prefix. Two are equal, and some stop early."""
     numbers = random.Random(0)
     prompts = [[5, 6, 7, *numbers.choices(range(3, 35), k=numbers.randrange(9))] for _ in range(24)]
     prompts.append(prompts[0])
@@ -79,7 +79,7 @@ def test_the_text_side_of_a_multimodal_class(tmp_path, family):
 
 
 @pytest.mark.parametrize("lora", [{"use_dora": True}, {"lora_bias": True}], ids=str)
-def test_other_layers_of_pefts_run_on_it(tmp_path, lora):
+def test_dora_and_lora_bias_run_on_the_fast_path(tmp_path, lora):
     plain, fast = engines(tmp_path, "llama", lora=lora, attention_bias=True, mlp_bias=True)
     assert_alike(plain, fast)
     assert fast.path_for(24) == "fast, dequantized"
@@ -99,7 +99,7 @@ def test_a_layer_that_mixes_tokens_is_found_whatever_the_config_says(tmp_path):
     [(lambda logits: logits + 5, None), (lambda logits: logits.roll(1, -1), "logits that differ on the fast path")],
     ids=["all alike", "in another order"],
 )
-def test_the_trial_minds_only_logits_that_change_a_probability(tmp_path, change, obstacle):
+def test_the_trial_ignores_differences_that_change_no_probability(tmp_path, change, obstacle):
     from pytest_qlora.engine.worker.fast.support import obstacle_in_the_base
 
     base = engines(tmp_path, "llama")[0].model.get_base_model()
@@ -110,7 +110,7 @@ def test_the_trial_minds_only_logits_that_change_a_probability(tmp_path, change,
 
 
 @pytest.mark.parametrize("family", ["lfm2", "qwen3_5"])
-def test_generate_is_spared_the_finished_rows(tmp_path, family):
+def test_plain_generate_skips_finished_rows(tmp_path, family):
     plain, fast = engines_on(save_random_family(family, tmp_path / "base"), tmp_path)
     rows = []
     fast.model.get_input_embeddings().register_forward_hook(lambda _, given, __: rows.append(len(given[0])))
@@ -138,7 +138,7 @@ def test_a_fused_norm_is_taken_only_where_it_agrees():
     assert fused_norm(CentredRMSNorm(64)) is None
 
 
-def test_quick_quantizing_gives_the_same_places():
+def test_the_faster_bucketize_matches_torch():
     import torch
 
     from pytest_qlora.lab.worker.patches.torch import bucketize
@@ -178,16 +178,16 @@ def test_a_batch_that_takes_several_passes(tmp_path, monkeypatch):
     assert_alike(*engines(tmp_path, "qwen2"))
 
 
-def test_the_attention_of_a_gpu_and_of_16_bits(tmp_path, monkeypatch):
-    monkeypatch.setattr("pytest_qlora.engine.worker.fast.attention.takes_bags", lambda _: False)
+def test_attention_without_embedding_bag_as_on_a_gpu_or_in_16_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr("pytest_qlora.engine.worker.fast.attention.uses_embedding_bag", lambda _: False)
     assert_alike(*engines(tmp_path, "llama"))
 
 
 @pytest.mark.parametrize(("used", "group", "scale"), [(3, 3, None), (11, 1, 0.5), (16, 7, None)])
-def test_attention_by_bags_is_attention_and_keeps_a_nan_in_its_row(used, group, scale):
+def test_attention_with_embedding_bag_matches_torch_and_keeps_a_nan_in_its_row(used, group, scale):
     import torch
 
-    from pytest_qlora.engine.worker.fast.attention import attend_by_bags
+    from pytest_qlora.engine.worker.fast.attention import attend_with_embedding_bag
 
     torch.manual_seed(0)
     queries, keys, values = torch.randn(3, 2, group, 8), torch.randn(3, 2, 8, 16).mT, torch.randn(3, 2, 16, 8)
@@ -197,12 +197,12 @@ def test_attention_by_bags_is_attention_and_keeps_a_nan_in_its_row(used, group, 
         queries, keys[:, :, :used], values[:, :, :used], attn_mask=mask, scale=scale
     )
     keys[1, :, 0] = torch.nan
-    found = attend_by_bags(queries, keys, values, mask, scale)
+    found = attend_with_embedding_bag(queries, keys, values, mask, scale)
     assert found[1].isnan().all()
     torch.testing.assert_close(found[::2], expected[::2])
 
 
-def test_a_host_gets_batches_that_fit_it(tmp_path):
+def test_batches_on_a_cpu_fit_the_hosts_memory(tmp_path):
     plain, fast = engines(tmp_path, "llama")
     if fast.model.device.type != "cpu":
         pytest.skip("a GPU says when it is full")
@@ -226,7 +226,7 @@ def test_forced_answers_are_batched_to_fit_a_host_too(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("quantization", [None, NF4])
-def test_weights_that_stay_as_they_are(tmp_path, monkeypatch, quantization):
+def test_the_fast_path_without_room_for_copies_of_the_weights(tmp_path, monkeypatch, quantization):
     monkeypatch.setattr("pytest_qlora.engine.worker.fast.shortcuts._DENSE_SHARE", 0)
     plain, fast = engines(tmp_path, "llama", quantization, {"use_rslora": True, "modules_to_save": ["norm"]})
     assert_alike(plain, fast)

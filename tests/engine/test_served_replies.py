@@ -1,4 +1,4 @@
-"""A server's reasoning and tool calls are the same reply as local ones."""
+"""A server's reasoning and tool calls are parsed into the same reply as locally generated ones."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""Base, candidate, controls and ranks on one load, with the answers of a load each."""
+"""Adapters that share one loaded base give the same answers as they do when each is loaded separately."""
 
 import fcntl
 import os
@@ -48,7 +48,7 @@ def adapter_on(spec, folder, **lora):
     ids=str,
 )
 @pytest.mark.thorough
-def test_nothing_of_an_adapter_stays_behind(tmp_path, quantization, lora, shares):
+def test_switching_adapters_leaves_nothing_of_the_previous_one(tmp_path, quantization, lora, shares):
     import torch
 
     from pytest_qlora.engine.worker.engine import Engine
@@ -79,7 +79,7 @@ def test_gain_regression_and_their_controls_share_one_worker(project, started):
 @pytest.fixture
 def lab(project):
     lab = project.lab()
-    lab.workers.device_lock  # noqa: B018  Measured now, since that would end a kept worker.
+    lab.workers.device_lock  # noqa: B018  This measures the machine, which would later stop a kept worker.
     lab.workers.keeps_engine = True
     return lab
 
@@ -99,7 +99,7 @@ def test_a_kept_worker_holds_the_device_until_other_work_needs_it(lab, started):
         assert not psutil.pid_exists(started[0]._pid)
 
 
-def test_a_kept_worker_makes_way_for_a_process_that_is_waited_for(lab, started):
+def test_a_kept_worker_releases_the_device_before_waiting_for_another_process(lab, started):
     lab.workers.measure(scoring(lab, 5))
     job, holding = scoring(lab, 6), threading.Event()
 

@@ -44,7 +44,7 @@ def markup_of(name):
 
 
 def read_back(name, written, tools=None, cut_after=None):
-    """For each mode in which the template writes the turn after its prompt, what is read of that text."""
+    """Render the turn and parse it again, in each mode in which the template writes it after the prompt."""
     markup, stops = markup_of(name)
     row = Row(messages=[{"role": "user", "content": "QUESTION"}, written], tools=tools)
     for mode in modes_of(markup.tokenizer):

@@ -1,4 +1,4 @@
-"""What a worker tells of its pace, and what the user is shown."""
+"""The progress that a worker reports, the estimate of the time left, and the line that the user sees."""
 
 import re
 import sys
@@ -20,7 +20,7 @@ def test_the_time_left_is_never_negative(tmp_path, monkeypatch):
     assert (left[0], left[1] > 0, left[2], left[3]) == (None, True, 0, None)
 
 
-def test_the_whole_gates_time_follows_the_items_that_measured_something():
+def test_the_forecast_uses_only_the_items_that_measured_something():
     now = [0]
     forecast = Forecast({"first": 10, "cached": 50, "trains": 5, "next": 20, "last": 30}, lambda: now[0])
     forecast.begin("first")
@@ -47,7 +47,7 @@ def test_one_small_item_sets_no_pace():
 
 
 @pytest.mark.parametrize(("variables", "in_place"), [({}, True), ({"CI": "true"}, False), ({"TERM": "dumb"}, False)])
-def test_a_terminal_gets_one_line_unless_it_is_cis(monkeypatch, capsys, variables, in_place):
+def test_the_line_is_rewritten_on_a_terminal_but_not_in_ci(monkeypatch, capsys, variables, in_place):
     for name, value in ({"CI": "", "TERM": "xterm"} | variables).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
@@ -61,7 +61,7 @@ def test_a_terminal_gets_one_line_unless_it_is_cis(monkeypatch, capsys, variable
     assert ("\n" not in shown) == ("\x1b" in shown) == in_place
 
 
-def test_a_gate_tells_its_place_and_the_time_left(project, monkeypatch):
+def test_a_gate_shows_its_item_number_and_the_time_left(project, monkeypatch):
     shown = []
     monkeypatch.setattr(
         ProgressLine, "show", lambda self, *_: shown.append(self.forecast and self.forecast.describe(None))

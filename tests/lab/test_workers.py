@@ -71,7 +71,7 @@ def test_a_stalled_worker_is_an_error_and_is_killed(project):
 
 
 @pytest.mark.slow
-def test_an_orphan_keeps_the_device_and_its_evidence_is_kept(project, monkeypatch, no_workers):
+def test_an_orphaned_worker_keeps_the_device_and_caches_its_evidence(project, monkeypatch, no_workers):
     lab, go = project.lab(), project.root / "go"
     job = probe(lab, "wait", until=str(go))
     project.use()

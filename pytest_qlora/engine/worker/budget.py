@@ -1,4 +1,4 @@
-"""How far a reply is generated. A thought does not use up the answer's room, and an unfinished answer is continued."""
+"""How many tokens a reply gets. Reasoning does not count against the answer, and an unfinished answer is continued."""
 
 import re
 from collections.abc import Sequence
@@ -11,42 +11,46 @@ from pytest_qlora.engine.worker.markup import Markup
 from pytest_qlora.lab.worker.load import load_config, load_tokenizer, positions_of, stop_tokens_of
 
 _LOOP_WINDOW, _LOOP_RUN, _LOOP_NEW_RUNS = 512, 16, 25
-"""A reply is stuck once its last 512 tokens bring hardly a run of 16 that it has not said before. Under greedy decoding
-real thoughts go round in circles of several hundred tokens."""
+"""A reply is stuck in a loop once its last 512 tokens hold at most 25 runs of 16 tokens that are new.
+
+The window is long because, under greedy decoding, real reasoning loops over several hundred tokens.
+"""
 _LONGEST_STEP = 1024
-"""So that such a circle is noticed well before the ceiling."""
+"""The most tokens that one pass adds to long reasoning, so that a loop is noticed well before `max_new_tokens`."""
 
 
 class Budget:
-    """For the rows of one job. Base and adapter get the same one."""
+    """Decides where each reply of one job is cut or continued. The base and the adapter get the same budget."""
 
     def __init__(
         self, job: CompleteJob, markup: Markup, positions: float, rows: Sequence[Row], prompts: Sequence[list[int]]
     ) -> None:
         self._job, self._markup, self._positions, self._rows, self._prompts = job, markup, positions, rows, prompts
         self.first = self._room = job.answer_tokens or job.max_new_tokens
-        """The tokens that every row gets before any is looked at."""
+        """The tokens that every row gets in the first pass."""
         if job.fits_references and (references := [row.reference for row in rows if row.reference]):
             encoded = markup.tokenizer(references, add_special_tokens=False, verbose=False)["input_ids"]
             self._room = max(self._room, 2 * max(map(len, encoded)))
 
     def ceiling(self, index: int) -> int:
+        """Return the most tokens that this row's reply may have."""
         return int(min(self._job.max_new_tokens, max(self.first, self._positions - len(self._prompts[index]))))
 
     def read(self, index: int, tokens: list[int], *, finite: bool) -> Generation:
+        """Parse the tokens of a row's reply, and mark whether the reply is unfinished."""
         return self._marked(
             index, self._markup.generation(self._rows[index], self._prompts[index], tokens, finite=finite)
         )
 
     def _marked(self, index: int, reply: Generation) -> Generation:
         row, tokens, finite = self._rows[index], reply.tokens, reply.finite
-        part = tokens if reply.open_thought else reply.answer_tokens  # An answer may well repeat its thought.
-        cut_short = finite and reply.truncated and _on_its_way(reply, row, self._job.awaits) and not _is_stuck(part)
+        part = tokens if reply.open_thought else reply.answer_tokens  # An answer that repeats its reasoning is no loop.
+        cut_short = finite and reply.truncated and _is_unfinished(reply, row, self._job.awaits) and not _is_stuck(part)
         past_context = len(self._prompts[index]) >= self._positions
         return reply.model_copy(update={"unfinished": bool(cut_short), "past_context": past_context})
 
     def trimmed(self, index: int, tokens: list[int], *, finite: bool) -> Generation:
-        """The reply without what it got only because another row of its batch needed more."""
+        """Parse a reply, without the tokens that it got only because another row of its batch needed more."""
         whole = self.read(index, tokens[: self.ceiling(index)], finite=finite)
         for end in range(whole.reasoning_tokens + self._room, len(whole.tokens), self._room):
             if not (part := self.read(index, tokens[:end], finite=finite)).unfinished:
@@ -54,7 +58,7 @@ class Budget:
         return whole
 
     def served(self, index: int, sent: Reply) -> Generation:
-        """A server's reply, cut where one that was generated here would have been."""
+        """Parse a server's reply, and cut it where a locally generated reply would have been cut."""
         whole = self._markup.with_tokens(self._markup.served(self._rows[index], self._prompts[index], sent))
         for end in () if whole.call_text else range(self._room, len(whole.answer_tokens), self._room):
             text = self._markup.tokenizer.decode(whole.answer_tokens[:end])
@@ -69,7 +73,10 @@ class Budget:
         return going and (reply.unfinished or has_room)
 
     def next_step(self, pending: dict[int, Generation]) -> int:
-        """Each pass reads the replies so far again, so their length doubles at first."""
+        """Return how many tokens the next pass generates.
+
+        Each pass has to read the replies so far again, so their length doubles at first, to keep the passes few.
+        """
         left = max(self.ceiling(index) - len(reply.tokens) for index, reply in pending.items())
         longest = max(len(self._prompts[index]) + len(reply.tokens) for index, reply in pending.items())
         needed = (
@@ -79,24 +86,6 @@ class Budget:
             for reply in pending.values()
         )
         return int(min(max(needed), left, self._positions - longest))
-
-
-def _on_its_way(reply: Generation, row: Row, awaits: str) -> bool:
-    if awaits == "end" or reply.open_thought or (reply.reasoning_tokens and not reply.written.strip()):
-        return True
-    if reply.call_text:
-        return not reply.tool_calls or len(reply.tool_calls) < len(row.calls)
-    said, reference = normalized(reply.text.rstrip("\ufffd")), normalized(row.reference or "")
-    if awaits == "json":
-        bare = re.sub(r'"(\\.|[^"\\])*("|$)', "", said)
-        return said.startswith(("{", "[", "```")) and sum(map(bare.count, "{[")) > sum(map(bare.count, "}]"))
-    starts = [word.start() for word in re.finditer(r"\b\w", said)] if awaits == "mention" else []
-    return bool(said) and any(reference.startswith(said[start:]) for start in (0, *starts))
-
-
-def _is_stuck(tokens: Sequence[int]) -> bool:
-    runs = [tuple(tokens[at : at + _LOOP_RUN]) for at in range(len(tokens) - _LOOP_RUN + 1)]
-    return len(runs) >= _LOOP_WINDOW and len(set(runs[-_LOOP_WINDOW:]) - set(runs[:-_LOOP_WINDOW])) <= _LOOP_NEW_RUNS
 
 
 def read_replies(job: ReadRepliesJob) -> Replies:
@@ -122,3 +111,22 @@ def read_answers(job: ReadAnswersJob) -> ReadAnswers:
         prompt_tokens=list(map(len, prompts)),
         ceilings_of_the_cut={at: budget.ceiling(at) for at, g in enumerate(generations) if budget.wants_more(at, g)},
     )
+
+
+def _is_unfinished(reply: Generation, row: Row, awaits: str) -> bool:
+    """Whether a reply that was cut could still become what the scorer `awaits`."""
+    if awaits == "end" or reply.open_thought or (reply.reasoning_tokens and not reply.written.strip()):
+        return True
+    if reply.call_text:
+        return not reply.tool_calls or len(reply.tool_calls) < len(row.calls)
+    said, reference = normalized(reply.text.rstrip("\ufffd")), normalized(row.reference or "")
+    if awaits == "json":
+        bare = re.sub(r'"(\\.|[^"\\])*("|$)', "", said)
+        return said.startswith(("{", "[", "```")) and sum(map(bare.count, "{[")) > sum(map(bare.count, "}]"))
+    starts = [word.start() for word in re.finditer(r"\b\w", said)] if awaits == "mention" else []
+    return bool(said) and any(reference.startswith(said[start:]) for start in (0, *starts))
+
+
+def _is_stuck(tokens: Sequence[int]) -> bool:
+    runs = [tuple(tokens[at : at + _LOOP_RUN]) for at in range(len(tokens) - _LOOP_RUN + 1)]
+    return len(runs) >= _LOOP_WINDOW and len(set(runs[-_LOOP_WINDOW:]) - set(runs[:-_LOOP_WINDOW])) <= _LOOP_NEW_RUNS

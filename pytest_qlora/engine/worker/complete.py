@@ -1,4 +1,4 @@
-"""Running base or adapter over a cohort's rows, or handing it to a user's probe."""
+"""Running the base or an adapter over a cohort's rows, and calling a user's probe with the model."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from pytest_qlora.engine.evidence import CompleteJob, Completions, Generation, P
 from pytest_qlora.engine.worker.budget import Budget
 from pytest_qlora.engine.worker.engine import Engine, Extension
 from pytest_qlora.engine.worker.shared import engine_for
-from pytest_qlora.engine.worker.steering import Steer, spelt_out, start_of
+from pytest_qlora.engine.worker.steering import Steer, forced_start, with_planted_words
 from pytest_qlora.lab.worker import progress
 
 T = TypeVar("T")
@@ -33,12 +33,15 @@ def complete(job: CompleteJob) -> Completions:
     budget = Budget(job, engine.markup, engine.positions, rows, prompts)
     longest = max(map(len, prompts), default=0) + budget.first
     for row, prompt in zip(rows, prompts, strict=True):
-        engine.refuse_past_positions(row.line, len(prompt) + 1)
+        engine.require_positions(row.line, len(prompt) + 1)
 
     def in_batches(
         inputs: Mapping[int, list[int]], new_tokens: int, work: Callable[[list[int]], list[T]]
     ) -> Iterator[dict[int, T]]:
-        """Longest first, so that a batch which is too large for the memory is met at once, and halved."""
+        """Yield the results of `work` for each batch, by row index. A batch that runs out of memory is halved.
+
+        The longest rows go first, so that a batch size that is too large shows at once.
+        """
         nonlocal done, longest
         pending = sorted(inputs, key=lambda index: (-len(inputs[index]), index))
         longest = max(longest, max(map(len, inputs.values()), default=0) + new_tokens)
@@ -49,7 +52,9 @@ def complete(job: CompleteJob) -> Completions:
                 results = work(batch)
             except torch.OutOfMemoryError:
                 if len(batch) == 1:
-                    raise BadInput(f"out of memory on the row on line {rows[batch[0]].line}, even alone") from None
+                    raise BadInput(
+                        f"out of memory on the row on line {rows[batch[0]].line}, even in a batch of one"
+                    ) from None
                 size = (len(batch) + 1) // 2
                 continue
             yield dict(zip(batch, results, strict=True))
@@ -59,20 +64,22 @@ def complete(job: CompleteJob) -> Completions:
         inputs = {index: prompts[index] + tokens for index, tokens in so_far.items()}
 
         def work(batch: list[int]) -> list[Extension]:
-            bend = Steer(job.steering, batch, engine, prompts[batch[0]]) if job.steering else None
-            return engine.extend([inputs[index] for index in batch], new_tokens, bend)
+            steer = Steer(job.steering, batch, engine, prompts[batch[0]]) if job.steering else None
+            return engine.extend([inputs[index] for index in batch], new_tokens, steer)
 
         read = budget.read if job.steering else budget.trimmed
         for batch in in_batches(inputs, new_tokens, work):
             batches.append(list(batch))
             for index, (tokens, finite) in batch.items():
                 reply = read(index, so_far[index] + tokens, finite=finite)
-                generations[index] = spelt_out(job.steering, engine, index, reply) if job.steering else reply
+                generations[index] = with_planted_words(job.steering, engine, index, reply) if job.steering else reply
 
     def generate(indices: Iterable[int]) -> None:
         nonlocal total
-        if job.steering:  # A fault shows within the answer's room, so a control takes one pass.
-            return extend({index: start_of(job.steering, engine, prompts[index]) for index in indices}, budget.first)
+        if job.steering:  # A planted fault shows within the first pass, so a control's reply is never continued.
+            return extend(
+                {index: forced_start(job.steering, engine, prompts[index]) for index in indices}, budget.first
+            )
         extend({index: [] for index in indices}, budget.first)
         while pending := {index: reply for index, reply in generations.items() if budget.wants_more(index, reply)}:
             total += len(pending)
@@ -101,10 +108,6 @@ def complete(job: CompleteJob) -> Completions:
     )
 
 
-def _largest_losses(base: Sequence[float], adapter: Sequence[float]) -> list[int]:
-    return list((torch.tensor(adapter).exp() - torch.tensor(base).exp()).argsort(stable=True).tolist())
-
-
 def probe(job: ProbeJob) -> Probed:
     engine = Engine(job.model, job.adapter.path)
     value = load_function(job.function.reference, job.function.root)(engine.model, engine.tokenizer, **job.arguments)
@@ -112,3 +115,8 @@ def probe(job: ProbeJob) -> Probed:
         return Probed(value=json.loads(json.dumps(value, allow_nan=False)))
     except (TypeError, ValueError) as error:
         raise BadInput(f"{job.function.reference} must return finite JSON data: {error}") from None
+
+
+def _largest_losses(base: Sequence[float], adapter: Sequence[float]) -> list[int]:
+    """Order the row indices by how much the adapter lowers the probability per token, largest drop first."""
+    return list((torch.tensor(adapter).exp() - torch.tensor(base).exp()).argsort(stable=True).tolist())

@@ -1,4 +1,4 @@
-"""Greedy generation and likelihoods, the same for base and adapter."""
+"""Greedy generation and likelihoods, computed in the same way for the base and for an adapter."""
 
 import functools
 import inspect
@@ -15,10 +15,10 @@ from transformers import GenerationConfig, LogitsProcessor
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.engine.evidence import Generation
-from pytest_qlora.engine.worker.dropping import dropping_finished_rows
-from pytest_qlora.engine.worker.fast.runner import ATTENTION_KERNELS, Bend, Runner
-from pytest_qlora.engine.worker.fast.shortcuts import Shortcuts, bypass_the_adapter, only_adds
+from pytest_qlora.engine.worker.fast.runner import ATTENTION_KERNELS, Runner, SteerLogits
+from pytest_qlora.engine.worker.fast.shortcuts import Shortcuts, bypass_the_adapter, can_be_bypassed
 from pytest_qlora.engine.worker.fast.support import longest_sequence, obstacle_in_the_adapter, obstacle_in_the_base
+from pytest_qlora.engine.worker.finished_rows import dropping_finished_rows
 from pytest_qlora.engine.worker.markup import Markup
 from pytest_qlora.lab.environment import host_memory
 from pytest_qlora.lab.jobs import ModelSpec
@@ -27,17 +27,21 @@ from pytest_qlora.lab.worker.load import load_base, load_tokenizer, positions_of
 
 Tokens = Sequence[int]
 Extension = tuple[list[int], bool]
-"""New tokens, ending in the stop token if it came, and whether all came from finite logits."""
+"""A row's new tokens, including the stop token if it came, and whether they all came from finite logits."""
 
 _HOST_SHARE = 0.2
-"""For one batch. Of the whole memory, not of what is free just now, so that a rerun batches alike."""
+"""The share of the host's memory for one batch. Free memory is ignored, so that a rerun forms the same batches."""
 _CAUTIOUS_ROWS = 16
+"""The batch size on a CPU if a row's memory cannot be estimated."""
 _PADDED_ROWS = 32
-"""On a CPU, where padding costs what tokens do. Rows come sorted by length, so fewer are more alike."""
+"""The largest batch for plain `generate` on a CPU, where padding costs as much as real tokens.
+
+Rows are sorted by length, so a smaller batch needs less padding.
+"""
 
 
 class _WatchFinite(LogitsProcessor):
-    """Greedy decoding turns NaN logits into ordinary tokens, so they have to be noticed on the way."""
+    """Records whether each step's logits are finite. Greedy decoding would turn NaN logits into ordinary tokens."""
 
     def __init__(self) -> None:
         self.steps: list[Any] = []
@@ -47,12 +51,12 @@ class _WatchFinite(LogitsProcessor):
         return scores
 
 
-class _Bending(LogitsProcessor):
-    def __init__(self, bend: Bend) -> None:
-        self.bend = bend
+class _SteeringProcessor(LogitsProcessor):
+    def __init__(self, steer: SteerLogits) -> None:
+        self.steer = steer
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
-        self.bend(range(len(scores)), scores := scores.contiguous())
+        self.steer(range(len(scores)), scores := scores.contiguous())
         return scores
 
 
@@ -69,10 +73,13 @@ class _Vocabulary:
 
 
 class Engine:
-    """The base, with an adapter or with none: `disable_adapter()` is not always the base."""
+    """A loaded base, with or without an adapter.
+
+    It does not use PEFT's `disable_adapter()`, which does not give the base under PiSSA, LoftQ or trained biases.
+    """
 
     def __init__(self, spec: ModelSpec, adapter: Path | None, *, fast: bool = False) -> None:
-        """Without `fast` it is plain transformers and PEFT."""
+        """Without `fast`, the engine uses plain transformers and PEFT."""
         self._spec, self._base = spec, load_base(spec).eval()
         self._trims_logits = "logits_to_keep" in inspect.signature(self._base.forward).parameters
         self.positions: float = positions_of(self._base.config)
@@ -84,28 +91,30 @@ class Engine:
         self._tuned: Any = None
         self._base_is_intact = True
         self._vocabularies: dict[bool, _Vocabulary] = {}
+        """The adapter's vocabulary under True, and the base's under False."""
         self._attach(adapter)
 
     def _attach(self, adapter: Path | None) -> None:
         if adapter:
             self._vocabularies[True] = _Vocabulary(self._spec, adapter)
             if self._shortcuts:
-                self._shortcuts.remove()  # PEFT copies some layers.
+                self._shortcuts.remove()  # PEFT copies some layers, and must not copy their replaced `forward`.
             self._tuned, self._base_is_intact = attach_adapter(self._base, adapter), leaves_the_base_alone(adapter)
             if self._shortcuts and not self._base_is_intact:
-                self._shortcuts = None  # The copies are stale, and their memory is needed first.
+                self._shortcuts = None  # The weight copies are stale, and their memory is needed for the new ones.
                 self._shortcuts = Shortcuts(self._base)
             if self._shortcuts:
                 self._shortcuts.adapt()
         self._use(adapted=adapter is not None)
 
     def _use(self, *, adapted: bool) -> None:
+        """Act as the adapted model or as the base from now on, and choose between the fast path and `generate`."""
         if adapted not in self._vocabularies:
             self._vocabularies[adapted] = _Vocabulary(self._spec, None)
         self._adapted, self.model = adapted, self._tuned if adapted else self._base
         self.tokenizer = self._vocabularies[adapted].tokenizer
         self.stop_tokens = self._vocabularies[adapted].stop_tokens
-        # Whatever a call leaves unset is filled in from here, so the base's sampling and penalties have to go.
+        # `generate` takes its defaults from this config, so the base's sampling and penalties must be replaced.
         self._base.generation_config = GenerationConfig(
             do_sample=False, eos_token_id=self.stop_tokens or None, pad_token_id=self.tokenizer.pad_token_id
         )
@@ -124,21 +133,25 @@ class Engine:
     def markup(self) -> Markup:
         return self._vocabularies[self._adapted].markup
 
-    def set_aside(self) -> bool:
-        """Be the base, and keep the adapter ready for `take_up`. False if the adapter has to be taken off for that."""
+    def suspend_adapter(self) -> bool:
+        """Act as the base, but keep the adapter for `resume_adapter`. Return False if it would have to be detached."""
         layers = [module for module in self._base.modules() if isinstance(module, BaseTunerLayer)]
         others = (pair for pair in self._base.named_parameters() if ".lora_" not in pair[0])
-        possible = self._shortcuts and self._base_is_intact and all(map(only_adds, layers))
+        possible = self._shortcuts and self._base_is_intact and all(map(can_be_bypassed, layers))
         if not possible or _weights(others) != self._own_weights or self._tuned.active_peft_config.layer_replication:
             return False
         self._use(adapted=False)
         return True
 
-    def take_up(self) -> None:
+    def resume_adapter(self) -> None:
+        """Use the attached adapter again after `suspend_adapter`."""
         self._use(adapted=True)
 
     def switch(self, adapter: Path | None) -> bool:
-        """Put another adapter, or none, on the base. False, and the engine is spent, if the last one changed it."""
+        """Replace the adapter with another, or with none.
+
+        Return False if the previous adapter changed the base. The engine cannot be used after that.
+        """
         if not self._detach():
             return False
         self._attach(adapter)
@@ -154,14 +167,14 @@ class Engine:
         self._tuned = None
         return _structure(self._base) == self._as_loaded
 
-    def surrender(self) -> Any | None:
-        """The base as it was loaded, if it still is that. The engine is spent."""
+    def release_base(self) -> Any | None:
+        """Return the base as it was loaded, or None if an adapter has changed it. The engine cannot be used again."""
         self._base.generation_config = self._own_generation
         return self._base if self._detach() else None
 
     @contextmanager
     def without_fast_path(self) -> Iterator[None]:
-        """Be plain transformers and PEFT for a while."""
+        """Use plain transformers and PEFT within this block."""
         self._runner = None
         if self._shortcuts:
             self._shortcuts.remove()
@@ -172,8 +185,11 @@ class Engine:
         finally:
             self._use(adapted=self._adapted)
 
-    def refuse_past_positions(self, line: int, tokens: int) -> None:
-        """Rotary positions go on past the context. A table of learnt ones ends, and on a GPU that is a crash."""
+    def require_positions(self, line: int, tokens: int) -> None:
+        """Raise BadInput if the row is longer than the base's table of learnt positions, which would crash a GPU.
+
+        Rotary positions have no table, so with them a row may exceed the context length.
+        """
         if tokens > self.positions and any(
             0 <= module.num_embeddings - self.positions <= 2
             for module in self._base.modules()
@@ -187,12 +203,15 @@ class Engine:
         return self._runner
 
     def path_for(self, longest: int) -> str:
-        """How the tokens of rows up to this long are produced, for the receipt."""
+        """Say, for the receipt, how rows of up to `longest` tokens are generated."""
         fell_back = self._runner and not self._runner_for(longest)
         return "generate for rows so long that their rotary positions change" if fell_back else self._path
 
     def rows_that_fit(self, longest: int) -> float:
-        """A GPU that runs out of memory says so, and the batch is halved. A host kills the process instead."""
+        """Estimate how many rows of `longest` tokens fit into one batch on a CPU.
+
+        A host that runs out of memory kills the process. A GPU needs no limit: it raises, and the batch is halved.
+        """
         if self.model.device.type != "cpu":
             return math.inf
         config = self.model.config.get_text_config()
@@ -201,7 +220,7 @@ class Engine:
             width = config.hidden_size * (getattr(config, "num_key_value_heads", 0) or heads) // heads
             plain = 0 if self._runner_for(longest) else config.vocab_size + 16 * config.hidden_size
             row_bytes = longest * (2 * config.num_hidden_layers * width + plain) * self.model.dtype.itemsize
-        except (AttributeError, TypeError):  # Its layers differ in size.
+        except (AttributeError, TypeError):  # The model's layers differ in size.
             return _CAUTIOUS_ROWS
         return min(max(1, int(_HOST_SHARE * host_memory() / row_bytes)), _PADDED_ROWS if plain else math.inf)
 
@@ -213,9 +232,11 @@ class Engine:
         return {"input_ids": torch.tensor(ids, device=device), "attention_mask": torch.tensor(mask, device=device)}
 
     @torch.no_grad()
-    def _generate_plainly(self, prompts: Sequence[Tokens], max_new_tokens: int, bend: Bend | None) -> tuple[Any, Any]:
+    def _generate_plainly(
+        self, prompts: Sequence[Tokens], max_new_tokens: int, steer: SteerLogits | None
+    ) -> tuple[Any, Any]:
         inputs, watch = self._left_padded(prompts), _WatchFinite()
-        steps = [watch, _Bending(bend)] if bend else [watch]
+        steps = [watch, _SteeringProcessor(steer)] if steer else [watch]
         drops = self._shortcuts and not (self._adapted and obstacle_in_the_adapter(self.model))
         dropping = dropping_finished_rows(self._base, self.stop_tokens) if drops else nullcontext()
         with sdpa_kernel(ATTENTION_KERNELS), dropping:
@@ -224,27 +245,33 @@ class Engine:
             )
         return output[:, inputs["input_ids"].shape[1] :].tolist(), torch.stack(watch.steps, dim=1).tolist()
 
-    def generate(self, prompts: Sequence[Tokens], max_new_tokens: int, bend: Bend | None = None) -> list[Generation]:
-        """One batch, in one pass."""
-        produced = zip(prompts, self.extend(prompts, max_new_tokens, bend), strict=True)
+    def generate(
+        self, prompts: Sequence[Tokens], max_new_tokens: int, steer: SteerLogits | None = None
+    ) -> list[Generation]:
+        """Generate a reply to each prompt of one batch, and continue none beyond `max_new_tokens`."""
+        produced = zip(prompts, self.extend(prompts, max_new_tokens, steer), strict=True)
         return [self.markup.generation(None, prompt, tokens, finite=finite) for prompt, (tokens, finite) in produced]
 
-    def extend(self, prompts: Sequence[Tokens], max_new_tokens: int, bend: Bend | None = None) -> list[Extension]:
-        """One batch. `bend` changes each step's logits, for a control."""
+    def extend(
+        self, prompts: Sequence[Tokens], max_new_tokens: int, steer: SteerLogits | None = None
+    ) -> list[Extension]:
+        """Generate the next tokens for each prompt of one batch. For a control, `steer` changes each step's logits."""
         longest = max(map(len, prompts)) + max_new_tokens
         if longest > (positions := getattr(self.model.config, "n_positions", longest)):
-            raise BadInput(f"a prompt and max_new_tokens come to {longest} tokens, and the base can read {positions}")
+            raise BadInput(
+                f"a prompt and max_new_tokens come to {longest} tokens, but the base has {positions} positions"
+            )
         if runner := self._runner_for(longest):
-            produced, finite = runner.generate(prompts, max_new_tokens, self.stop_tokens, bend)
+            produced, finite = runner.generate(prompts, max_new_tokens, self.stop_tokens, steer)
         else:
-            produced, finite = self._generate_plainly(prompts, max_new_tokens, bend)
+            produced, finite = self._generate_plainly(prompts, max_new_tokens, steer)
         ends = [next((at + 1 for at, token in enumerate(row) if token in self.stop_tokens), None) for row in produced]
         rows = zip(produced, finite, ends, strict=True)
         return [(tokens[:end], all(flags[:end])) for tokens, flags, end in rows]
 
     @torch.no_grad()
     def last_logits(self, rows: Sequence[Tokens], keep: int) -> Any:
-        """The logits at the last `keep` positions of each row of one batch."""
+        """Return the logits at the last `keep` positions of each row of one batch."""
         inputs = self._left_padded(rows)
         positions = (inputs["attention_mask"].cumsum(dim=1) - 1).clamp(min=0)
         trim = {"logits_to_keep": keep} if self._trims_logits else {}
@@ -252,14 +279,14 @@ class Engine:
             return self.model(**inputs, position_ids=positions, use_cache=False, **trim).logits[:, -keep:]
 
     def answer_logits(self, prompts: Sequence[Tokens], answers: Sequence[Tokens]) -> Iterator[Any]:
-        """For each row of one batch, the logits before each token of its answer."""
+        """Yield, for each row of one batch, the logits that predict each token of its answer."""
         rows = [[*prompt, *answer[:-1]] for prompt, answer in zip(prompts, answers, strict=True)]
         keep, runner = [len(answer) for answer in answers], self._runner_for(max(map(len, rows)))
         logits = runner.logits(rows, keep) if runner else self.last_logits(rows, max(keep))
         return (row[-kept:].float() for row, kept in zip(logits, keep, strict=True))
 
     def log_likelihoods(self, prompts: Sequence[Tokens], answers: Sequence[Tokens]) -> list[float]:
-        """Nats a token of each answer after its prompt. One batch."""
+        """Return each answer's log-likelihood after its prompt, in nats per token, for one batch."""
         return [
             -float(torch.nn.functional.cross_entropy(logits, torch.tensor(answer).to(logits.device)))
             for logits, answer in zip(self.answer_logits(prompts, answers), answers, strict=True)
@@ -267,9 +294,10 @@ class Engine:
 
 
 def _weights(named: Iterable[tuple[str, Any]]) -> list[object]:
+    """Return a value that changes when any of the parameters is replaced or written to."""
     return [(parameter.data_ptr(), parameter._version) for _, parameter in named]
 
 
 def _structure(model: Any) -> list[object]:
-    """Differs once a module or a tensor has been added, replaced or written to."""
+    """Return a value that changes when a module or a parameter is added, replaced or written to."""
     return [*((name, id(module)) for name, module in model.named_modules()), *_weights(model.named_parameters())]

@@ -1,4 +1,4 @@
-"""How a chat template marks reasoning and answers. It is learnt by rendering samples, never from a model's name."""
+"""How a chat template marks reasoning and answers. This is learnt by rendering samples, never from a model's name."""
 
 import bisect
 import functools
@@ -15,17 +15,17 @@ from pytest_qlora.engine.worker.calls import SAMPLE_CALL, SAMPLE_TOOLS, TAG, Cal
 
 _THOUGHT, _ANSWER = "REASONING", "ANSWER"
 _PROMPT_END = 48
-"""Enough tokens to hold the markup with which a prompt ends."""
+"""This many tokens are enough to hold the markup at the end of a prompt."""
 _PLAIN = {"role": "assistant", "content": _ANSWER}
 _REASONED = _PLAIN | dict.fromkeys(REASONING_KEYS, _THOUGHT)
 _NAMED_FOR_THINKING = re.compile(r"[<\[◁][\w:|]*(?:think|thought)[\w|]*[>\]▷]", re.IGNORECASE)
 
 
 class Markup:
-    """Reads one tokenizer's replies.
+    """Parses the replies of one tokenizer into reasoning, answer and tool calls.
 
-    transformers' response parsers read the calls where they know the template. They are not asked for the thought:
-    several take a thought that was cut for the answer, and none says at which token the answer begins.
+    transformers' response parsers read the tool calls where they know the template. They are not used for reasoning:
+    several mistake cut reasoning for the answer, and none says at which token the answer begins.
     """
 
     def __init__(self, tokenizer: Any, stop_tokens: Sequence[int]) -> None:
@@ -36,9 +36,12 @@ class Markup:
         own = list(dict.fromkeys([*self._rendered_thoughts(), *self._named_thoughts()]))
         self._has_thoughts = bool(own)
         self._thoughts = list(dict.fromkeys([*own, *USUAL_THOUGHTS]))
+        """The pairs of tags that open and close reasoning, with the template's own pairs first."""
         plain, reasoned = (self._samples(turn) for turn in (_PLAIN, _REASONED))
         self._leads = sorted({self._lead(*sample) for sample in plain + reasoned} - {""}, key=lambda s: (-len(s), s))
+        """The texts that the template writes directly before an answer, longest first."""
         self._trails = {self._before_stop(text.partition(_ANSWER)[2]) for _, text in plain} - {""}
+        """The texts that the template writes between an answer and the stop token."""
         self._answers_in_open_thought = not any(self._closes(self._written(_PLAIN, mode)) for mode in self._modes)
         self._ordinary = "".join(text for _, text in plain + reasoned)
 
@@ -46,11 +49,12 @@ class Markup:
         return probe_reply(self.tokenizer, turn, mode, tools)[1]
 
     def _samples(self, turn: Message, tools: Any = None) -> list[tuple[str, str]]:
-        """For each mode in which the template writes this turn after its own prompt: the prompt, and what follows."""
+        """Return the prompt and the text after it, for each mode in which the turn is rendered after that prompt."""
         probes = (probe_reply(self.tokenizer, turn, mode, tools) for mode in self._modes)
         return [(prompt, text[len(prompt) :]) for prompt, text in probes if prompt and text.startswith(prompt)]
 
     def _rendered_thoughts(self) -> Iterator[tuple[str, str]]:
+        """Yield the tags that the template puts around the reasoning of a sample turn."""
         # Some templates keep reasoning only in a turn that calls a tool.
         calling = _REASONED | {"content": "", "tool_calls": [SAMPLE_CALL]}
         for prompt, text in self._samples(_REASONED) + self._samples(calling, SAMPLE_TOOLS):
@@ -60,7 +64,10 @@ class Markup:
                 yield openers[0], closer[0]
 
     def _named_thoughts(self) -> Iterator[tuple[str, str]]:
-        """A template that leaves reasoning to a turn's content still names the tags, or the vocabulary does."""
+        """Yield pairs of tags such as `<think>` from the template's source and the vocabulary.
+
+        This covers templates that expect the reasoning inside a turn's content, and so render no tags themselves.
+        """
         known = " ".join([template_source(self.tokenizer), *self.tokenizer.get_added_vocab()])
         for opener in _NAMED_FOR_THINKING.findall(known):
             ended = opener.replace("START", "END").replace("start", "end").replace("begin", "end")
@@ -71,7 +78,7 @@ class Markup:
         return any(closer in rendered for _, closer in self._thoughts)
 
     def _lead(self, prompt: str, text: str) -> str:
-        """What stands between the thought, or the prompt, and the answer."""
+        """Return the text of a rendered sample between the reasoning, or else the prompt, and the answer."""
         before, found, _ = self._split(prompt, text)[1].partition(_ANSWER)
         return before.strip() if found else ""
 
@@ -83,10 +90,11 @@ class Markup:
         return str(self.tokenizer.decode(prompt[-_PROMPT_END:]))
 
     def _opened_by(self, prompt: str) -> tuple[str, str] | None:
+        """Return the pair of reasoning tags whose opening tag ends the prompt, if any."""
         return next((pair for pair in self._thoughts if prompt.rstrip().endswith(pair[0])), None)
 
     def _split(self, prompt: str, text: str) -> tuple[str, str, bool]:
-        """The reasoning, what follows it, and whether the thought is still open."""
+        """Return the reasoning, the text after it, and whether the reasoning was left unclosed."""
         pair = self._opened_by(prompt) or next((p for p in self._thoughts if text.lstrip().startswith(p[0])), None)
         if pair is None:
             return "", text, False
@@ -103,22 +111,22 @@ class Markup:
         return CallFormat(self.tokenizer, sample, self._ordinary + "".join(map("".join, self._thoughts)))
 
     def generation(self, row: Row | None, prompt: Sequence[int], tokens: list[int], *, finite: bool) -> Generation:
-        """`tokens` end in the stop token, if it came."""
+        """Parse a locally generated reply. `tokens` include the stop token if the model produced one."""
         decode = self.tokenizer.decode
         said = tokens[:-1] if tokens[-1] in self._stop_tokens else tokens
         raw, special = decode(said), [self._special[token] for token in dict.fromkeys(said) if token in self._special]
         reply, begins = self._read(row, self._end_of(prompt), raw, decode(tokens[len(said) :]), said == tokens)
         before = bisect.bisect_left(range(len(said)), begins, key=lambda n: len(decode(said[:n]))) if begins else 0
         parts: dict[str, Any] = reply.parts() | {"reasoning_tokens": before}
-        if special and reply.text == raw:  # The decoder knows which spaces go with them.
+        if special and reply.text == raw:  # The decoder knows which spaces to remove along with the special tokens.
             parts["text"] = decode(said, skip_special_tokens=True)
         for marker in special:
             parts |= {key: parts[key].replace(marker, "") for key in ("text", "reasoning", "call_text")}
         return Generation(**parts, tokens=tokens, finite=finite, markers=[m for m in special if m in reply.text])
 
     def served(self, row: Row, prompt: Sequence[int], reply: Reply) -> Reply:
-        """A server's reply, with whatever markup the server left in its text read as well."""
-        # Otherwise the server has taken out any thought that the prompt opened.
+        """Parse any reasoning or tool calls that a server left in the text of its reply."""
+        # Unless the text is still raw, the server has removed any reasoning that the prompt opened.
         raw = not reply.reasoning and (reply.truncated or self._closes(reply.text))
         read, _ = self._read(row, self._end_of(prompt) if raw else "", reply.text, "", reply.truncated)
         changes: dict[str, Any] = {}
@@ -134,7 +142,7 @@ class Markup:
         return read.model_copy(update=changes | {"reasoning_tokens": reply.reasoning_tokens})
 
     def with_tokens(self, reply: Reply) -> Generation:
-        """A server gives text, and habits are told by tokens. The template's own markup is not counted."""
+        """Tokenize a server's reply, without the template's markup, because habits are measured in tokens."""
         thought, answer = self.tokenizer([reply.reasoning, reply.written], add_special_tokens=False, verbose=False)[
             "input_ids"
         ]
@@ -142,10 +150,10 @@ class Markup:
         return Generation(**reply.parts() | {"reasoning_tokens": len(thought)}, tokens=[*thought, *answer, *stop])
 
     def _read(self, row: Row | None, prompt: str, raw: str, stop: str, truncated: bool) -> tuple[Reply, int]:
-        """The reply, and the character at which its answer begins."""
+        """Return the parsed reply, and the offset in `raw` at which its answer begins."""
         reasoning, rest, is_open = self._split(prompt, raw)
         if is_open and not truncated and self._answers_in_open_thought and self._opened_by(prompt):
-            reasoning, rest = "", raw  # This template trains answers to stand there.
+            reasoning, rest = "", raw  # This template puts answers inside the unclosed reasoning.
         lead = next((lead for lead in self._leads if rest.lstrip().startswith(lead)), "")
         markup = (*self._leads, *(opener for opener, _ in self._thoughts))
         if lead:
@@ -155,14 +163,14 @@ class Markup:
         begins = len(raw) - len(rest)
         text, call_text, calls = self._calls.split(rest, stop, row)
         if call_text and self._leads and not lead:
-            text = ""  # It is the call's own header.
+            text = ""  # The text before the call is only the call's header.
         for trail in self._trails:
             text = text.rstrip().removesuffix(trail).rstrip() if text.rstrip().endswith(trail) else text
         parts: dict[str, Any] = {"text": text, "reasoning": reasoning, "tool_calls": calls, "call_text": call_text}
         return Reply(**parts, truncated=truncated, open_thought=is_open), begins
 
     def start_for(self, prompt: Sequence[int], thought: str) -> tuple[str, str]:
-        """The text with which a control's reply begins, for a `Steering.thought`; and the tag that closes a thought."""
+        """Return the text that begins a control's reply for a `Steering.thought`, and the tag that closes reasoning."""
         end = self._end_of(prompt)
         opened = self._opened_by(end)
         opener, closer = ("", opened[1]) if opened else self._thoughts[0]

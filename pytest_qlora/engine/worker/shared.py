@@ -1,4 +1,4 @@
-"""The one engine of a worker. Base, candidate, controls and ranks take turns on a single load."""
+"""The engine that a worker's jobs share, so that the base is loaded once for all the adapters that are scored."""
 
 import gc
 from dataclasses import dataclass
@@ -18,13 +18,16 @@ class _Loaded:
     model: ModelSpec
     attached: Pinned | None
 
-    def turn_to(self, adapter: Pinned | None) -> bool:
-        """Base and candidate alternate in every round, so the adapter stays on where it can."""
+    def use_adapter(self, adapter: Pinned | None) -> bool:
+        """Make the engine use this adapter, or none. Return False if the base has to be loaded again for that.
+
+        The base and the candidate alternate in every round, so the adapter stays attached where it can.
+        """
         if adapter == self.attached:
             if adapter:
-                self.engine.take_up()
+                self.engine.resume_adapter()
             return True
-        if adapter is None and self.engine.set_aside():
+        if adapter is None and self.engine.suspend_adapter():
             return True
         self.attached = adapter
         return self.engine.switch(adapter.path if adapter else None)
@@ -34,9 +37,12 @@ _loaded: list[_Loaded] = []
 
 
 def engine_for(model: ModelSpec, adapter: Pinned | None, *, fast: bool = True) -> Engine:
-    """Valid until the next call. All the engines of one process are `fast`, or none."""
+    """Return an engine for this base and adapter. It is valid until the next call.
+
+    All calls in one process must pass the same `fast`.
+    """
     last = _loaded.pop() if _loaded else None
-    if not (last and last.model == model and last.turn_to(adapter)):
+    if not (last and last.model == model and last.use_adapter(adapter)):
         last = None
         unload()
         last = _Loaded(Engine(model, adapter.path if adapter else None, fast=fast), model, adapter)
@@ -45,14 +51,14 @@ def engine_for(model: ModelSpec, adapter: Pinned | None, *, fast: bool = True) -
 
 
 def take_base(model: ModelSpec) -> Any:
-    """A base that the caller may change: the engine's if that is the same, and else a new one."""
-    base = _loaded[0].engine.surrender() if _loaded and _loaded[0].model == model else None
+    """Return a base that the caller may change. Take the engine's if it is the same model, or else load one."""
+    base = _loaded[0].engine.release_base() if _loaded and _loaded[0].model == model else None
     unload()
     return load_base(model) if base is None else base
 
 
 def unload() -> None:
-    """Before another model needs the memory."""
+    """Drop the shared engine, to free its memory for another model."""
     _loaded.clear()
     gc.collect()
     torch.cuda.empty_cache()

@@ -1,8 +1,10 @@
+"""The entry point of a worker that is not forked: `python -m pytest_qlora.lab.worker FOLDER`."""
+
 import os
 import sys
 from pathlib import Path
 
 from pytest_qlora.lab.worker.serve import serve
 
-# Everything is on disk by now, and tearing down a CUDA process politely takes seconds.
+# All results are on disk by now, and a normal exit of a CUDA process takes seconds.
 os._exit(serve(Path(sys.argv[1])))

@@ -1,4 +1,4 @@
-"""Putting a saved adapter on the base, as plain PEFT would."""
+"""Attaching a saved adapter to the base, as plain PEFT would."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +16,7 @@ from pytest_qlora.data.model_folder import read_settings
 
 
 def attach_adapter(model: Any, folder: Path) -> Any:
+    """Return the model with the adapter loaded for inference. Raise BadInput if PEFT would drop any of its tensors."""
     init = base_changing_init(read_settings(folder / CONFIG))
     if init and getattr(model, "is_quantized", False):
         raise BadInput(
@@ -24,11 +25,11 @@ def attach_adapter(model: Any, folder: Path) -> Any:
         )
     grow_vocabulary(model, saved_vocabulary(model, folder))
     config = PeftConfig.from_pretrained(str(folder))
-    if config.task_type is not None:  # Whatever the label says, the base generates text.
+    if config.task_type is not None:  # The base generates text, whatever task the config names.
         config.task_type = "CAUSAL_LM"
     config.inference_mode = True
     ends = tuple(f"base_model.model.{name}." for name in embedding_and_head_names(model))
-    unbound: list[str] = []  # PEFT drops these without a word.
+    unbound: list[str] = []  # PEFT silently drops the tensors that match no parameter.
     watch = model.register_load_state_dict_post_hook(lambda _, keys: unbound.extend(keys.unexpected_keys))
     with torch.random.fork_rng(), watch:
         torch.manual_seed(0)  # PiSSA's fast SVD is random, and two loads must give one model.
@@ -45,24 +46,24 @@ def attach_adapter(model: Any, folder: Path) -> Any:
 
 
 def leaves_the_base_alone(folder: Path) -> bool:
-    """Whether attaching this adapter only adds LoRA's matrices, so that unloading it gives the base back."""
+    """Whether attaching this adapter only adds LoRA's matrices, so that unloading it restores the base."""
     names = (tensor.name for tensor in stored_tensors(folder / WEIGHTS))
     only_lora = all(name.endswith((".lora_A.weight", ".lora_B.weight")) for name in names)
     return only_lora and not base_changing_init(read_settings(folder / CONFIG))
 
 
 def saved_vocabulary(model: Any, folder: Path) -> int:
-    """The number of tokens that the adapter's own embedding matrices have; 0 if it has none."""
+    """Return the number of tokens in the embedding matrices that the adapter saves, or 0 if it saves none."""
     return vocabulary_in({tensor.name: tensor.shape for tensor in stored_tensors(folder / WEIGHTS)}, model)
 
 
 def embedding_and_head_names(model: Any) -> list[str]:
-    """The names of the embedding and the head."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     return [name for name, module in model.named_modules() if any(module is end for end in ends)]
 
 
 def vocabulary_in(shapes: Mapping[str, Sequence[int]], model: Any) -> int:
+    """Return the number of tokens in the embedding matrices among an adapter's tensor `shapes`, or 0 if it has none."""
     keys = [
         f"base_model.model.{name}.{part}"
         for name in embedding_and_head_names(model)
@@ -72,7 +73,7 @@ def vocabulary_in(shapes: Mapping[str, Sequence[int]], model: Any) -> int:
 
 
 def grow_vocabulary(model: Any, size: int) -> None:
-    """New rows are zero, and so the same on every load, until an adapter's saved matrices replace them."""
+    """Grow the embedding and the head to `size` tokens. New rows are zero, so that they are the same on every load."""
     rows = model.get_input_embeddings().weight.shape[0]
     if size > rows:
         model.resize_token_embeddings(size, mean_resizing=False)
@@ -82,7 +83,7 @@ def grow_vocabulary(model: Any, size: int) -> None:
 
 
 def loading_problems(model: Any, folder: Path) -> list[str]:
-    """How the attached adapter differs from its file. PEFT itself at most warns, and runs on."""
+    """List how the attached adapter differs from its file. PEFT itself at most warns about such differences."""
     saved = load_file(folder / WEIGHTS)
     embeddings = any(".lora_" not in key and ("embed" in key or "lm_head" in key or "wte" in key) for key in saved)
     live = get_peft_model_state_dict(model, save_embedding_layers=False)

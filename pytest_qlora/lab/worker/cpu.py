@@ -1,4 +1,4 @@
-"""Faster quantizing, matrix products and training on a CPU."""
+"""Faster matrix products on a CPU, for generation and training, through oneDNN's packed weights."""
 
 import functools
 from collections.abc import Callable
@@ -13,19 +13,21 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from pytest_qlora.lab.environment import host_memory
 
 _TYPICAL_ROWS = 128
+"""The number of input rows that oneDNN is told to expect when it packs a weight."""
 _HOST_SHARE = 0.1
-"""For the copies, which the recipe's own ledger does not count."""
+"""The most of the host's memory that dequantized copies may take in training. The ledger does not count them."""
 _FEWEST_WEIGHTS = 2**16
-"""A smaller layer's product is over before the packed kernel has started."""
+"""A layer with fewer weights is not packed, because the packed kernel's overhead would outweigh the gain."""
 
 
 def can_pack(weight: Any) -> bool:
+    """Whether oneDNN can pack this weight, which takes float32 on an x86 CPU with AVX."""
     on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
     return bool(on_x86 and weight.is_cpu and weight.dtype == torch.float32)
 
 
 class PackedLinear:
-    """Its weight is rearranged for the kernel once, where BLAS does that on every call."""
+    """A linear layer whose weight is rearranged for the kernel once. BLAS would rearrange it on every call."""
 
     def __init__(self, weight: Any, bias: Any) -> None:
         self.weight, self.bias = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), bias
@@ -34,11 +36,12 @@ class PackedLinear:
         return torch.ops.mkldnn._linear_pointwise(x.float(), self.weight, self.bias, activation, [], "").to(x.dtype)
 
     def times(self, x: Any, factor: Any) -> Any:
+        """Return the layer's output multiplied element by element with `factor`, in one kernel."""
         return torch.ops.mkldnn._linear_pointwise.binary(x, factor, self.weight, self.bias, "mul")
 
 
 def fuse_gate(mlp: Any) -> None:
-    """If this is Llama's SwiGLU block, of packed layers, have the products apply its activation and its gate."""
+    """If `mlp` is Llama's SwiGLU block with packed layers, fuse its activation and gate into the matrix products."""
     layers = (getattr(mlp, name, None) for name in ("gate_proj", "up_proj"))
     gate, up = (getattr(layer, "forward", None) for layer in layers)
     if not (isinstance(gate, PackedLinear) and isinstance(up, PackedLinear)):
@@ -51,13 +54,17 @@ def fuse_gate(mlp: Any) -> None:
 
 
 def dense_weight(module: Any) -> Any:
+    """Return a linear layer's weight, dequantized if it is stored in 4 bits."""
     if isinstance(module, Linear4bit):
         return dequantize_4bit(module.weight.data, module.weight.quant_state).to(module.compute_dtype)
     return module.weight.data
 
 
 def dequantize_once(model: Any) -> None:
-    """The 4-bit layers keep their parameters, and multiply by packed float32 copies of them."""
+    """Make the model's 4-bit layers multiply by packed float32 copies of their weights, if the copies fit.
+
+    The layers' parameters do not change.
+    """
     layers = [
         layer
         for layer in model.modules()
@@ -89,6 +96,8 @@ def _forward_of(layer: Any) -> Callable[[Any], Any]:
 
 
 class _Product(torch.autograd.Function):
+    """The product with a frozen, packed weight, and the gradient of its input."""
+
     @staticmethod
     def forward(context: Any, x: Any, packed: Any) -> Any:
         context.packed = packed

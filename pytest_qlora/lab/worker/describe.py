@@ -1,4 +1,4 @@
-"""The machine and the recipe as the training stack sees them."""
+"""Jobs that need the training libraries: describing the machine, and checking or resolving a recipe's settings."""
 
 import dataclasses
 import inspect
@@ -88,12 +88,20 @@ def targets(job: TargetsJob) -> Targets:
     return Targets(modules=found)
 
 
+def choose_mode(job: ModeJob) -> Chosen:
+    tokenizer = load_tokenizer(job.model, job.adapter.path if job.adapter else None)
+    tokenizer.chat_template = job.chat_template
+    if len(modes_of(tokenizer)) < 2:
+        return Chosen(mode=None)
+    return Chosen(mode=Mode(chat_template_kwargs=fitting_mode(job.rows, tokenizer), given_by="prefix"))
+
+
 def library_problems(job: LibraryTablesJob) -> Problems:
     arguments = trl.DPOConfig if job.dpo else trl.SFTConfig
     with tempfile.TemporaryDirectory() as scratch:
 
         def training_config(**values: Any) -> Any:
-            # As on a CPU, because a recipe for a GPU has to be checkable anywhere.
+            # The settings are validated as if for a CPU, so that a GPU's recipe can be checked on any machine.
             anywhere = {"output_dir": scratch, "use_cpu": True, "bf16": False, "fp16": False, "tf32": None}
             return arguments(**values | anywhere)
 
@@ -117,10 +125,10 @@ def _table_problems(name: str, table: dict[str, Any], config: type, build: Calla
             yield f"{path}: {cause}"
         else:
             plausible[key] = value
-    # A library stops at its first complaint, so take out the key behind each one and ask again.
-    while complaint := _complaint(build, plausible):
+    # A library raises only its first error, so remove the key that causes each error and try again.
+    while complaint := _library_error(build, plausible):
         without = {key: {k: v for k, v in plausible.items() if k != key} for key in plausible}
-        culprit = next((key for key in reversed(without) if _complaint(build, without[key]) != complaint), None)
+        culprit = next((key for key in reversed(without) if _library_error(build, without[key]) != complaint), None)
         if culprit is None:
             yield f"{name}: {complaint}"
             return
@@ -130,7 +138,7 @@ def _table_problems(name: str, table: dict[str, Any], config: type, build: Calla
 
 
 def _key_types(config: type) -> dict[str, Any]:
-    if config is BitsAndBytesConfig:  # It has no annotations, and swallows unknown keys.
+    if config is BitsAndBytesConfig:  # This class has no annotations, and ignores unknown keys.
         parameters = inspect.signature(BitsAndBytesConfig).parameters.values()
         return {p.name: bool if isinstance(p.default, bool) else Any for p in parameters if p.default is not p.empty}
     types = {field.name: field.type for field in dataclasses.fields(config) if field.init}
@@ -145,19 +153,20 @@ def _value_problem(path: str, value: Any, kind: Any) -> str | None:
     if path in _POSITIVE and not (type(value) is int and value > 0):
         return f"should be a whole number above zero, not {value!r}"
     if isinstance(value, dict):
-        return None  # A nested config, which the library checks itself.
+        return None  # This is a nested config, which the library checks itself.
     if (path == "lora.lora_alpha" and type(value) is float) or re.fullmatch(r"pissa_niter_\d+", str(value)):
         return None  # PEFT's annotations are narrower than what it takes.
     try:
         TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True)).validate_python(value, strict=True)
     except ValidationError as error:
         return f"{error.errors()[0]['msg'].removeprefix('Input ')}, not {value!r}"
-    except Exception:  # An annotation that pydantic cannot read.
+    except Exception:  # pydantic cannot read this annotation.
         return None
     return None
 
 
-def _complaint(build: Callable[..., Any], values: dict[str, Any]) -> str | None:
+def _library_error(build: Callable[..., Any], values: dict[str, Any]) -> str | None:
+    """Return the error that the library raises for these values, as one line, or None if it accepts them."""
     try:
         build(**values)
     except Exception as error:
@@ -171,11 +180,3 @@ def _contradictions(tables: dict[str, dict[str, Any]]) -> Iterator[str]:
         yield "quantization: set load_in_4bit or load_in_8bit, or leave the table out for 16-bit LoRA"
     if training.get("bf16") is True and training.get("fp16") is True:
         yield "training.fp16: at most one of bf16 and fp16 can be true"
-
-
-def choose_mode(job: ModeJob) -> Chosen:
-    tokenizer = load_tokenizer(job.model, job.adapter.path if job.adapter else None)
-    tokenizer.chat_template = job.chat_template
-    if len(modes_of(tokenizer)) < 2:
-        return Chosen(mode=None)
-    return Chosen(mode=Mode(chat_template_kwargs=fitting_mode(job.rows, tokenizer), given_by="prefix"))

@@ -1,4 +1,4 @@
-"""The tensors that an adapter must have, found by letting PEFT build it on a base with no weights."""
+"""Comparing an adapter's tensors with the tensors that PEFT builds from its config on a base without weights."""
 
 import copy
 import dataclasses
@@ -20,7 +20,7 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.data.adapter_files import CONFIG, WEIGHTS
 from pytest_qlora.data.model_folder import read_settings
 from pytest_qlora.lab.evidence import ClassJob, FittingClass, Layout
-from pytest_qlora.lab.worker.attach import vocabulary_in
+from pytest_qlora.lab.worker.attach import embedding_and_head_names, vocabulary_in
 from pytest_qlora.lab.worker.load import load_config, own_class, text_classes, weightless_model
 
 Tensors = dict[str, Any]
@@ -35,7 +35,7 @@ _BY_TASK = {
     "FEATURE_EXTRACTION": "AutoModel",
 }
 _HEADS = ("score", "classifier", "pre_classifier", "qa_outputs")
-"""PEFT lists these as saved modules for any model of their task, whichever it has."""
+"""PEFT lists all of these in `modules_to_save` for a model with such a head, whichever of them the model has."""
 _INIT_SETTINGS = ("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config", "runtime_config")
 
 
@@ -44,6 +44,10 @@ class Unbuildable(Exception):
 
 
 def layout(kind: type, settings: dict[str, Any], tensors: Tensors, base: Path, trust_remote_code: bool) -> Layout:
+    """Compare the tensors with those that PEFT builds on each possible class of the base, and return the best fit.
+
+    `kind` is PEFT's config class for the adapter, and `settings` are its arguments.
+    """
     try:
         config = transformers.AutoConfig.from_pretrained(base, trust_remote_code=trust_remote_code)
     except Exception as error:
@@ -53,7 +57,7 @@ def layout(kind: type, settings: dict[str, Any], tensors: Tensors, base: Path, t
     ]:
         config.num_labels = labels[0]
     found, refusals = [], []
-    for base_model in _skeletons(config, settings, trust_remote_code):
+    for base_model in _possible_bases(config, settings, trust_remote_code):
         try:
             found.append(_compare(base_model, kind, settings, tensors))
         except Unbuildable as error:
@@ -67,12 +71,28 @@ def layout(kind: type, settings: dict[str, Any], tensors: Tensors, base: Path, t
     return min(found, key=lambda layout: len(layout.missing) + len(layout.unexpected))
 
 
+def fitting_class(job: ClassJob) -> FittingClass:
+    config, folder = load_config(job.model), job.adapter.path
+    settings = read_settings(folder / CONFIG)
+    kind = PEFT_TYPE_TO_CONFIG_MAPPING.get(str(settings.get("peft_type")))
+    if kind and (others := [kind.__name__ for kind in text_classes(config)]):
+        known = {field.name: settings[field.name] for field in dataclasses.fields(kind) if field.name in settings}
+        with suppress(Unbuildable):  # Loading the adapter will report the cause.
+            found = layout(kind, known, load_file(folder / WEIGHTS), job.model.folder.path, job.model.trust_remote_code)
+            if found.architecture in others:
+                return FittingClass(name=found.architecture)
+    return FittingClass(name=None)
+
+
 def _one_line(error: Exception) -> str:
     return " ".join(str(error).split())[:300]
 
 
-def _skeletons(config: Any, settings: dict[str, Any], trust_remote_code: bool) -> Iterator[Any]:
-    """The models that a consumer might put the adapter on: a multimodal base's own class first, then its task's."""
+def _possible_bases(config: Any, settings: dict[str, Any], trust_remote_code: bool) -> Iterator[Any]:
+    """Yield the base, without weights, in each class that the adapter might be loaded on.
+
+    The classes of a multimodal base come first, then the class for the adapter's task.
+    """
     task, mapping = _BY_TASK.get(str(settings.get("task_type"))), settings.get("auto_mapping")
     recorded = mapping.get("base_model_class") if isinstance(mapping, dict) and not task else None
     seen = set()
@@ -83,7 +103,8 @@ def _skeletons(config: Any, settings: dict[str, Any], trust_remote_code: bool) -
     for name in (task, recorded, *(config.architectures or ()), "AutoModelForCausalLM"):
         kind: Any = getattr(transformers, name, None) if isinstance(name, str) else None
         model = None
-        with suppress(ValueError), torch.device("meta"):  # An auto class that does not cover this base.
+        # An auto class raises ValueError if it does not cover this base.
+        with suppress(ValueError), torch.device("meta"):
             if name in _BY_TASK.values() and kind:
                 model = kind.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
             elif hasattr(kind, "_from_config") and kind not in seen:
@@ -95,25 +116,26 @@ def _skeletons(config: Any, settings: dict[str, Any], trust_remote_code: bool) -
 
 def _compare(base: Any, kind: type, settings: dict[str, Any], tensors: Tensors) -> Layout:
     base_rows = saved_rows = 0
-    with suppress(NotImplementedError, AttributeError):  # Not a model of text.
+    with suppress(NotImplementedError, AttributeError):  # A model that does not read text has no embedding.
         base_rows = base.get_input_embeddings().weight.shape[0]
         saved_rows = vocabulary_in({key: tensor.shape for key, tensor in tensors.items()}, base)
     plain = {key: copy.deepcopy(value) for key, value in settings.items() if key not in _INIT_SETTINGS}
     if isinstance(plain.get("init_lora_weights"), str):  # Initializers need real weights, and change no shape.
         plain["init_lora_weights"] = True
     if plain.get("task_type") and base.can_generate() and not base.config.is_encoder_decoder:
-        plain["task_type"] = "CAUSAL_LM"  # The base's class decides, whatever the label says.
+        plain["task_type"] = "CAUSAL_LM"  # The base's class decides, whatever task the config names.
     try:
         with torch.device("meta"):
             if saved_rows not in (0, base_rows):
                 base.resize_token_embeddings(saved_rows, mean_resizing=False)
-            ends = _embedding_names(base)
+            ends = _embedding_prefixes(base)
             model = get_peft_model(base, kind(**plain | {"base_model_name_or_path": None}))
             needed = get_peft_model_state_dict(model, save_embedding_layers=False)
     except Exception as error:
         raise Unbuildable(_one_line(error)) from error
     config = model.peft_config["default"]
-    with suppress(Exception):  # If the old names cannot be converted, comparing them as they are says which.
+    # If old tensor names cannot be converted, comparing them unconverted shows which are at fault.
+    with suppress(Exception):
         tensors = convert_peft_adapter_state_dict_for_transformers(
             model=model, peft_config=config, adapter_state_dict=dict(tensors), adapter_name="default"
         )
@@ -143,20 +165,20 @@ def _compare(base: Any, kind: type, settings: dict[str, Any], tensors: Tensors) 
     )
 
 
-def _embedding_names(model: Any) -> tuple[str, ...]:
+def _embedding_prefixes(model: Any) -> tuple[str, ...]:
     try:
-        ends = (model.get_input_embeddings(), model.get_output_embeddings())
+        return tuple(f"{name}." for name in embedding_and_head_names(model))
     except NotImplementedError:
         return ()
-    return tuple(f"{name}." for name, module in model.named_modules() if any(module is end for end in ends))
 
 
 def _layers(names: Iterable[str]) -> set[int]:
+    """Return the layer numbers that occur in these module names."""
     return {int(match[1]) for name in names if (match := re.search(r"\.(\d+)\.", name))}
 
 
 def _unmatched(base: Any, config: Any, adapted: list[str]) -> dict[str, list[str]]:
-    """PEFT complains only when nothing at all matches."""
+    """Return, by config key, the entries that match nothing. PEFT complains only if no entry at all matches."""
     modules = dict(base.named_modules())
     saved = [name for name, module in modules.items() if isinstance(module, ModulesToSaveWrapper)]
     parameters = [
@@ -177,7 +199,7 @@ def _unmatched(base: Any, config: Any, adapted: list[str]) -> dict[str, list[str
     chosen = getattr(config, "layers_to_transform", None)
     layers = [chosen] if isinstance(chosen, int) else chosen or []
     return {
-        # A name that is there but was excluded, or lies outside the chosen layers, is no typing error.
+        # A module that exists but is excluded, or lies outside the chosen layers, was not misspelt.
         "target_modules": absent(config.target_modules, [*modules, *parameters]),
         "target_parameters": absent(getattr(config, "target_parameters", None), parameters),
         "modules_to_save": [
@@ -194,19 +216,7 @@ def _unmatched(base: Any, config: Any, adapted: list[str]) -> dict[str, list[str
 
 
 def _idle_alternatives(targets: Any, adapted: list[str]) -> list[str]:
+    """Return the words in the `(a|b)` groups of a regular expression that occur in no adapted module's name."""
     groups = re.findall(r"\((?:\?:)?(\w+(?:\|\w+)+)\)", targets) if isinstance(targets, str) else []
     words = {word for group in groups for word in group.split("|")}
     return sorted(word for word in words if not any(word in name for name in adapted))
-
-
-def fitting_class(job: ClassJob) -> FittingClass:
-    config, folder = load_config(job.model), job.adapter.path
-    settings = read_settings(folder / CONFIG)
-    kind = PEFT_TYPE_TO_CONFIG_MAPPING.get(str(settings.get("peft_type")))
-    if kind and (others := [kind.__name__ for kind in text_classes(config)]):
-        known = {field.name: settings[field.name] for field in dataclasses.fields(kind) if field.name in settings}
-        with suppress(Unbuildable):  # Loading it will say why.
-            found = layout(kind, known, load_file(folder / WEIGHTS), job.model.folder.path, job.model.trust_remote_code)
-            if found.architecture in others:
-                return FittingClass(name=found.architecture)
-    return FittingClass(name=None)

@@ -1,4 +1,4 @@
-"""Loading the base, in the right class of transformers, and its tokenizer."""
+"""Loading the base, in the right transformers class, and its tokenizer."""
 
 import copy
 import math
@@ -29,11 +29,14 @@ from pytest_qlora.lab.worker.patches.bitsandbytes import disable_cpu_repacking
 from pytest_qlora.lab.worker.patches.torch import faster_bucketize
 
 _TEXT_PART = {r"^language_model\.": "", r"^model\.language_model\.": "model."}
+"""Maps the keys of a multimodal base's language model to the keys of a text-only class."""
 
 
 def load_base(spec: ModelSpec) -> Any:
     if spec.only_on_a_server:
-        raise CannotMeasure("this needs the base's weights, which are not on this machine; download them, or waive it")
+        raise CannotMeasure(
+            "this needs the base's weights, which are not on this machine; download them, or waive the contract"
+        )
     kind, options = class_and_options(load_config(spec), spec.model_class)
     options |= {"use_kernels": True} if spec.use_kernels else {}
     if spec.quantization:
@@ -60,12 +63,12 @@ def load_config(spec: ModelSpec) -> Any:
 
 
 def positions_of(config: Any) -> float:
-    """The most tokens of a prompt and its reply."""
+    """Return the model's context length: the most tokens that a prompt and its reply may have together."""
     return getattr(config.get_text_config(), "max_position_embeddings", math.inf)
 
 
 def weightless_model(config: Any, name: str | None, trust_remote_code: bool, **options: Any) -> Any:
-    """The base in shapes only."""
+    """Build the base on the meta device, with shapes but no weights. `name` chooses its class."""
     config = copy.deepcopy(config)
     kind, needed = class_and_options(config, name)
     with torch.device("meta"):
@@ -75,14 +78,14 @@ def weightless_model(config: Any, name: str | None, trust_remote_code: bool, **o
 
 
 def weightless_adapted_model(spec: ModelSpec, lora: dict[str, Any]) -> Any:
-    """The base with LoRA attached, in shapes only."""
+    """Build the base with LoRA attached on the meta device, with shapes but no weights."""
     base = weightless_model(load_config(spec), spec.model_class, spec.trust_remote_code)
     with torch.device("meta"):
         return get_peft_model(base, LoraConfig(**lora))
 
 
 def class_and_options(config: Any, name: str | None) -> tuple[Any, dict[str, Any]]:
-    """The class of that name, or else the checkpoint's own, and what its `from_pretrained` needs."""
+    """Return the text-only class called `name`, or else the base's own, and the arguments for its `from_pretrained`."""
     kind = next((kind for kind in text_classes(config) if kind.__name__ == name), None)
     if kind is None:
         return own_class(config), {}
@@ -92,7 +95,7 @@ def class_and_options(config: Any, name: str | None) -> tuple[Any, dict[str, Any
 
 
 def own_class(config: Any) -> Any:
-    """The class that a server loads: the one that the config names."""
+    """Return the class that a server would load the base in, which is the class that its config names."""
     if _text_config(config) is None:
         return AutoModelForCausalLM
     named = (getattr(transformers, name, None) for name in config.architectures or ())
@@ -101,7 +104,7 @@ def own_class(config: Any) -> Any:
 
 
 def text_classes(config: Any) -> list[Any]:
-    """Those that hold a multimodal checkpoint's language model alone."""
+    """Return the classes that load only the language model of a multimodal base."""
     if (text := _text_config(config)) is None:
         return []
     found = (MODEL_FOR_CAUSAL_LM_MAPPING.get(type(part), None) for part in (config, text))
@@ -109,35 +112,37 @@ def text_classes(config: Any) -> list[Any]:
 
 
 def _text_config(config: Any) -> Any | None:
-    """None unless the checkpoint holds more than a language model."""
+    """Return the config of a multimodal base's language model, or None if the base is not multimodal."""
     text = None if config.is_encoder_decoder else config.get_text_config()
     return None if text is config else text
 
 
 def load_tokenizer(spec: ModelSpec, adapter: Path | None = None) -> Any:
-    """The adapter's own tokenizer where it ships one, since that is what will serve it; else the base's."""
+    """Load the adapter's tokenizer if it ships one, because that is what will be served. Otherwise load the base's."""
     folder = adapter if adapter and has_tokenizer(adapter) else spec.folder.path
     if not has_tokenizer(folder):
         raise BadInput("the base has no tokenizer files")
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    tokenizer.chat_template = tokenizer.chat_template or chat_template_of(folder) or None  # The processor's.
+    # A multimodal base may keep its chat template in the processor's files.
+    tokenizer.chat_template = tokenizer.chat_template or chat_template_of(folder) or None
     stop_the_clock(tokenizer, spec.template_date)
     return tokenizer
 
 
 def stop_tokens_of(spec: ModelSpec, adapter: Path | None, tokenizer: Any) -> list[int]:
+    """Return the ids that end a reply, according to the base, the adapter's generation config and the tokenizer."""
     shipped = end_tokens(adapter / "generation_config.json") if adapter else []
     return sorted({*declared_stop_tokens(spec.folder.path), *shipped, tokenizer.eos_token_id} - {None})
 
 
 def padding_tokenizer(spec: ModelSpec) -> Any:
-    """For rows that are already token ids: the base's tokenizer if it has one."""
+    """Return a tokenizer for padding rows of token ids: the base's if it has one, or else a stand-in."""
     return load_tokenizer(spec) if has_tokenizer(spec.folder.path) else stand_in_tokenizer()
 
 
 def stand_in_tokenizer() -> Any:
-    """Enough of a tokenizer to pad rows that are already token ids."""
+    """Build a minimal tokenizer, which can only pad rows that are already token ids."""
     vocabulary = models.WordLevel({"<pad>": 0, "<eos>": 1, "<unk>": 2}, unk_token="<unk>")
     return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(vocabulary), pad_token="<pad>", eos_token="<eos>")

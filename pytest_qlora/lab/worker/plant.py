@@ -1,4 +1,4 @@
-"""Faults planted in a copy of an adapter's files."""
+"""Planting a fault in a copy of an adapter's files."""
 
 import copy
 import json
@@ -22,7 +22,7 @@ Tensors = dict[str, Any]
 Config = dict[str, Any]
 
 _SCRAMBLE_GAIN = 4.0
-"""The size of a scrambled module's output against its input: enough to drown the base's, too little to overflow."""
+"""A scrambled module's output relative to its input: enough to drown the base's output, too little to overflow."""
 
 
 def plant(job: PlantJob) -> Planted:
@@ -42,7 +42,7 @@ def plant(job: PlantJob) -> Planted:
 
 
 def _keep_plain_lora(tensors: Tensors, config: Config) -> None:
-    """Part of a tune can live in saved modules, biases or DoRA's magnitudes, and would survive a change to B."""
+    """Remove all but LoRA's A and B. What saved modules, biases or DoRA have learnt would survive a change to B."""
     kept = {key for _, a, b in lora_pairs(tensors) for key in (a, b)}
     for key in tensors.keys() - kept:
         del tensors[key]
@@ -66,20 +66,24 @@ def _scramble(tensors: Tensors, config: Config) -> None:
 
 
 def _pad(tensors: Tensors, config: Config, padding: Padding) -> None:
-    """The same update at a higher rank."""
+    """Pad A and B with zeros to a higher rank, and rescale B so that the update stays the same."""
     before = _layers(padding.model, config)
     config["r"] = padding.rank
     after = _layers(padding.model, config)
     for module, a, b in lora_pairs(tensors):
         (old, old_scaling), (new, new_scaling) = before[module], after[module]
-        experts = tensors[a].shape[0] // old  # Fused experts stack their ranks: A by expert first, B by rank first.
+        # Fused experts stack their ranks in one matrix: A is ordered by expert, and B by rank.
+        experts = tensors[a].shape[0] // old
         padded_a = torch.nn.functional.pad(tensors[a].reshape(experts, old, -1), (0, 0, 0, new - old))
         tensors[a] = padded_a.reshape(experts * new, -1)
         tensors[b] = torch.nn.functional.pad(tensors[b].float() * old_scaling / new_scaling, (0, experts * (new - old)))
 
 
 def _layers(base: ModelSpec, config: Config) -> dict[str, tuple[int, float]]:
-    """Each module's rank and scaling. A pattern can name a fused expert's parameter, which its keys leave out."""
+    """Return each module's rank and scaling, as PEFT resolves them.
+
+    The tensor names are not enough: a pattern can name a fused expert's parameter, which those names leave out.
+    """
     settings = {field.name: config[field.name] for field in fields(LoraConfig) if field.name in config}
     model = weightless_adapted_model(base, copy.deepcopy(settings) | {"init_lora_weights": True})
     layers = ((name, module) for name, module in model.named_modules() if isinstance(module, LoraLayer))
@@ -87,16 +91,19 @@ def _layers(base: ModelSpec, config: Config) -> dict[str, tuple[int, float]]:
 
 
 def _rename(tensors: Tensors, config: Config) -> None:
+    """Prefix every tensor's name, as saving a model after `torch.compile` does."""
     for key in list(tensors):
         tensors[f"_orig_mod.{key}"] = tensors.pop(key)
 
 
 def _poison(tensors: Tensors, config: Config) -> None:
+    """Set one weight to NaN."""
     for key in sorted(key for key, tensor in tensors.items() if tensor.is_floating_point() and tensor.numel())[-1:]:
         tensors[key].view(-1)[-1] = math.nan
 
 
 def _misstate(tensors: Tensors, config: Config) -> None:
+    """Make the config claim twice the real rank."""
     config["r"] = 2 * config.get("r", 8)
     config["rank_pattern"] = {name: 2 * rank for name, rank in (config.get("rank_pattern") or {}).items()}
 

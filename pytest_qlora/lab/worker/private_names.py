@@ -1,4 +1,4 @@
-"""Every private name of the training stack that a worker uses. Any release may take one away."""
+"""The private names of other libraries that workers use or patch. Any release of a library may remove one."""
 
 import pkgutil
 import sys
@@ -42,9 +42,11 @@ NAMES = {
     "accelerate.state": "AcceleratorState._reset_state GradientState._reset_state",
     "accelerate.utils.memory": "get_torch_accelerator_backend",
 }
+"""By module, the names that must exist in it."""
 
 
 def missing() -> list[str]:
+    """List the names in NAMES that the installed libraries lack, each as `module:name`."""
     found = []
     for name in (f"{module}:{name}" for module, names in NAMES.items() for name in names.split()):
         try:
@@ -52,10 +54,12 @@ def missing() -> list[str]:
         except AttributeError:
             found.append(name)
         except ImportError:
-            if sys.modules.get(name.partition(":")[0].partition(".")[0]):  # Else it is kept out of this process.
+            # A library that is deliberately kept out of this process is not reported.
+            if sys.modules.get(name.partition(":")[0].partition(".")[0]):
                 found.append(name)
     return found
 
 
 def complaint() -> str | None:
+    """Return a message about the missing names and the versions to install, or None if no name is missing."""
     return untried(names) if (names := missing()) else None

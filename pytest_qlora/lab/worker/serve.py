@@ -1,4 +1,4 @@
-"""Carrying out one request. Imports nothing heavy itself, so a job pays only for what it needs."""
+"""Running the jobs of one request. This module imports no heavy library, so a job pays only for what it needs."""
 
 import pkgutil
 import sys
@@ -17,11 +17,14 @@ from pytest_qlora.lab.jobs import Job, UserFunction
 from pytest_qlora.lab.worker import private_names, progress
 
 _trackers: dict[Path, Tracker] = {}
-"""By project. A module is imported once for all of a worker's jobs, so each job counts what earlier ones read."""
+"""By project folder, the tracker of the files that the user's code reads in this worker.
+
+A module is imported only once in a worker, so each job also counts the files that earlier jobs read.
+"""
 
 
 def serve(folder: Path) -> int:
-    """Write each job's evidence to the cache as soon as it is there, and return the exit status."""
+    """Run the request in `folder`, cache each job's evidence as soon as it is ready, and return the exit status."""
     try:
         for index, order in enumerate(Request.model_validate_json((folder / REQUEST).read_bytes()).orders):
             progress.begin(folder, index)
@@ -41,7 +44,7 @@ def _measured(job: Job[Any]) -> Measured[Any]:
     _track_reads(job)
     try:
         return Measured(evidence=run(job), files_read=files_read_by(job))
-    finally:  # After a failure too, of which a change is the likeliest cause.
+    finally:  # This is checked after a failure too, because a changed file is then the likeliest cause.
         job.require_unchanged_files()
 
 
@@ -55,11 +58,12 @@ def _track_reads(job: Job[Any]) -> None:
 
 
 def files_read_by(job: Job[Any]) -> dict[str, str]:
-    """Named from the root of the job's function."""
+    """Return the digests of the files that the user's code has read, by path relative to the job's project."""
     return next((_trackers[function.root].digests() for function in job.parts(UserFunction)), {})
 
 
 def _report(error: BaseException, folder: Path) -> int:
+    """Write the error into `folder` for the parent, and return the exit status."""
     kind = type(error).__name__
     known = isinstance(error, QloraError) or (isinstance(error, OSError) and error.strerror)
     message = explain(error) if known else f"{kind}: {error}{other_versions()}"

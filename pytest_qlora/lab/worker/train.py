@@ -1,4 +1,4 @@
-"""Training an adapter: the candidate in full, anything else briefly."""
+"""Training an adapter: the candidate in full, or another adapter for a few steps."""
 
 import json
 import shutil
@@ -34,7 +34,7 @@ class _Progress(TrainerCallback):
 
 
 class _Checkpoints(TrainerCallback):
-    """Saves by the clock unless the recipe says when, and seals each checkpoint that was written to its end."""
+    """Saves a checkpoint every two minutes unless the recipe says when, and seals each one once it is complete."""
 
     def __init__(self, job: TrainJob) -> None:
         self.job, self.by_the_clock = job, not job.trainer.training.keys() & {"save_strategy", "save_steps"}
@@ -75,7 +75,7 @@ def train(job: TrainJob) -> TrainingLog:
     with job.building() as folder:
         trainer.save_model(str(folder))
         trainer.state.save_to_json(str(folder / "trainer_state.json"))
-        (folder / "training_args.bin").unlink(missing_ok=True)  # A pickle.
+        (folder / "training_args.bin").unlink(missing_ok=True)  # It is a pickle, which is unsafe to load.
         _name_the_base(folder / CONFIG, job.base_reference)
         _record_provenance(job, folder)
     if job.checkpoints:
@@ -93,7 +93,7 @@ def _record_provenance(job: TrainJob, folder: Path) -> None:
 
 
 def _last_usable_checkpoint(job: TrainJob, folder: Path) -> str | None:
-    """Later ones, which are cut short or come from other code, are removed."""
+    """Return the newest checkpoint that is complete and was trained from the current inputs. Delete any newer ones."""
     steps = {
         int(step): path for path in folder.glob("checkpoint-*") if (step := path.name.partition("-")[2]).isdecimal()
     }
@@ -106,7 +106,7 @@ def _last_usable_checkpoint(job: TrainJob, folder: Path) -> str | None:
 
 
 def _name_the_base(file: Path, reference: tuple[str, str | None] | None) -> None:
-    """PEFT records the folder that the base was loaded from, which exists on this machine only."""
+    """Write the base's Hub id and commit into the adapter's config, in place of the local folder that PEFT records."""
     if not file.is_file():
         raise BadInput(f"the trainer saved no {CONFIG}; its model has to be a PEFT model")
     config = canonical(json.loads(file.read_bytes()))

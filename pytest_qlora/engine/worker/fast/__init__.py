@@ -1,1 +1,1 @@
-"""The fast path of generation: the model's own layers, around our own attention."""
+"""The fast path of generation, which runs the model's own layers with this package's attention and cache."""

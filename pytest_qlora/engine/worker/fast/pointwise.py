@@ -1,4 +1,4 @@
-"""Norms and rotary positions in fewer passes over memory. Each replaces the model's own only where the two agree."""
+"""Norms and rotary positions in fewer passes over memory. Each is used only if it agrees with the model's own."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +11,10 @@ from torch.nn.functional import rms_norm
 
 @torch.no_grad()
 def fused_norm(module: Any) -> Callable[..., Any] | None:
-    """For an RMS norm, whose weight is either the gain or the gain less one. Only CUDA has the kernel."""
+    """Return a fused `forward` for an RMS norm, or None if the module is no such norm or the results differ.
+
+    The norm's weight may be the gain, or the gain minus one. Only CUDA has a fused kernel.
+    """
     weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if not (type(module).__name__.endswith("RMSNorm") and weight is not None and weight.dim() == 1 and eps):
         return None
@@ -21,7 +24,7 @@ def fused_norm(module: Any) -> Callable[..., Any] | None:
         lambda x: rms_norm(x, weight.shape, weight, eps),
         lambda x: rms_norm(x.float(), weight.shape, gain, eps).to(x.dtype),
     )
-    with suppress(TypeError, RuntimeError):  # It takes other arguments.
+    with suppress(TypeError, RuntimeError):  # The module's `forward` may take other arguments.
         for way in (way for way in ways if _agree(way(probe), own(probe))):
             return lambda x, *rest, **named: (
                 own(x, *rest, **named) if rest or named or x.dtype != probe.dtype else way(x)
@@ -31,13 +34,15 @@ def fused_norm(module: Any) -> Callable[..., Any] | None:
 
 @cache
 def faster_rotation(own: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a faster version of an architecture's `apply_rotary_pos_emb`, or `own` itself if the results differ."""
+
     def rotation(*given: Any, **named: Any) -> Any:
         if named or len(given) != 4 or len({(each.shape[-1], each.dtype) for each in given}) > 1:
             return own(*given, **named)
         query, key, cos, sin = given
         return _rotated(query, cos[:, None], sin[:, None]), _rotated(key, cos[:, None], sin[:, None])
 
-    noise = _noise(6, 1, 3, 8).mul(8).round()  # Whole numbers, which no order of operations rounds.
+    noise = _noise(6, 1, 3, 8).mul(8).round()  # Whole numbers give exact results in any order of operations.
     probe = (noise[:2].transpose(0, 1), noise[2:4].transpose(0, 1), noise[4], noise[5])
     with suppress(TypeError, RuntimeError, IndexError, ValueError):
         if all(map(torch.equal, rotation(*probe), own(*probe))):

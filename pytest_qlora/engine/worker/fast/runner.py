@@ -16,19 +16,19 @@ from pytest_qlora.engine.worker.fast.pointwise import faster_rotation
 from pytest_qlora.lab.worker.patches.transformers import replacing_attention, replacing_rotation
 
 Tokens = Sequence[int]
-Bend = Callable[[Sequence[int], Any], None]
-"""Takes some rows of the batch and their next token's logits, which it changes in place."""
+SteerLogits = Callable[[Sequence[int], Any], None]
+"""Takes the indices of some rows of a batch and the logits of their next token, and changes the logits in place."""
 
 _BEYOND_PLAIN_ATTENTION = ("softcap", "s_aux")
-"""Options of a layer: a cap on its scores, and sinks."""
+"""The options that need the architecture's own attention function: a cap on the scores, and attention sinks."""
 _WORTH_A_GRAPH = 6
-"""Capturing costs about two ordinary steps."""
-_STEPS_UNWATCHED = 4
-"""A GPU stands idle while the host looks for finished rows, so it looks only this often."""
+"""The fewest remaining steps for which a CUDA graph is captured. Capturing costs about two ordinary steps."""
+_STEPS_BETWEEN_CHECKS = 4
+"""The steps between two checks for finished rows on a GPU, which stands idle during each check."""
 _CPU_PASS_TOKENS = 768
-"""Enough for full-speed products, and few enough that each pass reuses the last one's memory."""
+"""The tokens in one prefill pass on a CPU: enough for full speed, and few enough to reuse the last pass's memory."""
 ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Not cuDNN's, which compiles a plan for every new length."""
+"""cuDNN's kernel is left out, because it compiles a plan for every new length."""
 
 
 class Unsupported(Exception):
@@ -36,12 +36,12 @@ class Unsupported(Exception):
 
 
 class Runner:
-    """Runs the model's own code, and stands in for its attention function alone."""
+    """Runs the model's own code with this package's attention function, which keeps the cache of keys and values."""
 
     def __init__(self, model: Any) -> None:
         self.model, self.device = model, model.device
         self.windows: dict[int, int | None] = {}
-        """By layer, as the model has told them."""
+        """By layer, the sliding window that the model passed to the attention function."""
         self._stage: Prefill | Decode | None = None
         self._calls = 0
         self._eager_only = not getattr(model, "_supports_sdpa", False)
@@ -79,11 +79,13 @@ class Runner:
             self._stage = None
 
     def _stage_for(self, rows: Sequence[Tokens], keep: Sequence[int], slots: int) -> Prefill:
+        """Set up the prefill of these rows, in which the prefix that they all share is computed once."""
         common = sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False)))
         shared = min(common, *(len(row) - kept for row, kept in zip(rows, keep, strict=True)))
         return Prefill([len(row) for row in rows], shared, slots, self.device)
 
     def _parts(self, stage: Prefill) -> Iterator[range]:
+        """Split the rows into the ranges that are prefilled in one pass each. A GPU takes all rows in one pass."""
         start = tokens = 0
         for row, length in enumerate(stage.lengths, start=1):
             tokens += length - stage.shared
@@ -92,7 +94,7 @@ class Runner:
                 start, tokens = row, 0
 
     def _prefill(self, stage: Prefill, part: range, rows: Sequence[Tokens], keep: Sequence[int]) -> Any:
-        """The logits at the last `keep[i]` positions of each row of the part, one after another."""
+        """Run the rows in `part`, and return the logits at the last `keep[i]` positions of each, concatenated."""
         self._stage = stage
         stage.select(part)
         packed: list[int] = []
@@ -107,7 +109,7 @@ class Runner:
         )[0]
 
     def logits(self, rows: Sequence[Tokens], keep: Sequence[int]) -> Iterator[Any]:
-        """Those at the last `keep[i]` positions of each row."""
+        """Yield, for each row `i`, the logits at its last `keep[i]` positions."""
         stage = self._stage_for(rows, keep, slots=0)
         for part in self._parts(stage):
             with self._attached():
@@ -115,25 +117,29 @@ class Runner:
             yield from found.split([keep[row] for row in part])
 
     def generate(
-        self, prompts: Sequence[Tokens], max_new_tokens: int, stop_tokens: Sequence[int], bend: Bend | None = None
+        self,
+        prompts: Sequence[Tokens],
+        max_new_tokens: int,
+        stop_tokens: Sequence[int],
+        steer: SteerLogits | None = None,
     ) -> tuple[list[list[int]], list[list[bool]]]:
-        """Each row's tokens, and whether each came from finite logits. What follows a row's stop token is filler."""
+        """Return each row's new tokens, and whether each came from finite logits. Tokens after a stop are filler."""
         with self._attached():
             slots = -(-(max(map(len, prompts)) + max_new_tokens) // 16) * 16  # CUDA's kernels want masks aligned.
-            # First, since a copy to a GPU waits for all the work before it.
+            # These are created first, because a copy to a GPU waits for all the work that is queued before it.
             positions = torch.tensor([len(prompt) for prompt in prompts], device=self.device)
             stops = torch.tensor(list(stop_tokens), dtype=torch.long, device=self.device)
             prefill = self._stage_for(prompts, last := [1] * len(prompts), slots)
             logits = torch.cat([self._prefill(prefill, part, prompts, last) for part in self._parts(prefill)])
             best, latest = logits.max(dim=-1)
-            stage, watch_every = Decode(prefill.layers, positions), _STEPS_UNWATCHED if positions.is_cuda else 1
+            stage, watch_every = Decode(prefill.layers, positions), _STEPS_BETWEEN_CHECKS if positions.is_cuda else 1
             tokens = latest.new_zeros(len(prompts), max_new_tokens)
             finite = torch.ones_like(tokens, dtype=torch.bool)
             live, going = stage.rows, torch.ones_like(latest, dtype=torch.bool)
             advance: Callable[[], None] | None = None
             for step in range(max_new_tokens):
-                if bend:
-                    bend(live.tolist(), logits)
+                if steer:
+                    steer(live.tolist(), logits)
                     torch.argmax(logits, dim=-1, out=latest)
                 tokens[live, step], finite[live, step] = latest, best.isfinite()
                 going &= (latest[:, None] != stops).all(dim=1)
@@ -143,21 +149,27 @@ class Runner:
                     break
                 if self._worth_dropping(remaining, len(live), steps_left):
                     stage, live, latest, best = stage.only(going), live[going], latest[going], best[going]
-                    logits, going, advance = logits[going] if bend else logits, going[going], None
+                    logits, going, advance = logits[going] if steer else logits, going[going], None
                 if advance is None:
-                    advance = self._first_step(stage, latest, best, logits if bend else None, steps_left)
+                    advance = self._first_step(stage, latest, best, logits if steer else None, steps_left)
                 else:
                     advance()
             return tokens.tolist(), finite.tolist()
 
     def _worth_dropping(self, remaining: int, rows: int, steps_left: int) -> bool:
-        """On a GPU fewer rows need a new graph, and below a hundred or so they are no faster."""
+        """Whether to remove the finished rows from the batch.
+
+        On a GPU that needs a new graph, and below about a hundred rows a smaller batch is no faster.
+        """
         if self.device.type == "cuda":
             return rows > 128 and remaining <= rows // 2 and steps_left > 4 * _WORTH_A_GRAPH
         return remaining <= rows * 7 // 8
 
     def _first_step(self, stage: Decode, latest: Any, best: Any, logits: Any, steps_left: int) -> Callable[[], None]:
-        """Take a step, which updates `latest`, `best` and any `logits` in place, and return what takes the next."""
+        """Take one decoding step, and return a function that takes the next. On a GPU, that replays a CUDA graph.
+
+        Each step updates `latest`, `best` and any `logits` in place.
+        """
         self._stage = stage
 
         def step() -> None:
@@ -171,11 +183,11 @@ class Runner:
         if self.device.type != "cuda" or steps_left < _WORTH_A_GRAPH:
             step()
             return step
-        # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache on every capture.
+        # `torch.cuda.graph` is not used, because it collects garbage and empties the allocator's cache each time.
         graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            if capturable := not _waits_for_the_gpu(step):  # Also the warm-up that a capture needs.
+            if capturable := not _waits_for_the_gpu(step):  # This step is also the warm-up that a capture needs.
                 graph.capture_begin()
                 try:
                     step()
@@ -186,7 +198,10 @@ class Runner:
 
 
 def _waits_for_the_gpu(step: Callable[[], None]) -> bool:
-    """Take the step. One whose Python reads a tensor, as some experts' does, cannot be replayed as a graph."""
+    """Take the step, and return whether its Python code read a tensor's value, as some mixtures of experts do.
+
+    Such a step cannot be replayed as a CUDA graph.
+    """
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
@@ -199,5 +214,5 @@ def _waits_for_the_gpu(step: Callable[[], None]) -> bool:
 
 @functools.cache
 def _capture_stream() -> Any:
-    """One for good: cuBLAS keeps a workspace for every stream that it has seen."""
+    """Return the one stream for all captures. cuBLAS keeps a workspace for every stream that it has seen."""
     return torch.cuda.Stream()

@@ -1,4 +1,4 @@
-"""Layers without their per-call overhead: dequantized once, with the LoRA update in two small products."""
+"""Faster `forward` functions for layers: weights are dequantized once, and LoRA's update is two small products."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,11 +15,11 @@ from pytest_qlora.lab.worker.cpu import PackedLinear, can_pack, dense_weight, fu
 Forward = Callable[..., Any]
 
 _DENSE_SHARE = 0.4
-"""For copies of weights. Of the device's whole memory, not of what is free just now, so that a rerun does the same."""
+"""The share of the device's memory for copies of weights. Free memory is ignored, so that a rerun does the same."""
 
 
 class Shortcuts:
-    """Other `forward` functions for the layers of one base and its adapters. No parameter is changed."""
+    """Replaces the `forward` of the layers of one base and its adapters with faster ones. No parameter is changed."""
 
     def __init__(self, base: Any) -> None:
         self._base, device = base, base.device
@@ -37,7 +37,7 @@ class Shortcuts:
         self.install()
 
     def _copies(self, modules: list[Any], size: int, make: Callable[[Any], Forward]) -> dict[Any, Forward]:
-        """For all of them, or for none."""
+        """Return `make(module)` for all the modules, or for none if copies of `size` bytes in all do not fit."""
         try:
             return {module: make(module) for module in modules} if size <= self._room else {}
         except torch.OutOfMemoryError:
@@ -53,7 +53,7 @@ class Shortcuts:
         self._of_the_adapter = {}
 
     def adapt(self) -> None:
-        """Once an adapter is attached."""
+        """Prepare and install the shortcuts for the adapter that has just been attached."""
         layers = [module for module in self._base.modules() if isinstance(module, LoraLayer)]
         plain = [layer for layer in layers if _is_plain_lora(layer)]
         # In 16 bits, adding the update to a copy of the weight would round a small one away.
@@ -67,7 +67,7 @@ class Shortcuts:
         self.install()
 
     def install(self, *, adapted: bool = True) -> None:
-        """Without `adapted`, the adapter's layers only pass their input on to the base's."""
+        """Replace the layers' `forward`. Without `adapted`, the adapter's layers only call the base's layers."""
         self.remove()
         for module, forward in (self._of_the_base | self._of_the_adapter).items():
             module.forward = forward
@@ -78,13 +78,14 @@ class Shortcuts:
 
 
 def bypass_the_adapter(model: Any) -> None:
+    """Make each of PEFT's layers call only the base's layer that it wraps."""
     for module in model.modules():
         if isinstance(module, BaseTunerLayer):
             module.forward = module.get_base_layer().forward
 
 
-def only_adds(layer: Any) -> bool:
-    """Whether the base's own layer, inside this one of PEFT's, still gives what the base would."""
+def can_be_bypassed(layer: Any) -> bool:
+    """Whether this layer of PEFT's leaves the layer that it wraps unchanged, so that bypassing it gives the base."""
     return _is_plain_lora(layer) or isinstance(layer, ParamWrapper)
 
 
@@ -121,6 +122,7 @@ def _factors(layer: Any) -> tuple[Any, Any, float]:
 
 
 def _folded_forward(layer: Any) -> Forward:
+    """Return a `forward` that multiplies by a copy of the base's weight with LoRA's update added to it."""
     down, up, scaling = _factors(layer)
     return _dense_forward(
         layer.base_layer, dense_weight(layer.base_layer).addmm(up.float(), down.float(), alpha=scaling)
@@ -141,7 +143,7 @@ def _lora_forward(layer: Any, dtype: Any) -> Forward:
 
 @torch.no_grad()
 def _experts_forward(layer: Any) -> Forward:
-    """PEFT adds the update to every expert's weight anew on each call."""
+    """Return a `forward` whose experts have the update added once. PEFT would add it again on every call."""
     weights = {}
     while isinstance(layer, ParamWrapper):
         (name,) = layer.lora_A

@@ -29,7 +29,8 @@ def requiring_dpo_pairs() -> AbstractContextManager[object]:
         if "chosen" not in next(iter(dataset)):
             raise BadInput(
                 "a DPO trainer needs preference pairs, and a recipe's rows have one answer each. `qlora plan` and "
-                "the memory ledger take it as it is; train with TRL, then judge with `qlora init --adapter`"
+                "the memory ledger work without pairs. To judge the adapter, train it with TRL and run "
+                "`qlora init --adapter`"
             )
         return original(trainer, dataset, *args)
 

@@ -1,4 +1,4 @@
-"""Plain `generate` that does no work for the rows which have finished."""
+"""Making plain `generate` skip the rows of a batch that have finished."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,16 +8,20 @@ import torch
 from transformers import DynamicCache
 
 _ROW_AXES = {"input_ids": 0, "attention_mask": 0, "token_type_ids": 0, "mm_token_type_ids": 0, "position_ids": -2}
+"""For each input of the model that can be cut down to some rows, the axis that runs over the rows."""
 
 
-class _Dropping:
-    """`generate` keeps its books for the whole batch. The model is given the live rows, and the rest get zeros back."""
+class _FinishedRowHooks:
+    """Hooks that pass only the unfinished rows to the model.
+
+    `generate` still gets all rows, with zeros for the rest.
+    """
 
     def __init__(self, stop_tokens: Sequence[int], device: Any) -> None:
         self._stops = torch.tensor(list(stop_tokens), dtype=torch.long, device=device)
         self._going: Any = None
         self._live: Any = None
-        """The rows that are in the cache. None: all."""
+        """The indices of the rows that are still in the cache. None means all rows."""
 
     def before(self, _: object, given: tuple[Any, ...], inputs: dict[str, Any]) -> tuple[Any, Any] | None:
         cache = next((value for value in inputs.values() if type(value) is DynamicCache), None)
@@ -25,7 +29,7 @@ class _Dropping:
         if given or cache is None or "input_ids" not in tensors or tensors.keys() - _ROW_AXES:
             return None
         latest = inputs["input_ids"][:, -1]
-        if self._going is None:  # The prompts.
+        if self._going is None:  # The first call reads the prompts.
             self._going = torch.ones_like(latest, dtype=torch.bool)
             return None
         self._going &= ~torch.isin(latest, self._stops)
@@ -35,11 +39,11 @@ class _Dropping:
             self._live = live[kept]
         if self._live is None:
             return None
-        return given, inputs | {name: self._of_the_live(value, _ROW_AXES[name]) for name, value in tensors.items()}
+        return given, inputs | {name: self._live_rows_of(value, _ROW_AXES[name]) for name, value in tensors.items()}
 
-    def _of_the_live(self, value: Any, axis: int) -> Any:
-        if isinstance(value, dict):  # A mask for each kind of layer.
-            return {name: self._of_the_live(part, axis) for name, part in value.items()}
+    def _live_rows_of(self, value: Any, axis: int) -> Any:
+        if isinstance(value, dict):  # Some models take one mask for each kind of layer.
+            return {name: self._live_rows_of(part, axis) for name, part in value.items()}
         return value if value is None or value.shape[axis] == 1 else value.index_select(axis, self._live)
 
     def after(self, _: object, __: object, output: Any) -> None:
@@ -50,7 +54,7 @@ class _Dropping:
 
 @contextmanager
 def dropping_finished_rows(base: Any, stop_tokens: Sequence[int]) -> Iterator[None]:
-    """Around one call of `generate`. A model whose state is not in transformers' usual cache keeps all its rows."""
-    hooks = _Dropping(stop_tokens, base.device)
+    """Skip finished rows during one call of `generate`. A model that does not use DynamicCache keeps all its rows."""
+    hooks = _FinishedRowHooks(stop_tokens, base.device)
     with base.register_forward_pre_hook(hooks.before, with_kwargs=True), base.register_forward_hook(hooks.after):
         yield
