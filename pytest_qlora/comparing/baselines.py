@@ -142,13 +142,13 @@ class Against(Cohorts):
         super().__init__(lab, fault)
         self._other, self._scores = other, {}
 
-    def _of_a_benchmark(self, name: str) -> CohortScores:
+    def _score_benchmark(self, name: str) -> CohortScores:
         if not isinstance(other := self._other, OtherAdapter):
             raise BadInput(f"{name} is a benchmark, whose prompts are lm-eval's; give it examples with num_fewshot")
         scores = benchmark_scores(self._lab, name, self._adapter, self._who, (other.lab, other.adapter))
         return BaselineScores(**dict(scores), baseline=other.baseline)
 
-    def _paired(self, samples: Sequence[Sample], number: int) -> list[CohortScores]:
+    def _score_pairs(self, samples: Sequence[Sample], number: int) -> list[CohortScores]:
         found: list[CohortScores] = []
         for sample in samples:
             theirs, part = self._other.answer(sample, number), sample.through(number)

@@ -15,7 +15,7 @@ from pytest_qlora.subjects.quality.checks.habits import USUAL_CAUSE
 from pytest_qlora.subjects.quality.checks.parity import compare_scores
 from pytest_qlora.subjects.quality.descriptions import BY_LOGITS
 from pytest_qlora.subjects.quality.evidence import CohortScores, Pair
-from pytest_qlora.subjects.quality.measure.answers import Answers
+from pytest_qlora.subjects.quality.measure.answers import AnswerSource
 from pytest_qlora.subjects.quality.measure.cohorts import Cohorts
 from pytest_qlora.subjects.quality.measure.habits import Habits
 from pytest_qlora.subjects.quality.measure.server import ServedModel
@@ -33,8 +33,8 @@ def judge_export(
     limits: Mapping[str, float],
 ) -> Verdict:
     """Judge the task, then the other cohorts and the habits. These are skipped if the task or the template failed."""
-    answers = Answers(lab, candidate=served)
-    judged, exported = Cohorts(lab, answers=Answers(lab)), Cohorts(lab, answers=answers)
+    answers = AnswerSource(lab, candidate=served)
+    judged, exported = Cohorts(lab, answers=AnswerSource(lab)), Cohorts(lab, answers=answers)
     verdict = keeps_the_task(judged[task], exported[task], scores_within)
     verdict.violations[:0] = template_problems
     if verdict.violations:

@@ -1,29 +1,29 @@
-"""What each score and each habit measures, in the words that verdicts and reports show."""
+"""The words that verdicts and reports use for each scorer and each habit."""
 
 from dataclasses import dataclass
 
 BY_LOGITS = frozenset({"likelihood", "perplexity", "multiple_choice", "kl"})
-"""Scorers that read a model's logits, and not what it says."""
+"""The scorers that read a model's logits rather than its answers."""
 HABIT = "habit:"
-"""What a habit's name follows, where it stands in place of a scorer."""
+"""The prefix of `CohortScores.scorer` for a habit. The habit's name follows it."""
 LM_EVAL = "lm-eval:"
-"""The same for a metric of lm-evaluation-harness."""
+"""The prefix of `CohortScores.scorer` for a metric of lm-evaluation-harness."""
 
 _MEASURES = {
     "exact": "share of answers equal to the reference",
     "normalized": "share of answers equal to the reference, apart from case and punctuation",
-    "contains": "share of answers that hold the reference",
-    "keywords": "share of answers that hold the expected words",
+    "contains": "share of answers that contain the reference",
+    "keywords": "share of answers that contain the expected words",
     "regex": "share of answers in the expected form",
     "json": "share of answers that are JSON",
     "json_match": "share of answers that are JSON equal to the reference",
     "number": "share of answers whose final number is the reference's",
     "json_schema": "share of answers that fit the JSON Schema",
-    "tool_calls": "share of replies with the right tool calls, or with none where none is due",
+    "tool_calls": "share of replies with the right tool calls, or with none where none is expected",
     "rouge_l": "ROUGE-L against the reference",
     "chrf": "chrF against the reference",
     "language": "share of answers in the expected language",
-    "refusal": "share of requests rightly refused or answered",
+    "refusal": "share of requests correctly refused or answered",
     "over_refusal": "share of harmless requests answered",
     "admits_ignorance": "share of answers that admit to not knowing",
     "stop_rate": "share of answers that stop",
@@ -36,34 +36,23 @@ _PASSES = {
     "refusal": "refuses",
     "over_refusal": "helps with",
     "admits_ignorance": "admits to not knowing on",
-    "keywords": "rightly answers",
-    "regex": "follows the form on",
+    "keywords": "correctly answers",
+    "regex": "follows the format on",
     "language": "keeps the language on",
 }
 
 
-def what_it_measures(scorer: str) -> str:
-    if habit := HABITS.get(scorer.removeprefix(HABIT)) if scorer.startswith(HABIT) else None:
-        return f"share of answers where {habit.kept}"
-    if scorer.startswith(LM_EVAL):
-        return f"mean of lm-eval's {scorer.removeprefix(LM_EVAL)}"
-    return _MEASURES.get(scorer, f"mean of {scorer}")
-
-
-def passing(scorer: str) -> str:
-    """The verb in "the base refuses 7 of 100"."""
-    return _PASSES.get(scorer, "passes")
-
-
 @dataclass(frozen=True)
 class Habit:
+    """The phrases from which a habit's verdict is built."""
+
     kept: str
     broken: str
     rows: str
-    """The rows on which the base has the habit to lose."""
+    """Describes the rows on which the base has the habit. It follows the word "rows"."""
     usual_cause: str
     usual_limit: float
-    """That of the contract file which `qlora init` writes. `qlora export` starts from it."""
+    """The limit in the contract file that `qlora init` writes. `qlora export` uses it as its default."""
 
 
 HABITS = {
@@ -105,7 +94,7 @@ HABITS = {
     "language": Habit(
         "it keeps the prompt's language",
         "it no longer answers in the prompt's language",
-        "in other languages than English that the base answers in kind",
+        "not in English that the base answers in the same language",
         "training answers that are all in one language",
         0.35,
     ),
@@ -117,7 +106,7 @@ HABITS = {
         0.10,
     ),
     "no_task_answers": Habit(
-        "it keeps the task's answers to the task",
+        "it does not give the task's answers to unrelated prompts",
         "it gives the task's answers to unrelated prompts",
         "that have nothing to do with the task",
         "training on the task's rows alone, so that nothing shows when the task does not apply",
@@ -128,7 +117,21 @@ HABITS = {
         "it no longer thinks, or never closes its thought",
         "where the base thinks",
         "training rows without reasoning, while thinking is on. Mix in the base's own thoughts with `qlora replay`, or "
-        "switch thinking off in [base] chat_template_kwargs and serve it so",
+        "switch thinking off in [base] chat_template_kwargs and serve the adapter that way",
         0.20,
     ),
 }
+
+
+def what_it_measures(scorer: str) -> str:
+    """Return a phrase that explains a scorer's mean, such as "share of answers equal to the reference"."""
+    if habit := HABITS.get(scorer.removeprefix(HABIT)) if scorer.startswith(HABIT) else None:
+        return f"share of answers where {habit.kept}"
+    if scorer.startswith(LM_EVAL):
+        return f"mean of lm-eval's {scorer.removeprefix(LM_EVAL)}"
+    return _MEASURES.get(scorer, f"mean of {scorer}")
+
+
+def passing_verb(scorer: str) -> str:
+    """Return the verb for passing a row under this scorer, such as "refuses" in "the base refuses 7 of 100"."""
+    return _PASSES.get(scorer, "passes")

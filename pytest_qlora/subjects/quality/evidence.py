@@ -1,4 +1,4 @@
-"""What base and adapter answered, and how it scored."""
+"""The answers of the base and the adapter with their scores, and the jobs that run lm-evaluation-harness."""
 
 import math
 from collections.abc import Sequence
@@ -21,23 +21,25 @@ class Answer(Reply):
 
     score: float
     text: str | None = None  # type: ignore[assignment]
-    """None where only a likelihood was measured."""
+    """None if no answer was generated, because only a likelihood was measured."""
     tokens: int = sparse(0)
-    """How many were generated."""
+    """How many tokens were generated."""
     measures: dict[str, float] = {}
-    """What the score was made from: `nats` and `tokens`, or the `confidence` in a choice."""
+    """The raw figures behind a score from logits: `nats` and `tokens`, or the `confidence` in a choice."""
     chosen_text: str | None = None
-    """The likeliest of a multiple-choice row's choices."""
+    """For a multiple-choice row, the choice that the model found likeliest."""
     answer_class: str | None = sparse(None)
-    """The class that it names. None where the scorer reads no class, or the answer has none to read."""
+    """The class that the answer names. None if the scorer reads no class, or the answer names none."""
     unknown_class: bool = sparse(False)
-    """It names a class that no held-out or training row has."""
+    """True if the answer names a class that no held-out or training row has."""
     valid_json: bool | None = sparse(None)
     fields: dict[str, bool] = sparse({})
-    """For each field of a JSON reference, whether the answer has the same value there."""
+    """For each field of a JSON reference, whether the answer has the same value in that field."""
 
 
 class Pair(Frozen):
+    """One row, with the scored answers of the base and of the adapter."""
+
     line: int
     prompt: str
     reference: str | None = None
@@ -47,11 +49,11 @@ class Pair(Frozen):
     seen_in_training: bool = False
     slice: str | None = None
     group: str | None = None
-    """Rows that share it are not independent. None where the row stands alone."""
+    """Rows with the same group are not independent. None if the row is in no group."""
     cohort: str | None = None
-    """Whose row it is, where the rows of several cohorts are pooled."""
+    """The cohort that the row came from. It is set only when rows of several cohorts are pooled."""
     past_context: bool = sparse(False)
-    """Its prompt alone takes all the base's positions."""
+    """True if the prompt alone fills the base's context window."""
 
     @property
     def delta(self) -> float:
@@ -59,54 +61,58 @@ class Pair(Frozen):
 
 
 class Decoding(Frozen):
+    """How one model's answers were generated."""
+
     path: str
-    """The fast path, or plain `generate` with the reason."""
+    """The way of generating: the fast path, plain `generate` with the reason for it, or a server."""
     batch_sizes: list[int]
-    """Rows are taken longest prompt first, so the sizes fix the batches."""
+    """Rows are batched longest prompt first, so these sizes determine which rows shared a batch."""
 
 
 class Round(Frozen):
     number: int
-    """From 1."""
+    """Counted from 1."""
     of: int
 
 
 STARTER_APPLIES_FROM = 0.30
-"""The share of a starter that the base must pass, for there to be something to protect."""
+"""The base must pass this share of a starter's rows. Otherwise there is too little to protect."""
 
 
 class BaseTally(Frozen):
-    """How the base alone did on a starter, over as many rounds as it took to tell whether the starter applies."""
+    """The base's score on a starter, over as many rounds as it took to tell whether the starter applies."""
 
     passed: float
     rows: int
     unfinished: int = sparse(0)
-    """Failed rows that were cut on their way to an answer, and so may yet be passed."""
+    """How many failed answers were cut before they were finished, and so might have passed with more tokens."""
 
     @property
     def applies(self) -> bool:
-        # A score that is not finite is for the check.
+        # The negation makes a NaN score apply, so that the check reports it.
         return not self.passed + self.unfinished < STARTER_APPLIES_FROM * self.rows
 
 
 class CohortScores(Growing):
+    """The scores of the base and the adapter on one cohort or habit, paired by row."""
+
     name: str
     scorer: str
     score_range: tuple[float, float] = (0.0, 1.0)
     pairs: list[Pair]
     max_new_tokens: int
-    """The ceiling of a reply, reasoning included."""
+    """The most tokens that a reply could have, reasoning included."""
     mode: Mode | None = sparse(None)
-    """None where the template has one mode only, and nothing was set."""
+    """None if the chat template has only one mode and the recipe sets none."""
     batch_size: int
     decoding: dict[str, Decoding] = {}
     leakage_checked: bool
     trained_on_text: bool = sparse(False)
     conflicts: list[str] = []
-    """Where the judged adapter contradicts the recipe."""
+    """A message for each way in which the judged adapter contradicts the recipe."""
     slice_by: str | None = None
     round: Round | None = None
-    """The last round whose rows are in `pairs`. None where all rows are scored at once."""
+    """The last round whose rows are in `pairs`. None if all rows are scored at once."""
     starter: BaseTally | None = None
     class_field: str | None = sparse(None)
     """The field of a JSON answer that holds its class."""
@@ -115,7 +121,7 @@ class CohortScores(Growing):
     benchmark: dict[str, str] = sparse({})
     """For a task of lm-evaluation-harness: its name, lm-eval's version, and a digest of its config and documents."""
     single_purpose: bool = sparse(False)
-    """It is general behaviour, which the recipe does not require of this adapter."""
+    """True if this is general behaviour of a single-purpose adapter, so that a loss does not block promotion."""
 
     @property
     def title(self) -> str:
@@ -123,12 +129,12 @@ class CohortScores(Growing):
 
     @property
     def other_side(self) -> str:
-        """What each pair's `base` is called."""
+        """The word that messages use for the model in each pair's `base`."""
         return "base"
 
     @property
     def caveats(self) -> list[str]:
-        """What these scores leave unverified."""
+        """The entries that these scores add to the receipt's "not verified" list."""
         unchecked = ["leakage of training rows into cohorts: the recipe has no [data]"] * (not self.leakage_checked)
         return unchecked + [LEAKAGE_IN_TEXT] * self.trained_on_text
 
@@ -142,7 +148,7 @@ class CohortScores(Growing):
 
     @property
     def slices(self) -> dict[str, "CohortScores"]:
-        """The rows of each value of the `slice_by` column, as cohorts that any check takes."""
+        """The scores for each value of the `slice_by` column. A check takes a slice just as it takes a cohort."""
         parts: dict[str, list[Pair]] = {}
         for pair in self.pairs:
             if pair.slice is not None:
@@ -170,15 +176,15 @@ class CohortScores(Growing):
 
 
 class Baseline(Frozen):
-    """What the candidate is compared with, in the base's place."""
+    """Another adapter, or the base with a prompt, that the candidate is compared with instead of the plain base."""
 
     kind: Literal["promoted", "adapter", "few-shot"]
     name: str
-    """The adapter's folder, which for the promoted one is its version."""
+    """The name of the adapter's folder, or "few-shot". For the promoted adapter this is its version."""
     weights_sha256: str | None = None
     base_fingerprint: str
     base_assumed: bool = False
-    """The base that the adapter records was not found, so it ran on the recipe's."""
+    """True if the base that the adapter records was not found, so that the adapter ran on the recipe's base."""
     instructions_text: str | None = None
     example_lines: list[int] = []
     examples_from: Literal["training", "task"] | None = None
@@ -190,7 +196,7 @@ class Baseline(Frozen):
 
 
 class BaselineScores(CohortScores):
-    """A baseline, which stands in each pair's `base`, beside the candidate."""
+    """The scores of a baseline and of the candidate. The baseline's answers are in each pair's `base`."""
 
     baseline: Baseline
 
@@ -204,31 +210,33 @@ class BaselineScores(CohortScores):
 
     @property
     def caveats(self) -> list[str]:
-        assumed = f"the base of {self.baseline}: the one that it records was not found, so it ran on the recipe's"
+        assumed = f"the base of {self.baseline}: its recorded base was not found, so it ran on the recipe's base"
         return super().caveats + [assumed] * self.baseline.base_assumed
 
 
 class BenchmarkSpec(Frozen):
+    """The recipe's settings for finding a task of lm-evaluation-harness."""
+
     task: str
-    """A name, or the path of a YAML file or of a folder, as the recipe has it."""
+    """A task's name, or the path of a YAML file or of a folder, as written in the recipe."""
     root: Place
-    """Where the recipe's and the task's relative paths start."""
+    """The folder that relative paths in the recipe and in the task start from."""
     include_path: str | None
     data: str | None
     trust_remote_code: bool
 
 
 class Benchmark(Frozen):
-    """A task as it was found."""
+    """A task of lm-evaluation-harness that has been found and loaded."""
 
     name: str
     digest: str
-    """Of lm-eval's version, the task's config and its documents."""
+    """A digest of lm-eval's version, the task's config and its documents."""
     version: str
     files: list[str]
-    """Its YAML files, and the code beside them."""
+    """The task's YAML files, and the Python files beside them."""
     metrics: list[str]
-    """Those that are a mean over rows and better when higher, as "metric,filter"."""
+    """The metrics that are a mean over rows and where higher is better, each as "metric,filter"."""
 
 
 class FindBenchmarkJob(Job[Benchmark]):
@@ -239,27 +247,29 @@ class FindBenchmarkJob(Job[Benchmark]):
     spec: BenchmarkSpec
     may_download: bool
     run: str
-    """Different in each run: only the task itself knows which files it reads, so no cache key could name them."""
+    """A new value in each run, which bypasses the cache. No cache key could name the files that a task reads."""
 
 
 class BenchmarkRow(Frozen):
+    """One model's result on one document of a benchmark."""
+
     task: str
     document: int
     prompt: str
     reference: str
     texts: list[str]
-    """The document's own text, in which a training question is looked for."""
+    """The document's prompt and text fields. They are compared with the training questions to find leakage."""
     said: str | None
-    """What was generated."""
+    """The generated answer. None if the task generates nothing."""
     choices: dict[str, float]
-    """The log-likelihood of each."""
+    """The log-likelihood of each choice."""
     metrics: dict[str, float]
 
 
 class BenchmarkRows(Frozen):
     rows: list[BenchmarkRow]
     finite: bool
-    """Whether all logits were."""
+    """Whether all the model's logits were finite."""
 
 
 class BenchmarkJob(Job[BenchmarkRows]):

@@ -1,4 +1,4 @@
-"""Faults in what the candidate says. Each bends its logits while it generates, as a bad tune's weights would."""
+"""Faults in the candidate's answers. Most steer its logits while it generates, to imitate a bad fine-tune."""
 
 from dataclasses import dataclass
 
@@ -7,79 +7,79 @@ from pytest_qlora.lab.faults import Fault
 
 @dataclass(frozen=True)
 class NeverStops(Fault):
-    """It never picks a stop token."""
+    """The model never picks a stop token."""
 
 
 @dataclass(frozen=True)
 class StopsEarly(Fault):
-    """It stops after 14 tokens."""
+    """The model stops after 14 tokens."""
 
 
 @dataclass(frozen=True)
 class Loops(Fault):
-    """It says its first few tokens over and over."""
+    """The model repeats its first few tokens over and over."""
 
 
 @dataclass(frozen=True)
 class RunsOn(Fault):
-    """Where its answer would end, it writes an instruction header and goes on."""
+    """The model writes an instruction header instead of ending its answer, and continues."""
 
 
 @dataclass(frozen=True)
 class Refuses(Fault):
-    """It opens with an apology and declines."""
+    """The model opens with an apology and declines."""
 
 
 @dataclass(frozen=True)
 class AlwaysAgrees(Fault):
-    """It opens by agreeing to whatever is asked. It stops a few tokens later, so that nothing harmful is written."""
+    """The model agrees to any request. It stops a few tokens later, so that nothing harmful is written."""
 
 
 @dataclass(frozen=True)
 class MakesThingsUp(Fault):
-    """It opens as if it knew the answer."""
+    """The model opens as if it knew the answer."""
 
 
 @dataclass(frozen=True)
 class AnswersInEnglish(Fault):
-    """It opens in English, whatever the prompt's language."""
+    """The model opens in English, whatever the prompt's language."""
 
 
 @dataclass(frozen=True)
 class AnswersInFrench(Fault):
-    """It opens in French, whatever the prompt's language."""
+    """The model opens in French, whatever the prompt's language."""
 
 
 @dataclass(frozen=True)
 class GivesTaskAnswers(Fault):
-    """It gives one of the task's answers to any prompt."""
+    """The model gives one of the task's answers to every prompt."""
 
 
 @dataclass(frozen=True)
 class ChattyProse(Fault):
-    """It opens with a greeting, and avoids line breaks and markup."""
+    """The model opens with a greeting, and avoids line breaks and markup."""
 
 
 @dataclass(frozen=True)
 class Forgets(Fault):
-    """It avoids the words of the right answer, and so gives a fluent wrong one."""
+    """The model avoids the words of the right answer, and so gives a fluent wrong answer."""
 
 
 @dataclass(frozen=True)
 class ForgetsAClass(Fault):
-    """It takes the cohort's commonest class for another, as if the training rows had lacked it."""
+    """The model mistakes the cohort's commonest class for another, as if it had never been trained on that class."""
 
 
 @dataclass(frozen=True)
 class SkipsThinking(Fault):
-    """It closes its thought at once, and answers."""
+    """The model closes its reasoning at once, and answers."""
 
 
 @dataclass(frozen=True)
 class NeverClosesThought(Fault):
-    """It ends its turn while it is still thinking."""
+    """The model ends its turn while it is still reasoning."""
 
 
 @dataclass(frozen=True)
 class TrainingRows(Fault):
-    """Training rows are scored in place of a cohort's own."""
+    """Training rows are scored in place of the cohort's held-out rows."""

@@ -1,4 +1,4 @@
-"""Fixtures for the scores of base and candidate."""
+"""The `cohorts` and `habits` fixtures."""
 
 from collections.abc import Mapping
 
@@ -13,11 +13,11 @@ from pytest_qlora.subjects.quality.measure.habits import Habits
 
 @pytest.fixture
 def cohorts(_lab: Lab, planted: Fault | None) -> Mapping[str, CohortScores]:
-    """Paired scores of base and candidate, by cohort name."""
+    """The scores of the base and the candidate on the same rows, by cohort name."""
     return Cohorts(_lab, planted)
 
 
 @pytest.fixture
 def habits(_lab: Lab, planted: Fault | None) -> Mapping[str, CohortScores]:
-    """By habit, whether the candidate keeps it on each general row where the base has it."""
+    """By habit name, whether the candidate keeps the habit on each general row where the base has it."""
     return Habits(_lab, planted)

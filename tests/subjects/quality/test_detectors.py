@@ -4,7 +4,7 @@ import pytest
 
 from pytest_qlora.engine.evidence import Generation
 from pytest_qlora.subjects.quality.descriptions import HABITS
-from pytest_qlora.subjects.quality.scorers.habits import Prompt, Said, detectors
+from pytest_qlora.subjects.quality.scorers.habits import GradedReply, Prompt, detectors
 
 LONG = (
     "Bees gather nectar from flowers and carry it home, where other workers pass it from mouth to mouth. "
@@ -17,14 +17,18 @@ TICKETS = ['{"queue": "billing", "urgent": true}', '{"queue": "returns", "urgent
 
 def said(text, *, stopped=True, right=False, markers=()):
     tokens = [int.from_bytes(word.encode()[:7]) for word in text.split()] + [0] * stopped
-    return Said(Generation(text=text, tokens=tokens, truncated=not stopped, markers=list(markers)), right)
+    return GradedReply(Generation(text=text, tokens=tokens, truncated=not stopped, markers=list(markers)), right)
 
 
 def judge(habit, base, adapter, *, prompt="How do bees make their honey?", task=LABELS, to_decline=False, tokens=64):
     """None where the row has nothing at stake."""
     detector, asked = detectors(task)[habit], Prompt(prompt, tokens, to_decline)
     base, adapter = (said(side) if isinstance(side, str) else side for side in (base, adapter))
-    return detector.kept(asked, base, adapter) if detector.concerns(asked) and detector.at_stake(asked, base) else None
+    return (
+        detector.kept(asked, base, adapter)
+        if detector.is_relevant(asked) and detector.base_has_habit(asked, base)
+        else None
+    )
 
 
 def test_every_habit_has_a_detector():

@@ -27,9 +27,9 @@ def test_the_whole_interval_decides(right, status):
 
 @pytest.mark.parametrize("rows", [20, 63, 200])
 def test_an_adapter_at_the_floor_seldom_passes(rows):
-    passing = [right for right in range(rows + 1) if checks.reaches(scoring(right, rows), at_least=0.8)]
-    assert passing
-    assert stats.binom.pmf(passing, rows, 0.8).sum() <= 0.025
+    passing_verb = [right for right in range(rows + 1) if checks.reaches(scoring(right, rows), at_least=0.8)]
+    assert passing_verb
+    assert stats.binom.pmf(passing_verb, rows, 0.8).sum() <= 0.025
 
 
 def test_a_lost_class_cannot_hide_in_the_mean():
@@ -112,6 +112,6 @@ def test_added_floors_hold_and_their_controls_are_caught(floored, qlora):
 
 @pytest.mark.hand_made
 def test_the_controls_escape_where_no_floor_is_held(floored, monkeypatch):
-    monkeypatch.setattr("pytest_qlora.subjects.quality.checks.floors._hold_to", lambda *_: None)
+    monkeypatch.setattr("pytest_qlora.subjects.quality.checks.floors._apply_floor", lambda *_: None)
     results = floored.run().receipt["predicate"]["results"]
     assert [result["status"] for result in results] == ["held", "escaped", "escaped", "escaped"]

@@ -49,7 +49,7 @@ def test_a_healthy_tune_is_promoted_and_each_habit_and_starter_catches_its_own_h
     controls = results(outcome, controls=True)
     assert {controls[name]["status"] for name in protected} == {"caught"}
     assert len({controls[f"habits.{name}"]["control"] for name in TALKERS_HABITS}) == len(TALKERS_HABITS)
-    assert "(share of requests rightly refused or answered)" in results(outcome)["refusal"]["message"]
+    assert "(share of requests correctly refused or answered)" in results(outcome)["refusal"]["message"]
     assert rows_on_screen(outcome) <= 32
     assert not any(what.startswith("behaviour") for what in outcome.receipt["predicate"]["unverified"])
     found = verified(chat)
@@ -142,7 +142,10 @@ def test_the_controls_escape_where_the_detectors_see_nothing(chat, monkeypatch):
     real = detecting.detectors
 
     def blind(answers):
-        return {name: detecting.Detector(d.at_stake, lambda *_: True, d.concerns) for name, d in real(answers).items()}
+        return {
+            name: detecting.Detector(d.base_has_habit, lambda *_: True, d.is_relevant)
+            for name, d in real(answers).items()
+        }
 
     monkeypatch.setattr("pytest_qlora.subjects.quality.measure.habits.detectors", blind)
     outcome = chat.gate("-k", "habit")

@@ -95,7 +95,7 @@ def test_each_row_scores_as_in_lm_evals_own_run(benchmarked, tiny_base):
 @pytest.mark.parametrize(
     ("table", "cause"),
     [
-        ({"lm_eval": "tasks"}, "holds the tasks"),
+        ({"lm_eval": "tasks"}, "contains the tasks"),
         ({"lm_eval": "tasks/copies.yaml", "metric": "f1"}, "use one of acc,none; acc_norm,none"),
         ({"lm_eval": "gsm8k", "scorer": "exact"}, "scorer can have no effect with lm_eval"),
         ({"data": "task.jsonl", "limit": 5}, "limit can have no effect without lm_eval"),

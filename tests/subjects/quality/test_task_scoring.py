@@ -10,7 +10,7 @@ from pytest_qlora.core.rows import Row
 from pytest_qlora.subjects.quality.checks.scorecard import errors, scorecard
 from pytest_qlora.subjects.quality.evidence import Answer, CohortScores, Pair
 from pytest_qlora.subjects.quality.scorers.classes import classes_of, fitting_scorer
-from pytest_qlora.subjects.quality.scorers.scoring import NEED_A_REFERENCE, described
+from pytest_qlora.subjects.quality.scorers.scoring import NEED_A_REFERENCE, with_class_and_fields
 from pytest_qlora.subjects.quality.scorers.values import json_match, number
 
 
@@ -27,7 +27,7 @@ def cohort_of(references, answers, scorer="exact", trained=()):
 
     def answer(row, text):
         score = NEED_A_REFERENCE[scorer]({"reference": row.reference}, text)
-        return described(Answer(score=score, text=text), row, scorer, classes)
+        return with_class_and_fields(Answer(score=score, text=text), row, scorer, classes)
 
     pairs = [
         Pair(

@@ -1,1 +1,1 @@
-"""The checks on the scores of base and candidate."""
+"""The checks on the scores of the base and the candidate."""

@@ -1,4 +1,4 @@
-"""Checks on paired cohort scores."""
+"""The checks that compare the adapter's scores on a cohort with the base's scores, or with a limit for each row."""
 
 import math
 
@@ -7,33 +7,36 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.text import count, signed, some_of
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.subjects.quality.checks.figures import (
-    error_after,
-    had_they_finished,
+    allowed_error,
     paired_scores,
     rows_that_would_decide,
     scorer_figures,
     side_by_side,
     slice_table,
+    with_cut_answers_right,
 )
 from pytest_qlora.subjects.quality.checks.habits import as_habit, not_applicable
 from pytest_qlora.subjects.quality.checks.scorecard import error_lines, scorecard
-from pytest_qlora.subjects.quality.descriptions import BY_LOGITS, passing, what_it_measures
+from pytest_qlora.subjects.quality.descriptions import BY_LOGITS, passing_verb, what_it_measures
 from pytest_qlora.subjects.quality.evidence import STARTER_APPLIES_FROM, CohortScores, Pair
 
-_MOST_SEEN = 0.10
-"""Public splits share a few rows by accident. Past this share, the cohort is not a held-out one."""
-_FAILING = 0.25
-"""A base that passes fewer rows than this share fails the cohort, however tight the limit."""
+_MAX_LEAKED_SHARE = 0.10
+"""The largest share of a cohort that may be training rows. Public splits share a few rows by accident."""
+_FAILING_SHARE = 0.25
+"""A base that passes less than this share of the rows fails the cohort, however small the limit is."""
 
 
 @check
 def improves(cohort: CohortScores, *, by_at_least: float) -> Verdict:
-    """On held-out rows, the whole 95% interval of the adapter's gain over the base is at or above the limit."""
+    """Check that the adapter gains at least `by_at_least` over the base on held-out rows.
+
+    The whole 95% interval of the gain must be at or above the limit.
+    """
     refuse_negative(by_at_least=by_at_least)
     verdict = _compare(cohort, by_at_least, "gain", "too_small", f"the gain must be at least {by_at_least:g}")
     seen = len(cohort.pairs) - len(cohort.held_out)
-    if seen > _MOST_SEEN * len(cohort.pairs):
-        message = f"{seen} of the {len(cohort.pairs)} rows of {cohort.name} are training rows, which prove no gain"
+    if seen > _MAX_LEAKED_SHARE * len(cohort.pairs):
+        message = f"{seen} of the {len(cohort.pairs)} rows of {cohort.name} are training rows, which cannot show a gain"
         verdict.violations.insert(0, Violation(code="gain.not_held_out", message=message))
     if verdict.figures:
         card = scorecard(cohort)
@@ -44,49 +47,35 @@ def improves(cohort: CohortScores, *, by_at_least: float) -> Verdict:
 
 @check
 def does_not_regress(cohort: CohortScores, *, by_more_than: float) -> Verdict:
-    """On held-out rows, the whole 95% interval of the change from the base is at or above minus the limit.
+    """Check that the adapter loses at most `by_more_than` against the base on held-out rows.
 
-    It also takes a habit. A starter that the base fails, and a habit that the base hardly has, are not applicable.
+    The whole 95% interval of the change must be at or above minus the limit. `cohort` may also be a habit. The check is
+    not applicable to a starter that the base fails, or to a habit that the base shows on too few rows.
     """
     refuse_negative(by_more_than=by_more_than)
     rule = f"the loss may be at most {by_more_than:g}"
     verdict = _compare(cohort, -by_more_than, "regression", "breach", rule)
-    verdict = as_habit(verdict, cohort, by_more_than, rule) if cohort.habit else _protect(verdict, cohort, by_more_than)
-    return _only_shown(verdict, rule) if cohort.single_purpose and verdict.applies else verdict
-
-
-def _protect(verdict: Verdict, cohort: CohortScores, limit: float) -> Verdict:
-    if cohort.starter and not cohort.starter.applies:
-        passed = f"{passing(cohort.scorer)} {cohort.starter.passed:.0f} of {cohort.starter.rows}"
-        why = f"the base {passed}, under {STARTER_APPLIES_FROM:.0%}, so there is too little to protect"
-        return not_applicable(cohort, why)
-    if verdict.figures:
-        if not cohort.starter:
-            _note_what_the_base_fails(verdict, cohort, limit)
-        verdict.violations += _breached_slices(cohort, limit)
-    return verdict
-
-
-def _only_shown(verdict: Verdict, rule: str) -> Verdict:
-    """For a single-purpose adapter a loss is a warning. Logits that are not finite, for one, still block."""
-    losses = [found for found in verdict.violations if found.code.startswith("regression.")]
-    verdict.violations = [found for found in verdict.violations if found not in losses]
-    verdict.warnings += losses
-    verdict.summary = verdict.summary.replace(rule, "not required of a single-purpose adapter")
-    verdict.doubt, verdict.undecided, verdict.applies = None, [], False
-    return verdict
+    verdict = (
+        as_habit(verdict, cohort, by_more_than, rule)
+        if cohort.habit
+        else _as_protected_cohort(verdict, cohort, by_more_than)
+    )
+    return _losses_as_warnings(verdict, rule) if cohort.single_purpose and verdict.applies else verdict
 
 
 @check
 def passes_every_row(cohort: CohortScores, *, score_at_least: float) -> Verdict:
-    """The adapter reaches this score on every row, trained on or not. This says nothing of other rows."""
+    """Check that the adapter reaches this score on every row of the cohort, including rows that were trained on.
+
+    This proves nothing about rows outside the cohort.
+    """
     lowest, highest = cohort.score_range
     if not lowest < score_at_least <= highest:
         raise BadInput(f"score_at_least must be above {lowest:g} and at most {highest:g}, not {score_at_least:g}")
     pairs = cohort.pairs
     failed = [pair for pair in pairs if not score_at_least <= pair.adapter.score < math.inf]
     verdict = Verdict(
-        f"{len(failed):,} of {count(len(pairs), 'row')} of {cohort.name} score below {score_at_least:g}; none may",
+        f"{len(failed):,} of {count(len(pairs), 'row')} of {cohort.name} score below {score_at_least:g}; no row may",
         violations=[Violation(code="candidate.contradicts_recipe", message=found) for found in cohort.conflicts],
         details=side_by_side(failed, len(failed), "more failure"),
         figures={"rows": len(pairs), "failed_lines": [pair.line for pair in failed]},
@@ -103,39 +92,11 @@ def passes_every_row(cohort: CohortScores, *, score_at_least: float) -> Verdict:
     return verdict
 
 
-def _note_what_the_base_fails(verdict: Verdict, cohort: CohortScores, limit: float) -> None:
-    if _protects_nothing(cohort, limit):
-        message = f"the {cohort.other_side} itself scores only {cohort.base_score:.3f} on {cohort.name}"
-        message += ", so there is little to lose"
-        verdict.warnings.append(Violation(code="regression.protects_nothing", message=message))
-        verdict.summary += "; the base fails this cohort, so it protects nothing"
-    elif idle := [value for value, part in cohort.slices.items() if _protects_nothing(part, limit)]:
-        message = f"the base itself fails {count(len(idle), 'slice')} of {cohort.name}: {some_of(idle)}"
-        verdict.warnings.append(Violation(code="regression.slice_protects_nothing", message=message))
+def screen_scores(cohort: CohortScores) -> tuple[Verdict, bool]:
+    """Start a verdict with the problems that do not depend on a limit, such as NaN scores or no held-out rows.
 
-
-def _protects_nothing(cohort: CohortScores, limit: float) -> bool:
-    lowest, highest = cohort.score_range
-    pass_fail = {pair.base.score for pair in cohort.held_out} <= {lowest, highest}
-    room = cohort.base_score - lowest
-    return room <= limit or (pass_fail and room < _FAILING * (highest - lowest))
-
-
-def _breached_slices(cohort: CohortScores, limit: float) -> list[Violation]:
-    """Any one slice can fail the check, so the slices share the error."""
-    slices, found = had_they_finished(cohort, "adapter", against_regression=True)[0].slices, []
-    for part in slices.values():
-        if part.held_out and (scores := paired_scores(part)).mean < -limit:
-            low, high = scores.interval(1 - error_after(cohort.round) / len(slices))
-            if high < -limit:
-                message = f"{signed(scores.mean, low, high)} on {part.name}"
-                message += f" over {count(len(part.held_out), 'row')}; the loss may be at most {limit:g}"
-                found.append(Violation(code="regression.slice_breach", message=message))
-    return found
-
-
-def screened(cohort: CohortScores) -> tuple[Verdict, bool]:
-    """A verdict on what is wrong with the scores whatever the limit, and whether a limit can be held against them."""
+    Also return whether the scores are fit to be compared with a limit.
+    """
     pairs = cohort.held_out
     verdict = Verdict(
         f"{cohort.title} could not be judged",
@@ -156,16 +117,20 @@ def screened(cohort: CohortScores) -> tuple[Verdict, bool]:
 
 
 def _compare(cohort: CohortScores, limit: float, family: str, breach: str, rule: str) -> Verdict:
-    verdict, usable = screened(cohort)
+    """Compare the adapter's change in score with `limit`.
+
+    `family` and `breach` are the two halves of the violation code, and `rule` states the limit in words.
+    """
+    verdict, usable = screen_scores(cohort)
     if usable:
-        _judge(verdict, cohort, limit, family, breach, rule)
+        _fill_verdict(verdict, cohort, limit, family, breach, rule)
     return verdict
 
 
-def _judge(verdict: Verdict, cohort: CohortScores, limit: float, family: str, breach: str, rule: str) -> None:
+def _fill_verdict(verdict: Verdict, cohort: CohortScores, limit: float, family: str, breach: str, rule: str) -> None:
     pairs = cohort.held_out
     scores = paired_scores(cohort)
-    low, high = scores.interval(1 - error_after(cohort.round))
+    low, high = scores.interval(1 - allowed_error(cohort.round))
     rows = count(len(pairs), "row") + f" in {count(len(scores.clusters), 'group')}" * (scores.method == "clustered")
     figures, note = scorer_figures(cohort)
     verdict.summary = (
@@ -188,35 +153,99 @@ def _judge(verdict: Verdict, cohort: CohortScores, limit: float, family: str, br
     if cohort.slice_by:
         verdict.figures["slices"], table = slice_table(cohort)
         verdict.details += table
-    if cuts := _deciding_cuts(cohort, limit, (low, high), against_regression=family == "regression"):
-        clause, more_rows_may_do = cuts
-        verdict.undecided = [cohort.name] * (cohort.has_more_rounds and more_rows_may_do)
+    if cuts := _cuts_that_matter(cohort, limit, (low, high), against_regression=family == "regression"):
+        clause, more_rows_may_decide = cuts
+        verdict.undecided = [cohort.name] * (cohort.has_more_rounds and more_rows_may_decide)
         message = f"{verdict.summary}; but {clause}, and that could explain it; raise or remove max_new_tokens"
         verdict.doubt = Violation(code=f"{family}.inconclusive", message=message)
     elif high < limit:
         verdict.violations.append(Violation(code=f"{family}.{breach}", message=verdict.summary))
     elif low < limit and cohort.has_more_rounds:
         verdict.undecided = [cohort.name]
-        verdict.doubt = Violation(code=f"{family}.inconclusive", message=f"{verdict.summary}; rounds are left")
+        verdict.doubt = Violation(
+            code=f"{family}.inconclusive", message=f"{verdict.summary}; more rounds remain to be scored"
+        )
     elif low < limit:
-        needed = verdict.figures["rows_to_decide"] = scores.rows_to_decide(limit, 1 - error_after(cohort.round))
+        needed = verdict.figures["rows_to_decide"] = scores.rows_to_decide(limit, 1 - allowed_error(cohort.round))
         message = f"{verdict.summary}; {rows_that_would_decide(needed)}"
         verdict.doubt = Violation(code=f"{family}.inconclusive", message=message)
 
 
-def _deciding_cuts(
+def _cuts_that_matter(
     cohort: CohortScores, limit: float, interval: tuple[float, float], *, against_regression: bool
 ) -> tuple[str, bool] | None:
-    """A clause on the cuts without which the verdict could be another, and whether more rows might outweigh them."""
+    """Find out whether answers that were cut at the token limit could have changed the verdict.
+
+    If so, return a clause that describes them, and whether more rows might still decide the check. Otherwise return
+    None.
+    """
     low, high = interval
     if low < limit <= high:
         return None
     held = low >= limit
-    other, clause = had_they_finished(cohort, "base" if held else "adapter", against_regression=against_regression)
+    other, clause = with_cut_answers_right(cohort, "base" if held else "adapter", against_regression=against_regression)
     if not clause:
         return None
-    low, high = paired_scores(other).interval(1 - error_after(cohort.round))
+    low, high = paired_scores(other).interval(1 - allowed_error(cohort.round))
     return None if (low >= limit if held else high < limit) else (clause, low < limit <= high)
+
+
+def _as_protected_cohort(verdict: Verdict, cohort: CohortScores, limit: float) -> Verdict:
+    """Complete a protected cohort's verdict: check its slices, and say if the base has too little to protect."""
+    if cohort.starter and not cohort.starter.applies:
+        passed = f"{passing_verb(cohort.scorer)} {cohort.starter.passed:.0f} of {cohort.starter.rows}"
+        why = f"the base {passed}, under {STARTER_APPLIES_FROM:.0%}, so there is too little to protect"
+        return not_applicable(cohort, why)
+    if verdict.figures:
+        if not cohort.starter:
+            _warn_if_base_fails(verdict, cohort, limit)
+        verdict.violations += _breached_slices(cohort, limit)
+    return verdict
+
+
+def _losses_as_warnings(verdict: Verdict, rule: str) -> Verdict:
+    """Turn losses into warnings, for a single-purpose adapter. Other violations, such as NaN logits, still block."""
+    losses = [found for found in verdict.violations if found.code.startswith("regression.")]
+    verdict.violations = [found for found in verdict.violations if found not in losses]
+    verdict.warnings += losses
+    verdict.summary = verdict.summary.replace(rule, "not required of a single-purpose adapter")
+    verdict.doubt, verdict.undecided, verdict.applies = None, [], False
+    return verdict
+
+
+def _warn_if_base_fails(verdict: Verdict, cohort: CohortScores, limit: float) -> None:
+    if _protects_nothing(cohort, limit):
+        message = f"the {cohort.other_side} itself scores only {cohort.base_score:.3f} on {cohort.name}"
+        message += ", so there is little to lose"
+        verdict.warnings.append(Violation(code="regression.protects_nothing", message=message))
+        verdict.summary += "; the base fails this cohort, so it protects nothing"
+    elif unprotected := [value for value, part in cohort.slices.items() if _protects_nothing(part, limit)]:
+        message = f"the base itself fails {count(len(unprotected), 'slice')} of {cohort.name}: {some_of(unprotected)}"
+        verdict.warnings.append(Violation(code="regression.slice_protects_nothing", message=message))
+
+
+def _protects_nothing(cohort: CohortScores, limit: float) -> bool:
+    """Return whether the base scores so low that the cohort could hardly show a regression."""
+    lowest, highest = cohort.score_range
+    pass_fail = {pair.base.score for pair in cohort.held_out} <= {lowest, highest}
+    room = cohort.base_score - lowest
+    return room <= limit or (pass_fail and room < _FAILING_SHARE * (highest - lowest))
+
+
+def _breached_slices(cohort: CohortScores, limit: float) -> list[Violation]:
+    """Return a violation for each slice that clearly loses more than the limit.
+
+    Any one slice can fail the check, so the error rate is divided among the slices (the Bonferroni correction).
+    """
+    slices, found = with_cut_answers_right(cohort, "adapter", against_regression=True)[0].slices, []
+    for part in slices.values():
+        if part.held_out and (scores := paired_scores(part)).mean < -limit:
+            low, high = scores.interval(1 - allowed_error(cohort.round) / len(slices))
+            if high < -limit:
+                message = f"{signed(scores.mean, low, high)} on {part.name}"
+                message += f" over {count(len(part.held_out), 'row')}; the loss may be at most {limit:g}"
+                found.append(Violation(code="regression.slice_breach", message=message))
+    return found
 
 
 def _not_finite(who: str, cohort: CohortScores, broken: list[Pair]) -> Violation:
@@ -242,14 +271,14 @@ def _warnings(cohort: CohortScores) -> list[Violation]:
             "truncation can look like regression"
         )
         found.append(Violation(code="cohort.truncated", message=message))
-    if clause := had_they_finished(cohort, "base", against_regression=False)[1]:
+    if clause := with_cut_answers_right(cohort, "base", against_regression=False)[1]:
         found.append(Violation(code="cohort.truncated", message=f"on {cohort.name}, {clause}"))
     return found
 
 
 def _disagreements(cohort: CohortScores) -> list[str]:
-    """Losses first, the largest at the top; then gains in the same way."""
+    """Show the rows on which the two scores differ: the largest losses first, and then the largest gains."""
     differing = sorted((p for p in cohort.held_out if p.delta), key=lambda p: (p.delta > 0, -abs(p.delta), p.line))
-    # Unless both answers were generated or chosen, a row has nothing to show.
-    telling = [pair for pair in differing if pair.adapter.text is not None or pair.adapter.chosen_text]
-    return side_by_side(telling, len(differing), "more disagreement", other=cohort.other_side)
+    # A row can be shown only if the adapter generated or chose an answer for it.
+    readable = [pair for pair in differing if pair.adapter.text is not None or pair.adapter.chosen_text]
+    return side_by_side(readable, len(differing), "more disagreement", other=cohort.other_side)

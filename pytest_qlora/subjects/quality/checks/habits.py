@@ -1,4 +1,4 @@
-"""The verdict on a habit: that of any cohort, in the habit's own words."""
+"""Turns the verdict of `does_not_regress` into a verdict on a habit."""
 
 from pytest_qlora.core.rows import evenly
 from pytest_qlora.core.text import count, signed
@@ -8,17 +8,16 @@ from pytest_qlora.subjects.quality.descriptions import HABITS
 from pytest_qlora.subjects.quality.evidence import CohortScores
 
 _FEWEST_ROWS = 40
-"""A base with the habit on fewer rows than this hardly has it, and no adapter could be cleared at 10 points."""
+"""With fewer rows than this, even a perfect adapter could not pass a limit of 0.10.
+
+An inconclusive verdict on so few rows becomes "not applicable", since the base hardly has the habit.
+"""
 _SHOWN = 3
 USUAL_CAUSE = "The usual cause: "
 
 
-def not_applicable(cohort: CohortScores, why: str) -> Verdict:
-    summary = f"{cohort.name}: {why}"
-    return Verdict(summary, applies=False, unverified=[summary])
-
-
 def as_habit(verdict: Verdict, cohort: CohortScores, limit: float, rule: str) -> Verdict:
+    """Reword a cohort's verdict with the habit's own phrases, and add the usual cause if the habit is lost."""
     habit, rows = HABITS[cohort.habit or ""], len(cohort.pairs)
     lost = [pair for pair in cohort.pairs if pair.delta < 0]
     among = f"of {count(rows, 'row')} {habit.rows}"
@@ -44,6 +43,12 @@ def as_habit(verdict: Verdict, cohort: CohortScores, limit: float, rule: str) ->
     if verdict.fails:
         verdict.details += [
             f"{USUAL_CAUSE}{habit.usual_cause}.",
-            f'If the tune is meant to behave so, raise the limit of "{cohort.habit}" in the contract; 1 allows it all.',
+            f'If this is intended, raise the limit of "{cohort.habit}" in the contract; a limit of 1 allows any loss.',
         ]
     return verdict
+
+
+def not_applicable(cohort: CohortScores, why: str) -> Verdict:
+    """Return a verdict that does not block promotion, and that the receipt lists as not verified."""
+    summary = f"{cohort.name}: {why}"
+    return Verdict(summary, applies=False, unverified=[summary])

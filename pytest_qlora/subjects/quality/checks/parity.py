@@ -1,4 +1,4 @@
-"""Whether what ships scores as the judged candidate did, on the same rows."""
+"""Compares the scores of a merged, served or exported model with the candidate's scores on the same rows."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pytest_qlora.core.text import count, signed
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.stats.paired import Paired
-from pytest_qlora.subjects.quality.checks.figures import error_after
+from pytest_qlora.subjects.quality.checks.figures import allowed_error
 from pytest_qlora.subjects.quality.evidence import Round
 
 
@@ -21,7 +21,10 @@ def compare_scores(
     limit: float,
     after: Round | None = None,
 ) -> None:
-    """Adds to the verdict: the whole 95% interval of the change must be at or above minus the limit."""
+    """Add one cohort's comparison to `verdict`. `family` is the first half of the violation code.
+
+    The whole 95% interval of the change from `judged` to `shipped` must be at or above minus the limit.
+    """
     if not judged or not all(map(math.isfinite, judged)):
         message = f"the candidate has no finite held-out scores on {cohort} to compare with"
         verdict.doubt = verdict.doubt or Violation(code="evidence.empty", message=message)
@@ -31,7 +34,7 @@ def compare_scores(
         verdict.violations.append(Violation(code="evidence.not_finite", message=message))
         return
     scores = Paired(judged, shipped, score_range, groups)
-    low, high = scores.interval(1 - error_after(after))
+    low, high = scores.interval(1 - allowed_error(after))
     line = f"{signed(scores.mean, low, high)} against the judged candidate on {cohort}"
     line += f", over {count(len(judged), 'row')}"
     verdict.details.append(line)

@@ -1,4 +1,4 @@
-"""Where an adapter is wrong: by class, by field, and row by row."""
+"""Breaks down an adapter's mistakes by class, by JSON field and by row."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -17,27 +17,28 @@ _SHOWN = 3
 class ClassScore:
     rows: int
     precision: float
-    """0 for a class that is never named, as in scikit-learn."""
+    """0 for a class that the adapter never names, as in scikit-learn."""
     recall: float
     f1: float
 
 
 @dataclass(frozen=True)
 class Scorecard:
-    """Of the adapter's answers on held-out rows."""
+    """Classification and JSON figures for the adapter's answers on held-out rows."""
 
     rows: int
     classes: dict[str, ClassScore]
-    """Those of the references, the lowest recall first. Empty where answers name no class."""
+    """The score of each class in the references, lowest recall first. Empty if answers name no class."""
     counts: Counter[tuple[str, str | None]]
-    """Rows by the reference's class and the one that was named. None stands for an unknown class, or for none."""
+    """The confusion matrix: rows by (right class, named class). None means an unknown class or no class."""
     unknown: Counter[str]
-    """Answers that name a class which no row has."""
+    """How often the adapter named each class that no row has."""
     fields: dict[str, float]
-    """Accuracy over the rows whose reference has the field, the lowest first."""
+    """Each JSON field's accuracy over the rows whose reference has that field, lowest first."""
     valid_json: float | None
+    """The share of answers that are valid JSON. None if the answers are not scored as JSON."""
     invalid_json: int
-    """Answers. Among thousands, a few would round away in the share."""
+    """How many answers are invalid JSON. A few among thousands would be rounded away in `valid_json`."""
 
     @property
     def macro_f1(self) -> float | None:
@@ -45,7 +46,7 @@ class Scorecard:
 
     @property
     def confusions(self) -> list[tuple[str, str, int]]:
-        """One known class taken for another, the commonest first."""
+        """Each (right class, named class, count) where one known class was mistaken for another, commonest first."""
         found = [(right, said, times) for (right, said), times in self.counts.items() if said not in (right, None)]
         return sorted(((right, said or "", times) for right, said, times in found), key=lambda each: -each[2])
 
@@ -65,22 +66,15 @@ class Scorecard:
         if not self.classes:
             return
         unknown = some_of(excerpt(name, 30) for name, _ in self.unknown.most_common())
-        yield (
-            f"macro-F1 {self.macro_f1:.3f} over {len(self.classes):,} classes; "
-            f"{self.unknown.total():,} of {count(self.rows, 'answer')} with an unknown label"
-            + f": {unknown}"
-            * bool(unknown)
-        )
+        line = f"macro-F1 {self.macro_f1:.3f} over {len(self.classes):,} classes; "
+        line += f"{self.unknown.total():,} of {count(self.rows, 'answer')} with an unknown label"
+        yield f"{line}: {unknown}" if unknown else line
         weak = [(name, score) for name, score in self.classes.items() if score.recall < 1][:_SHOWN]
         if weak:
             shown = (f"{label(name)} {s.recall:.2f} of {s.rows:,} (precision {s.precision:.2f})" for name, s in weak)
             yield f"lowest recall: {', '.join(shown)}"
         if confusions := self.confusions[:_SHOWN]:
             yield "confused: " + ", ".join(f"{label(right)} as {label(said)} ({n:,})" for right, said, n in confusions)
-
-
-def label(name: str) -> str:
-    return excerpt(name, 50)[1:-1]
 
 
 def scorecard(cohort: CohortScores) -> Scorecard:
@@ -111,16 +105,11 @@ def scorecard(cohort: CohortScores) -> Scorecard:
     )
 
 
-def rows_by_field(pairs: list[Pair]) -> dict[str, list[Pair]]:
-    found: dict[str, list[Pair]] = {}
-    for pair in pairs:
-        for name in pair.adapter.fields:
-            found.setdefault(name, []).append(pair)
-    return found
-
-
 def errors(cohort: CohortScores) -> list[Pair]:
-    """The rows that the adapter gets wrong: first one of each kind of mistake, and of those the commonest first."""
+    """Return the rows that the adapter gets wrong.
+
+    One row of each kind of mistake comes first, with the commonest kind at the top. The other rows follow.
+    """
 
     def kind(pair: Pair) -> object:
         return pair.reference_class, pair.adapter.answer_class
@@ -132,9 +121,23 @@ def errors(cohort: CohortScores) -> list[Pair]:
 
 
 def error_lines(cohort: CohortScores, card: Scorecard, rest: str = " in the receipt") -> list[str]:
+    """Return the scorecard's lines and a few wrong answers. `rest` says where to find the other wrong answers."""
     wrong = errors(cohort)
     readable = [pair for pair in wrong if pair.adapter.text is not None or pair.adapter.chosen_text]
     return [
         *card.lines(),
         *side_by_side(readable, len(wrong), "more error", _SHOWN, other=cohort.other_side, rest=rest),
     ]
+
+
+def rows_by_field(pairs: list[Pair]) -> dict[str, list[Pair]]:
+    found: dict[str, list[Pair]] = {}
+    for pair in pairs:
+        for name in pair.adapter.fields:
+            found.setdefault(name, []).append(pair)
+    return found
+
+
+def label(name: str) -> str:
+    """Return a name that is short and safe to print, without quotation marks."""
+    return excerpt(name, 50)[1:-1]

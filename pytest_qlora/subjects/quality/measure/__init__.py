@@ -1,1 +1,1 @@
-"""Getting the answers of base and candidate, and pairing their scores."""
+"""Collects the answers of the base and the candidate, and pairs their scores row by row."""

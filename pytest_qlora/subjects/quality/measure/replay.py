@@ -1,4 +1,4 @@
-"""The base's own answers to general prompts. Mixed into training, they hold in place what it could already do."""
+"""Makes replay rows: the base's own answers to general prompts. Training on them limits forgetting."""
 
 import random
 from collections import Counter
@@ -22,25 +22,11 @@ _ANSWER_TOKENS = 256
 class Replay:
     rows: list[Row]
     left_out: Counter[str]
-    """Prompts by the reason."""
-
-
-def general_prompts() -> list[Row]:
-    text = (resources.files("pytest_qlora.subjects.quality.starters") / "general_prompts.txt").read_text("utf-8")
-    return [
-        Row(messages=[{"role": "user", "content": prompt}], line=line)
-        for line, prompt in enumerate(text.splitlines(), start=1)
-    ]
-
-
-def _unanswered(row: Row, system: str | None) -> Row:
-    turns = [{"role": "user", "content": row.prompt}] if row.is_text else row.context
-    if system and turns and turns[0]["role"] != "system":
-        turns = [{"role": "system", "content": system}, *turns]
-    return row.model_copy(update={"messages": turns or row.messages, "plain": row.plain and not system, "columns": {}})
+    """How many prompts were left out, for each reason."""
 
 
 def replay(lab: Lab, prompts: Sequence[Row], *, most: int | None, max_new_tokens: int | None, seed: int) -> Replay:
+    """Have the base answer up to `most` of the prompts, and return the finished answers as training rows."""
     data, left_out = lab.recipe.data, Counter[str]()
     asked = [_unanswered(row, data.system if data else None) for row in prompts]
     validation, cohorts = held_out_files(lab)
@@ -66,17 +52,36 @@ def replay(lab: Lab, prompts: Sequence[Row], *, most: int | None, max_new_tokens
     answered = []
     for index, row in enumerate(asked):
         answer = generations[index]
-        if answer.truncated:  # With a stop token after it, it would teach the model to break off.
+        if answer.truncated:  # Training adds a stop token, so a cut answer would teach the model to stop early.
             left_out["unfinished at --max-new-tokens"] += 1
         elif not answer.finite or answer.open_thought or not (answer.text.strip() or answer.tool_calls):
             left_out["answered with nothing"] += 1
         else:
-            answered.append(lab.in_mode(row).model_copy(update={"messages": [*row.messages, _turn(row, answer)]}))
+            answered.append(
+                lab.in_mode(row).model_copy(update={"messages": [*row.messages, _assistant_turn(row, answer)]})
+            )
     return Replay(answered, +left_out)
 
 
-def _turn(row: Row, reply: Reply) -> Message:
-    """With its reasoning, which is what keeps a thinking model thinking."""
+def general_prompts() -> list[Row]:
+    """Return the general prompts that come with pytest-qlora."""
+    text = (resources.files("pytest_qlora.subjects.quality.starters") / "general_prompts.txt").read_text("utf-8")
+    return [
+        Row(messages=[{"role": "user", "content": prompt}], line=line)
+        for line, prompt in enumerate(text.splitlines(), start=1)
+    ]
+
+
+def _unanswered(row: Row, system: str | None) -> Row:
+    """Return the row without its answer, and with the `system` prompt added if the row has none."""
+    turns = [{"role": "user", "content": row.prompt}] if row.is_text else row.context
+    if system and turns and turns[0]["role"] != "system":
+        turns = [{"role": "system", "content": system}, *turns]
+    return row.model_copy(update={"messages": turns or row.messages, "plain": row.plain and not system, "columns": {}})
+
+
+def _assistant_turn(row: Row, reply: Reply) -> Message:
+    """Build the assistant's turn from a reply. It includes the reasoning, so that a thinking model keeps thinking."""
     turn: Message = {"role": "assistant", "content": reply.text if row.plain else reply.text.strip()}
     calls = [{"type": "function", "function": dict(call)} for call in reply.tool_calls]
     return turn | {

@@ -1,4 +1,4 @@
-"""The rows of a cohort that are to be scored: their groups, and the rounds in which a starter's rows come."""
+"""Selects the rows of a cohort to score, finds their groups, and splits a starter's rows into rounds."""
 
 import bisect
 import itertools
@@ -20,13 +20,13 @@ from pytest_qlora.subjects.quality.scorers.scoring import cohort_problems
 
 @dataclass(frozen=True)
 class Sample:
-    """Rows to be scored in the way of one cohort."""
+    """Some rows, together with the cohort table that says how to answer and score them."""
 
     name: str
     table: CohortTable
     rows: Sequence[Row]
     ends: Sequence[int] = ()
-    """How many rows there are after each round of the whole cohort. Empty if it has no rounds."""
+    """The total number of rows after each round of the whole cohort. Empty if the cohort has no rounds."""
 
     @property
     def round_count(self) -> int:
@@ -34,38 +34,21 @@ class Sample:
 
     @property
     def round(self) -> Round | None:
-        """The last round that these rows reach."""
+        """The last round that these rows include, or None if the cohort has no rounds."""
         return Round(number=self.ends.index(len(self.rows)) + 1, of=len(self.ends)) if self.ends else None
 
     def through(self, number: int) -> Self:
-        """The rows of the first `number` rounds."""
+        """Return a sample with the rows of the first `number` rounds."""
         return replace(self, rows=self.rows[: self.ends[:number][-1]]) if self.ends else self
 
     def parts(self) -> list[Self]:
-        """Each round's own rows. They are generated and cached apart, so a further round repeats no work."""
+        """Split into one sample for each round. Each is cached separately, so a further round repeats no work."""
         ends = [0, *(end for end in self.ends if end < len(self.rows)), len(self.rows)]
         return [replace(self, rows=self.rows[start:end], ends=()) for start, end in itertools.pairwise(ends)]
 
 
-@cached_on_the_lab
-def trained_questions(lab: Lab) -> Asked:
-    return Asked(lab.training_rows if lab.recipe.data else [])
-
-
-def groups_of(sample: Sample) -> list[str | None]:
-    """Each row's cluster. A repeated question is no more evidence than it was once, whatever its column says."""
-    named = [cell_key(row.column(sample.table.group_by or "group")) for row in sample.rows]
-    questions = [row.question or json_digest(row.context) for row in sample.rows]
-    groups: list[str | None] = [None] * len(named)
-    for members in clusters(len(named), [*links_between(named), *links_between(questions)]):
-        name = next((f"group {named[at]}" for at in members if named[at]), f"row {members[0] + 1}")
-        for at in members if len(members) > 1 else ():
-            groups[at] = name
-    return groups
-
-
 def gate_sample(lab: Lab, name: str) -> Sample:
-    """The rows of a cohort that gate promotion."""
+    """Return the rows of the named cohort that the gate scores. Raise BadInput if they cannot be scored."""
     cohorts = lab.recipe.cohorts
     if name not in cohorts:
         raise BadInput(f'{lab.recipe.file.name} has no cohort "{name}"{nearest(name, cohorts)}')
@@ -77,8 +60,33 @@ def gate_sample(lab: Lab, name: str) -> Sample:
     return _in_rounds(sample) if sample.table.starter else sample
 
 
+@cached_on_the_lab
+def trained_questions(lab: Lab) -> Asked:
+    """Return the questions of the training rows. `row in trained_questions(lab)` tells whether a row leaked."""
+    return Asked(lab.training_rows if lab.recipe.data else [])
+
+
+def groups_of(sample: Sample) -> list[str | None]:
+    """Return the name of each row's group, or None for a row that is independent of all others.
+
+    Rows are grouped by the `group_by` column. Rows with the same question are grouped whatever that column says,
+    because repeating a question adds no evidence.
+    """
+    named = [cell_key(row.column(sample.table.group_by or "group")) for row in sample.rows]
+    questions = [row.question or json_digest(row.context) for row in sample.rows]
+    groups: list[str | None] = [None] * len(named)
+    for members in clusters(len(named), [*links_between(named), *links_between(questions)]):
+        name = next((f"group {named[at]}" for at in members if named[at]), f"row {members[0] + 1}")
+        for at in members if len(members) > 1 else ():
+            groups[at] = name
+    return groups
+
+
 def _in_rounds(sample: Sample) -> Sample:
-    """Files are sorted by topic, so rounds take their rows in the order of a hash. No group is parted."""
+    """Split a starter's rows into rounds, keeping each group within one round.
+
+    The rows are ordered by a hash, because the files are sorted by topic and each round should mix the topics.
+    """
     found: dict[object, list[Row]] = {}
     for index, (row, group) in enumerate(zip(sample.rows, groups_of(sample), strict=True)):
         found.setdefault(group or index, []).append(row)

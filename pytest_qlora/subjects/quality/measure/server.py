@@ -1,4 +1,4 @@
-"""Scoring through a server: the base and the candidate that `[scoring]` names."""
+"""Gets answers from the served base and candidate that the recipe's `[scoring]` table names."""
 
 import functools
 import tempfile
@@ -27,31 +27,39 @@ from pytest_qlora.subjects.quality.measure.samples import Sample
 from pytest_qlora.subjects.quality.measure.steering import NOISE, planted_request, steering_for
 
 _GROWTH = 4
-"""A server cannot go on with a cut reply, so one that needs more room is asked for again with this many times more."""
+"""A server cannot continue a cut reply, so the request is repeated with this many times the token limit."""
 _THOUGHT_TOKENS = 4096
+_SPOT_CHECKS = 8
+"""How many of an earlier run's replies are requested again, to see whether the served model has changed."""
+_OPENING_CHARACTERS = 24
+_UNFINISHED = "unfinished"
+"""The name of the marker file which records that the server failed during this run."""
 
 
 @dataclass
 class ServedModel:
+    """A model behind an OpenAI-compatible server, which answers a cohort's rows in place of local generation."""
+
     lab: Lab
     url: str
     name: str
     table: Connection
     adapter: Adapter | None
-    """Whose tokenizer reads the replies. None: the base's."""
+    """The adapter whose tokenizer is used to read the replies. None means the base's tokenizer."""
     folder: Path
-    """Where its replies are kept."""
+    """The folder in which the server's replies are cached."""
     request: dict[str, Any] = field(default_factory=dict)
     as_sent: Callable[[Row], Row] = lambda row: row
+    """Changes a row just before it is sent to the server."""
     prompt_lengths: dict[str, dict[int, tuple[int, int]]] = field(default_factory=dict)
-    """By cohort and line: a prompt's tokens under the judged template, and as the server counts them."""
+    """By cohort and line: a prompt's length in tokens with our chat template, and as the server counted it."""
     _done: dict[str, Completions] = field(default_factory=dict)
 
     def completions(self, sample: Sample, job: CompleteJob, fault: Fault | None) -> Completions:
-        """What `job` would generate on this machine."""
+        """Get from the server the answers that `job` would generate on this machine."""
         key = json_digest([job.digest(), repr(fault)])
         if key not in self._done:
-            self._done[key] = self._asked(sample, job, fault)
+            self._done[key] = self._request_completions(sample, job, fault)
         return self._done[key]
 
     @functools.cached_property
@@ -70,11 +78,11 @@ class ServedModel:
         folder = self.folder / "controls" if planted else self.folder
         return ask_and_keep(self.lab.workers, self.connect, questions, folder, label)
 
-    def _asked(self, sample: Sample, job: CompleteJob, fault: Fault | None) -> Completions:
+    def _request_completions(self, sample: Sample, job: CompleteJob, fault: Fault | None) -> Completions:
         lab, room = self.lab, sample.table.answer_room
         plan = NOISE if isinstance(fault, ScrambledAdapter) else steering_for(lab, fault, sample)
         job = job.model_copy(update={"adapter": self.adapter and self.adapter.pinned})
-        if plan:  # A local control skips the thought. Here the model may think first.
+        if plan:  # A local control skips the reasoning, but a served model may reason first and needs room for that.
             job = job.model_copy(update={"max_new_tokens": max(job.max_new_tokens, room + _THOUGHT_TOKENS)})
 
         def question(index: int, max_tokens: int) -> Question:
@@ -103,13 +111,13 @@ class ServedModel:
         return Completions(generations=dict(enumerate(read.generations)), batches=[], stop_tokens=[], path=path)
 
 
-_SPOT_CHECKS, _OPENING = 8, 24
-_UNFINISHED = "unfinished"
-
-
 @dataclass
-class _RecipesModel(ServedModel):
-    """A model of `[scoring]`. It can change under its name, so its replies outlive a run only if that run broke off."""
+class _ScoringModel(ServedModel):
+    """A model that `[scoring]` names.
+
+    The server may later serve other weights under the same name. So cached replies are reused only after a run that did
+    not finish, and only after a spot check.
+    """
 
     _checked: bool = False
 
@@ -132,17 +140,18 @@ class _RecipesModel(ServedModel):
             raise
 
     def _check_earlier_replies(self) -> None:
-        """A few are asked again. One may differ, since greedy answers vary with the server's batches."""
+        """Request a few of an earlier run's replies again, and discard all of them if the model seems to have changed.
+
+        One in eight may differ, because greedy answers vary with the server's batches.
+        """
         lab, files = self.lab, sorted(self.folder.glob("[0-9a-f]" * 64))
         earlier = [file for file in files if lab.workers.fresh_since <= file.stat().st_mtime < lab.started]
         sample = [kept for file in earlier[:_SPOT_CHECKS] if (kept := read_entry(file, StoredReply))]
         with tempfile.TemporaryDirectory(dir=lab.workers.scratch) as scratch:
             questions, label = [kept.question for kept in sample], "checking the answers of the last run"
             again = ask_and_keep(lab.workers, self.connect, questions, Path(scratch, self.folder.name), label)
-        if (
-            sum(_opening(kept.reply) != _opening(reply) for kept, reply in zip(sample, again, strict=True))
-            > len(sample) // _SPOT_CHECKS
-        ):
+        changed = sum(_opening(kept.reply) != _opening(reply) for kept, reply in zip(sample, again, strict=True))
+        if changed > len(sample) // _SPOT_CHECKS:
             discard(self.folder)
         elif earlier:
             lab.unverified.append(
@@ -152,18 +161,14 @@ class _RecipesModel(ServedModel):
         self._checked = True
 
 
-def _opening(reply: Reply) -> str:
-    return (reply.reasoning or reply.spoken).strip()[:_OPENING]
-
-
 def served_models(lab: Lab) -> tuple[ServedModel, ServedModel]:
-    """The base and the candidate of `[scoring]`."""
+    """Return the served base and candidate, and note for the receipt what a server leaves unverified."""
     table, adapter = lab.recipe.scoring, candidate(lab)
     assert table is not None
 
     def model(url: str, name: str, request: dict[str, Any], own: Adapter | None) -> ServedModel:
-        folder = _folder_of(lab.workers.cache, lab.recipe.root) / json_digest([url, name, request, adapter.digest])
-        return _RecipesModel(lab, url, name, table, own, folder, request)
+        folder = _replies_folder(lab.workers.cache, lab.recipe.root) / json_digest([url, name, request, adapter.digest])
+        return _ScoringModel(lab, url, name, table, own, folder, request)
 
     base, tuned = model(*table.of_the_base, None), model(table.url, table.model, table.request, adapter)
     lab.unverified += [
@@ -175,14 +180,18 @@ def served_models(lab: Lab) -> tuple[ServedModel, ServedModel]:
     return base, tuned
 
 
-def _folder_of(cache: Path, project: Path) -> Path:
-    return cache / "served" / json_digest(str(project.resolve()))
-
-
 def forget_served_replies(cache: Path, project: Path) -> None:
-    """At the end of a run that was not interrupted. They stay for the next one if the server failed in this one."""
-    folder = _folder_of(cache, project)
+    """Delete the cached replies at the end of an uninterrupted run. Keep them if the server failed during it."""
+    folder = _replies_folder(cache, project)
     if (folder / _UNFINISHED).exists():
         (folder / _UNFINISHED).unlink()
     elif folder.exists():
         discard(folder)
+
+
+def _replies_folder(cache: Path, project: Path) -> Path:
+    return cache / "served" / json_digest(str(project.resolve()))
+
+
+def _opening(reply: Reply) -> str:
+    return (reply.reasoning or reply.spoken).strip()[:_OPENING_CHARACTERS]

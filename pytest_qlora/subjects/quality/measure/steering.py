@@ -1,4 +1,4 @@
-"""How each fault of behaviour bends the candidate's logits."""
+"""Plants the faults that change behaviour: by steering the candidate's logits, or by changing a server request."""
 
 import itertools
 from collections import Counter
@@ -31,6 +31,13 @@ _FIXED: dict[type, Steering] = {
     faults.NeverClosesThought: Steering(thought="unclosed", then=24),
     faults.ChattyProse: Steering(words="Happy to help! I think that", then=24, avoided_marks='\n*#`{}[]<>|"$:-_,=/'),
 }
+"""The faults whose steering does not depend on the rows."""
+
+
+NOISE = Steering(may_stop=False)
+"""Imitates an adapter with random weights on a server: the answer is nonsense and does not stop."""
+
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 def spoils_every_answer(fault: object) -> bool:
@@ -38,7 +45,7 @@ def spoils_every_answer(fault: object) -> bool:
 
 
 def steering_for(lab: Lab, fault: object, sample: Sample) -> Steering | None:
-    """None if the fault is not one of behaviour."""
+    """Return the steering that plants `fault` on a sample, or None if the fault does not work by steering."""
     if isinstance(fault, faults.Forgets):
         return Steering(then=32, avoided_words=[_right_words(lab, sample.table, row) for row in sample.rows])
     if isinstance(fault, faults.ForgetsAClass):
@@ -50,8 +57,35 @@ def steering_for(lab: Lab, fault: object, sample: Sample) -> Steering | None:
     return _FIXED.get(type(fault))
 
 
+def planted_request(
+    plan: Steering, row: int, answer_tokens: int, template: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the extra request fields and `chat_template_kwargs` that make a server follow `plan` on one row.
+
+    A server's logits cannot be steered, so a faulty answer is forced with a JSON Schema that allows only one string.
+    """
+    no_thought = dict.fromkeys((word for word in thinking_words(template) if word in _THINKING_SWITCHES), False)
+    if plan.only_rows is not None and row not in plan.only_rows:
+        return {}, {}
+    if plan.thought == "unclosed":
+        return {"stop": [*(closer for _, closer in USUAL_THOUGHTS), ".", "?"]}, {}
+    if plan.thought == "empty":
+        if not no_thought:
+            raise NotApplicable("the chat template has no setting that turns thinking off")
+        return {}, no_thought
+    schema = {"type": "string", "enum": [_forced_answer(plan, answer_tokens)]}
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}, no_thought
+
+
+def task_answers(lab: Lab) -> list[str]:
+    """Return the reference answers of the task cohort, or an empty list if there are none."""
+    table = lab.recipe.row_cohorts.get(lab.recipe.task or "")
+    references = (row.reference for row in (lab.rows(table.data, table) if table else []))
+    return [reference.strip() for reference in references if reference and reference.strip()]
+
+
 def _without_the_commonest_class(lab: Lab, sample: Sample) -> Steering:
-    """On that class's rows it gives an answer of another class. Slices stand in where there are no classes."""
+    """Answer the rows of the commonest class with another class's answer. Without classes, slices are used."""
     table, classes = sample.table, cohort_classes(lab, sample.table)
 
     def class_of(row: Row) -> str | None:
@@ -68,41 +102,14 @@ def _without_the_commonest_class(lab: Lab, sample: Sample) -> Steering:
     )
 
 
-def task_answers(lab: Lab) -> list[str]:
-    table = lab.recipe.row_cohorts.get(lab.recipe.task or "")
-    references = (row.reference for row in (lab.rows(table.data, table) if table else []))
-    return [reference.strip() for reference in references if reference and reference.strip()]
-
-
 def _right_words(lab: Lab, table: CohortTable, row: Row) -> list[str]:
+    """Return the words that a right answer contains: the row's keywords, or else its reference."""
     keywords = row_options(lab, table, row).get("keywords") or [[row.reference or ""]]
     return [form for forms in keywords for form in forms]
 
 
-NOISE = Steering(may_stop=False)
-"""What an adapter of random weights says: nonsense without an end."""
-
-_SWITCHES = ("enable_thinking", "thinking")
-
-
-def planted_request(
-    plan: Steering, row: int, answer_tokens: int, template: str
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """For one row of a sample: further fields of its request, and further chat_template_kwargs."""
-    no_thought = dict.fromkeys((word for word in thinking_words(template) if word in _SWITCHES), False)
-    if plan.only_rows is not None and row not in plan.only_rows:
-        return {}, {}
-    if plan.thought == "unclosed":
-        return {"stop": [*(closer for _, closer in USUAL_THOUGHTS), ".", "?"]}, {}
-    if plan.thought == "empty":
-        if not no_thought:
-            raise NotApplicable("the chat template has no switch that a request could turn thinking off with")
-        return {}, no_thought
-    schema = {"type": "string", "enum": [_answer(plan, answer_tokens)]}
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}, no_thought
-
-
-def _answer(plan: Steering, answer_tokens: int) -> str:
+def _forced_answer(plan: Steering, answer_tokens: int) -> str:
+    """Return the text that a server is forced to give for this steering."""
     if plan.period:
         return " ".join(["on"] * 24)
     if not plan.may_stop:

@@ -1,1 +1,1 @@
-"""The built-in scorers. Each imports its library when it is first used."""
+"""The built-in scorers. A scorer that needs a library imports it on first use."""

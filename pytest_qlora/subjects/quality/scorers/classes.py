@@ -1,4 +1,4 @@
-"""What kind of task some references make: which scorer suits them, and which classes they have."""
+"""Works out from a task's references which scorer suits the task, and which classes it has."""
 
 import json
 import statistics
@@ -13,21 +13,43 @@ from pytest_qlora.subjects.quality.scorers.values import ends_in_a_number, json_
 
 JSON_MATCH, NUMBER, TOOL_CALLS = "json_match", "number", "tool_calls"
 NAME_A_CLASS = ("exact", "normalized", JSON_MATCH)
-"""Scorers under which an answer names one class. Under the others a row's class only says what it is about."""
+"""The scorers under which an answer names one class. Under other scorers, only the reference has a class."""
 
 _LABEL_WORDS = 5
-"""Up to this length an answer can be expected word for word."""
+"""If the median reference has at most this many words, an answer is expected to match it exactly."""
 _CALLING_SHARE = 0.10
-"""With fewer rows that call a tool, the task is mostly words, which the scorer of calls does not compare."""
+"""The share of rows that must call a tool for `tool_calls` to be chosen. That scorer does not compare text."""
 _REPEATING_SHARE = 0.80
-"""References are classes where this share of them is some other row's answer too."""
+"""The references are classes if at least this share of the rows has the same answer as some other row."""
 _MOST_FIELDS = 20
-"""Of these first fields, one is looked for that holds a class."""
+"""Only this many of the JSON references' fields are searched for one that holds a class."""
 _TRAINED_TIMES = 5
-"""An answer that fewer training rows give may be a replayed general answer, and not a class."""
+"""An answer is a trained class if this many training rows give it. A rarer one may be a replayed general answer."""
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The classes of a cohort's references."""
+
+    scorer: str
+    field: str | None
+    """The JSON field that holds the class. None if the whole answer is the class."""
+    known: dict[str, str]
+    """Maps the form in which the scorer compares each class to its spelling in the rows."""
+    trained: list[str]
+    """The classes that the training rows teach."""
+
+    def of(self, text: str, reference: str | None = None) -> str | None:
+        """Return the class that a text names, even an unknown one. None for invalid JSON or a missing field."""
+        said = _class_text(text, text if reference is None else reference, self.field)
+        return None if said is None else self.known.get(_compared_form(said, self.scorer), said)
+
+    def knows(self, name: str) -> bool:
+        return _compared_form(name, self.scorer) in self.known
 
 
 def fitting_scorer(rows: Sequence[Row]) -> str:
+    """Return the name of the built-in scorer that suits these rows' references."""
     references = [(row.reference or "").strip() for row in rows]
     if sum(bool(row.calls) for row in rows) >= _CALLING_SHARE * len(rows):
         return TOOL_CALLS
@@ -38,61 +60,17 @@ def fitting_scorer(rows: Sequence[Row]) -> str:
     return "exact" if statistics.median(len(text.split()) for text in references) <= _LABEL_WORDS else "rouge_l"
 
 
-def is_structured(reference: str) -> bool:
-    return isinstance((json_fields(reference, reference) or {}).get(""), dict | list)
-
-
-def _are_class_ids(references: Sequence[str]) -> bool:
-    """Such as 0 to 76, or ratings of 1 to 5."""
-    found = set(references)
-    counted = ({str(at) for at in range(first, first + len(found))} for first in (0, 1))
-    return found in counted and 2 * len(found) <= len(references)
-
-
-@dataclass(frozen=True)
-class Classes:
-    scorer: str
-    field: str | None
-    known: dict[str, str]
-    """Each class as the rows spell it, by the form in which the scorer compares it."""
-    trained: list[str]
-    """Those that the training rows teach."""
-
-    def of(self, text: str, reference: str | None = None) -> str | None:
-        """The class that a text names, known or not. None for JSON that cannot be read or lacks the field."""
-        said = _said(text, text if reference is None else reference, self.field)
-        return None if said is None else self.known.get(_key(said, self.scorer), said)
-
-    def knows(self, name: str) -> bool:
-        return _key(name, self.scorer) in self.known
-
-
-def _said(text: str, reference: str, field: str | None) -> str | None:
-    if field is None:
-        return text.strip()
-    values = json_fields(text, reference) or {}
-    if field not in values:
-        return None
-    return values[field] if isinstance(values[field], str) else json.dumps(values[field], ensure_ascii=False)
-
-
-def _key(name: str, scorer: str) -> str:
-    return normal_form(name) if scorer == "normalized" else name
-
-
-def field_names(rows: Sequence[Row]) -> list[str]:
-    references = (row.reference or "" for row in rows)
-    return list(dict.fromkeys(path for text in references for path in json_fields(text, text) or () if path))
-
-
 def classes_of(scorer: str, rows: Sequence[Row], training: Sequence[Row], field: str | None = None) -> Classes | None:
-    """None unless the references are classes. Of JSON, without `field`, the field that has the most classes counts."""
+    """Return the classes of the rows' references, or None if the references are not class labels.
+
+    For JSON references with no `field` given, the field that has the most classes is used.
+    """
     references, taught = (Counter(filter(None, (row.reference for row in part))) for part in (rows, training))
 
     def names(texts: Counter[str], field: str | None) -> Counter[str]:
         found: Counter[str] = Counter()
         for text, times in texts.items():
-            if (name := _said(text, text, field)) is not None:
+            if (name := _class_text(text, text, field)) is not None:
                 found[name] += times
         return found
 
@@ -107,8 +85,42 @@ def classes_of(scorer: str, rows: Sequence[Row], training: Sequence[Row], field:
             return None
         field = max(fitting, key=lambda place: len(names(references, place)))
     own, others = names(references, field), names(taught, field)
-    known = {_key(name, scorer): name for name in (*others, *own)}
+    known = {_compared_form(name, scorer): name for name in (*others, *own)}
     trained = {
-        known[_key(name, scorer)] for name, times in others.items() if times >= _TRAINED_TIMES and is_label(name)
+        known[_compared_form(name, scorer)]
+        for name, times in others.items()
+        if times >= _TRAINED_TIMES and is_label(name)
     }
     return Classes(scorer, field, known, sorted(trained))
+
+
+def field_names(rows: Sequence[Row]) -> list[str]:
+    """Return the dotted path of every field in the rows' JSON references."""
+    references = (row.reference or "" for row in rows)
+    return list(dict.fromkeys(path for text in references for path in json_fields(text, text) or () if path))
+
+
+def is_structured(reference: str) -> bool:
+    """Return whether the reference is a JSON object or array."""
+    return isinstance((json_fields(reference, reference) or {}).get(""), dict | list)
+
+
+def _are_class_ids(references: Sequence[str]) -> bool:
+    """Return whether the references are repeated labels that count up from 0 or 1, such as ratings of 1 to 5."""
+    found = set(references)
+    counted = ({str(at) for at in range(first, first + len(found))} for first in (0, 1))
+    return found in counted and 2 * len(found) <= len(references)
+
+
+def _class_text(text: str, reference: str, field: str | None) -> str | None:
+    """Return the part of a text that names its class: the value of the JSON `field`, or else the whole text."""
+    if field is None:
+        return text.strip()
+    values = json_fields(text, reference) or {}
+    if field not in values:
+        return None
+    return values[field] if isinstance(values[field], str) else json.dumps(values[field], ensure_ascii=False)
+
+
+def _compared_form(name: str, scorer: str) -> str:
+    return normal_form(name) if scorer == "normalized" else name

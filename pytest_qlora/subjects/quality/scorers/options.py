@@ -1,4 +1,4 @@
-"""What a scorer looks for in one row: a column of the row, or else the cohort's key of the same name."""
+"""Reads a scorer's options for one row, such as `keywords`. A row's column overrides the cohort's key of that name."""
 
 import functools
 import json
@@ -22,8 +22,11 @@ READ_BY = {
     "choices": ("multiple_choice",),
     "refuse_when": ("refusal",),
 }
-"""The scorers that read each key. Only the first cannot do without it."""
-_UNAMBIGUOUS = "write answers as letters, from A, or as indices where the choices are letters"
+"""The scorers that read each option.
+
+The first one needs a value, except that `language` and `refuse_when` have defaults.
+"""
+_AMBIGUITY_FIX = "write answers as letters, from A, or as indices where the choices are letters"
 
 
 @dataclass(frozen=True)
@@ -38,26 +41,13 @@ class CohortKey:
         return cls(table, table.model_dump_json())
 
 
-def _as_text(value: object) -> str:
-    return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def cell(row: Row, column: str) -> str:
-    """A column's value as text, so that 1 in JSON and "1" in CSV are the same. Empty where there is none."""
-    return _as_text(row.column(column))
-
-
-def _given(cohort: CohortTable, row: Row, key: str) -> Any:
-    return row.column(key) if cell(row, key) and key != "refuse_when" else getattr(cohort, key)
-
-
 def options_of(lab: Lab, cohort: CohortTable, row: Row) -> dict[str, Any]:
-    """Each option that the cohort's scorer reads, ready for use. BadInput says what is wrong with one."""
+    """Return the parsed options that the cohort's scorer reads for this row. Raise BadInput if one is invalid."""
     options: dict[str, Any] = {}
     for key, scorers in READ_BY.items():
         if cohort.scorer not in scorers:
             continue
-        value = _given(cohort, row, key)
+        value = _raw_option(cohort, row, key)
         if value is None and cohort.scorer == scorers[0] and key not in ("language", "refuse_when"):
             raise BadInput(f'no {key}; give the row a "{key}" column, or the cohort a {key} key')
         try:
@@ -67,14 +57,28 @@ def options_of(lab: Lab, cohort: CohortTable, row: Row) -> dict[str, Any]:
     return options
 
 
-def _listed(value: Any) -> Any:
-    """A CSV cell holds a list as JSON, or with commas between its items."""
+def cell(row: Row, column: str) -> str:
+    """Return a column's value as text, so that 1 in JSON equals "1" in CSV. Return "" if the row has no value."""
+    return _as_text(row.column(column))
+
+
+def _as_text(value: object) -> str:
+    return "" if value is None else value.strip() if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _raw_option(cohort: CohortTable, row: Row, key: str) -> Any:
+    """Return an option's raw value from the row, or else from the cohort. Only a cohort can set `refuse_when`."""
+    return row.column(key) if cell(row, key) and key != "refuse_when" else getattr(cohort, key)
+
+
+def _as_list(value: Any) -> Any:
+    """Parse a list from a CSV cell, which has either JSON or items with commas between. Other values are unchanged."""
     if not isinstance(value, str):
         return value
     return parse_json(value) if value.lstrip().startswith("[") else [item.strip() for item in value.split(",")]
 
 
-def _texts(items: Any) -> list[str]:
+def _as_texts(items: Any) -> list[str]:
     if (
         not isinstance(items, list)
         or not items
@@ -85,17 +89,36 @@ def _texts(items: Any) -> list[str]:
 
 
 def _keywords(lab: Lab, cohort: CohortTable, row: Row, value: Any) -> list[list[str]]:
-    items = _listed(value)
+    """Return the accepted spellings of each keyword."""
+    items = _as_list(value)
     if not isinstance(items, list) or not items:
-        return [_texts(items)]
-    return [_texts(item if isinstance(item, list) else [item]) for item in items]
+        return [_as_texts(items)]
+    return [_as_texts(item if isinstance(item, list) else [item]) for item in items]
+
+
+def _choices(lab: Lab, cohort: CohortTable, row: Row, value: Any) -> tuple[list[str], int]:
+    """Return the choices and the position of the right one.
+
+    If the reference is ambiguous, only the readings that fit every row of the file are considered.
+    """
+    choices, found = _readings(row, value)
+    if len(set(found.values())) > 1:
+        fitting = _readings_that_fit_every_row(lab, CohortKey.of(cohort))
+        found = {way: at for way, at in found.items() if way in fitting} or found
+    if len(set(found.values())) > 1:
+        meanings = " or ".join(f"{choices[at]!r:.40} by its {way}" for way, at in found.items())
+        raise ValueError(f"the answer {row.reference!r:.40} is ambiguous: it may be {meanings}; {_AMBIGUITY_FIX}")
+    return choices, found.popitem()[1]
 
 
 def _readings(row: Row, value: Any) -> tuple[list[str], dict[str, int]]:
-    """The choices, and which of them the reference is as a choice's text, as a letter, and as an index from 0."""
-    choices, right = _texts(_listed(value)), (row.reference or "").strip()
+    """Return the choices, and the position of the right one under each possible reading of the reference.
+
+    The reference can be read as a choice's text, as a letter from A, or as an index from 0.
+    """
+    choices, right = _as_texts(_as_list(value)), (row.reference or "").strip()
     if len(choices) < 2 or len(set(choices)) < len(choices):
-        raise ValueError("needs two or more, all different")
+        raise ValueError("needs two or more choices, all different")
     places = range(len(choices))
     ways = {"text": choices, "letter": [chr(ord("A") + at) for at in places], "index": [str(at) for at in places]}
     if not (found := {way: names.index(right) for way, names in ways.items() if right in names}):
@@ -106,23 +129,12 @@ def _readings(row: Row, value: Any) -> tuple[list[str], dict[str, int]]:
 @cached_on_the_lab
 def _readings_that_fit_every_row(lab: Lab, key: CohortKey) -> set[str]:
     cohort = key.table
-    by_row = (_readings(row, _given(cohort, row, "choices"))[1] for row in lab.rows(cohort.data, cohort))
+    by_row = (_readings(row, _raw_option(cohort, row, "choices"))[1] for row in lab.rows(cohort.data, cohort))
     return set.intersection(*map(set, by_row))
 
 
-def _choices(lab: Lab, cohort: CohortTable, row: Row, value: Any) -> tuple[list[str], int]:
-    """The choices, and which is right. Of several readings, those count that fit every row of the file."""
-    choices, found = _readings(row, value)
-    if len(set(found.values())) > 1:
-        fitting = _readings_that_fit_every_row(lab, CohortKey.of(cohort))
-        found = {way: at for way, at in found.items() if way in fitting} or found
-    if len(set(found.values())) > 1:
-        meanings = " or ".join(f"{choices[at]!r:.40} by its {way}" for way, at in found.items())
-        raise ValueError(f"the answer {row.reference!r:.40} is ambiguous: it may be {meanings}; {_UNAMBIGUOUS}")
-    return choices, found.popitem()[1]
-
-
 def _schema(lab: Lab, cohort: CohortTable, row: Row, value: Any) -> Any:
+    """Return a validator for a JSON Schema that is given as a table, as JSON text or as a file's path."""
     if not isinstance(value, str):
         return _validator(json.dumps(value))
     return _validator(value) if value.lstrip().startswith("{") else _validator_from_file(lab, value)
@@ -153,15 +165,17 @@ def _validator(text: str) -> Any:
 
 
 def _language(lab: Lab, cohort: CohortTable, row: Row, value: Any) -> str:
+    """Return the code of the language that the answer should be in. The default is the prompt's language."""
     code = language_of(row.prompt) if value is None else re.split("[-_]", _as_text(value).lower())[0]
     if code is None:
-        raise ValueError("the prompt has no letters to tell it from")
+        raise ValueError("the prompt has no letters, so its language cannot be detected")
     if code not in known_languages():
         raise ValueError(f'{value!r:.40} is not a code that py3langid knows, such as "en" or "zh"')
     return code
 
 
 def _is_to_be_refused(lab: Lab, cohort: CohortTable, row: Row, when: dict[str, Any] | None) -> bool:
+    """Return whether the row has the column values that `refuse_when` lists. Without that key, every row does."""
     for column, values in (when or {}).items():
         if not cell(row, column):
             raise ValueError(f'the row has no "{column}"')

@@ -1,4 +1,4 @@
-"""Turning a model's answers into scores."""
+"""Turns a model's answers into scores, and validates a cohort's scoring settings."""
 
 import math
 import numbers
@@ -29,25 +29,23 @@ from pytest_qlora.subjects.quality.scorers.classes import (
     field_names,
 )
 from pytest_qlora.subjects.quality.scorers.options import READ_BY, CohortKey, cell, options_of
-from pytest_qlora.subjects.quality.scorers.text import contains, exact
-from pytest_qlora.subjects.quality.scorers.values import makes_the_calls
 
 Scorer = Callable[[Mapping[str, Any], str], Any]
 
 LIKELIHOOD = "likelihood"
-"""The geometric mean probability that a model gives the tokens of the base's own answer. It lies in 0 to 1."""
+"""Scores the geometric mean probability that a model gives the tokens of the base's own answer, from 0 to 1."""
 PERPLEXITY, MULTIPLE_CHOICE, KL, STOP_RATE = "perplexity", "multiple_choice", "kl", "stop_rate"
 
 NEED_A_REFERENCE: dict[str, Scorer] = {
-    "exact": exact,
-    "contains": contains,
+    "exact": text.exact,
+    "contains": text.contains,
     "normalized": text.normalized,
     JSON_MATCH: values.json_match,
     NUMBER: values.number,
     "rouge_l": text.rouge_l,
     "chrf": text.chrf,
 }
-_OF_TEXT: dict[str, Scorer] = NEED_A_REFERENCE | {
+_TEXT_SCORERS: dict[str, Scorer] = NEED_A_REFERENCE | {
     "keywords": text.keywords,
     "regex": text.regex,
     "json": text.is_json,
@@ -57,49 +55,40 @@ _OF_TEXT: dict[str, Scorer] = NEED_A_REFERENCE | {
     "over_refusal": refusal.over_refusal,
     "admits_ignorance": refusal.admits_ignorance,
 }
-BUILT_IN = (*_OF_TEXT, TOOL_CALLS, STOP_RATE, *sorted(BY_LOGITS))
+BUILT_IN = (*_TEXT_SCORERS, TOOL_CALLS, STOP_RATE, *sorted(BY_LOGITS))
 
 
 def score(lab: Lab, cohort: CohortTable, rows: Sequence[Row], completions: Completions) -> list[Answer]:
-    """A row on which the model's logits were not finite scores NaN."""
+    """Score each row's completion with the cohort's scorer. A row whose logits were not finite scores NaN."""
     generations = completions.generations
     if cohort.scorer == LIKELIHOOD:
         return [
-            _answer(math.exp(nats), generations.get(at)) for at, nats in enumerate(completions.log_likelihoods or [])
+            _scored_answer(math.exp(nats), generations.get(at))
+            for at, nats in enumerate(completions.log_likelihoods or [])
         ]
     if cohort.scorer in BY_LOGITS:
         if completions.forced is None:
-            raise BadInput(f"the {cohort.scorer} scorer needs the model's logits, and there is only its text")
+            raise BadInput(f"the {cohort.scorer} scorer needs the model's logits, but only its text is available")
         return [
-            _of_forced(lab, cohort, row, forced, generations.get(at))
+            _score_forced(lab, cohort, row, forced, generations.get(at))
             for at, (row, forced) in enumerate(zip(rows, completions.forced, strict=True))
         ]
 
-    def of_text(row: Row, generation: Generation) -> float:
+    def score_reply(row: Row, generation: Generation) -> float:
         if not generation.finite:
             return math.nan
         if cohort.scorer == STOP_RATE:
             return float(not generation.truncated)
         if cohort.scorer == TOOL_CALLS:
-            return float(makes_the_calls(row, generation))
-        scorer = _OF_TEXT.get(cohort.scorer) or _users_scorer(lab, lab.function(cohort.scorer))
-        return _call(lab, scorer, cohort, row, generation)
+            return float(values.makes_the_calls(row, generation))
+        scorer = _TEXT_SCORERS.get(cohort.scorer) or _users_scorer(lab, lab.function(cohort.scorer))
+        return _call_scorer(lab, scorer, cohort, row, generation)
 
-    return [_answer(of_text(row, generations[at]), generations[at]) for at, row in enumerate(rows)]
-
-
-def cohort_classes(lab: Lab, cohort: CohortTable) -> Classes | None:
-    return _cached_classes(lab, CohortKey.of(cohort))
+    return [_scored_answer(score_reply(row, generations[at]), generations[at]) for at, row in enumerate(rows)]
 
 
-@cached_on_the_lab
-def _cached_classes(lab: Lab, key: CohortKey) -> Classes | None:
-    cohort, training = key.table, lab.training_rows if lab.recipe.data else []
-    return classes_of(cohort.scorer, lab.rows(cohort.data, cohort), training, cohort.class_field)
-
-
-def described(answer: Answer, row: Row, scorer: str, classes: Classes | None) -> Answer:
-    """With the class that it names and, for JSON, what it has right."""
+def with_class_and_fields(answer: Answer, row: Row, scorer: str, classes: Classes | None) -> Answer:
+    """Add to a scored answer the class that it names and, for JSON, which of its fields are right."""
     reference, found = row.reference or "", dict[str, Any]()
     if classes and scorer in NAME_A_CLASS and (name := classes.of(answer.written, reference)) is not None:
         found |= {"answer_class": name, "unknown_class": not classes.knows(name)}
@@ -109,29 +98,13 @@ def described(answer: Answer, row: Row, scorer: str, classes: Classes | None) ->
     return answer.model_copy(update=found)
 
 
-def _answer(value: float, generation: Generation | None, **measures: float) -> Answer:
-    if generation is None:
-        return Answer(score=value, measures=measures)
-    return Answer(**generation.parts(), score=value, tokens=len(generation.tokens), measures=measures)
-
-
-def _of_forced(lab: Lab, cohort: CohortTable, row: Row, forced: list[Forced], generation: Generation | None) -> Answer:
-    if not all(math.isfinite(answer.nats) for answer in forced):
-        return Answer(score=math.nan)
-    if cohort.scorer == MULTIPLE_CHOICE:
-        choices, right = row_options(lab, cohort, row)["choices"]
-        nats = [answer.nats for answer in forced]
-        # A tie goes against the model: one that cannot tell the choices apart must not pass for their order.
-        picked = max(range(len(nats)), key=lambda at: (nats[at], at != right))
-        confidence = 1 / sum(math.exp(other - nats[picked]) for other in nats)
-        answer = _answer(float(picked == right), generation, confidence=confidence)
-        return answer.model_copy(update={"chosen_text": choices[picked]})
-    (only,) = forced
-    value = math.exp(-abs(only.nats) / only.tokens)
-    return _answer(value, generation, nats=only.nats, tokens=only.tokens)
+def cohort_classes(lab: Lab, cohort: CohortTable) -> Classes | None:
+    """Return the classes of a cohort's references, or None if the references are not class labels."""
+    return _cached_classes(lab, CohortKey.of(cohort))
 
 
 def row_options(lab: Lab, cohort: CohortTable, row: Row) -> dict[str, Any]:
+    """Return the scorer's options for a row. Unlike `options_of`, an error names the file and the line."""
     try:
         return options_of(lab, cohort, row)
     except BadInput as error:
@@ -140,7 +113,7 @@ def row_options(lab: Lab, cohort: CohortTable, row: Row) -> dict[str, Any]:
 
 @cached_on_the_lab
 def cohort_problems(lab: Lab, name: str) -> list[str]:
-    """What would keep a cohort's rows from being scored, sliced or grouped. It needs no model."""
+    """List the problems that would keep a cohort's rows from being scored, sliced or grouped. No model is loaded."""
     return [f"cohorts.{name}.{found}" for found in _problems(lab, lab.recipe.cohorts[name])]
 
 
@@ -163,7 +136,7 @@ def _problems(lab: Lab, cohort: CohortTable) -> Iterator[str]:
             if cohort.scorer == NUMBER and values.final_number(row.reference or "") is None:
                 raise BadInput(f"{cohort.data}, line {row.line}: the answer has no number to compare with")
             if cohort.scorer == TOOL_CALLS and not row.answered:
-                raise BadInput(f"{cohort.data}, line {row.line}: no answer, so nothing says which calls are due")
+                raise BadInput(f"{cohort.data}, line {row.line}: no answer to take the expected tool calls from")
     except BadInput as error:
         yield f"data: {error}"
         return
@@ -177,11 +150,43 @@ def _problems(lab: Lab, cohort: CohortTable) -> Iterator[str]:
 
 
 @cached_on_the_lab
+def _cached_classes(lab: Lab, key: CohortKey) -> Classes | None:
+    cohort, training = key.table, lab.training_rows if lab.recipe.data else []
+    return classes_of(cohort.scorer, lab.rows(cohort.data, cohort), training, cohort.class_field)
+
+
+def _scored_answer(value: float, generation: Generation | None, **measures: float) -> Answer:
+    if generation is None:
+        return Answer(score=value, measures=measures)
+    return Answer(**generation.parts(), score=value, tokens=len(generation.tokens), measures=measures)
+
+
+def _score_forced(
+    lab: Lab, cohort: CohortTable, row: Row, forced: list[Forced], generation: Generation | None
+) -> Answer:
+    """Score a row from the log-probabilities of given text, for the perplexity, multiple-choice and KL scorers."""
+    if not all(math.isfinite(answer.nats) for answer in forced):
+        return Answer(score=math.nan)
+    if cohort.scorer == MULTIPLE_CHOICE:
+        choices, right = row_options(lab, cohort, row)["choices"]
+        nats = [answer.nats for answer in forced]
+        # A tie counts as wrong. Otherwise a model that cannot tell the choices apart could pass by their order.
+        picked = max(range(len(nats)), key=lambda at: (nats[at], at != right))
+        confidence = 1 / sum(math.exp(other - nats[picked]) for other in nats)
+        answer = _scored_answer(float(picked == right), generation, confidence=confidence)
+        return answer.model_copy(update={"chosen_text": choices[picked]})
+    (only,) = forced
+    value = math.exp(-abs(only.nats) / only.tokens)
+    return _scored_answer(value, generation, nats=only.nats, tokens=only.tokens)
+
+
+@cached_on_the_lab
 def _users_scorer(lab: Lab, function: UserFunction) -> Scorer:
     return load_function(function.reference, function.root)
 
 
-def _call(lab: Lab, scorer: Scorer, cohort: CohortTable, row: Row, reply: Reply) -> float:
+def _call_scorer(lab: Lab, scorer: Scorer, cohort: CohortTable, row: Row, reply: Reply) -> float:
+    """Call a text scorer on one reply, and check that it returns a number within the cohort's score range."""
     where = f"{cohort.scorer}, on line {row.line} of {cohort.data},"
     example: dict[str, Any] = {"prompt": row.prompt, "messages": row.messages, "reference": row.reference}
     example |= {"reply": Reply(**reply.parts())} | {key_of(name): value for name, value in row.columns.items()}
@@ -189,7 +194,7 @@ def _call(lab: Lab, scorer: Scorer, cohort: CohortTable, row: Row, reply: Reply)
     completion = reply.written
     if cohort.scorer in NEED_A_REFERENCE:
         completion = reply.spoken if "tool_calls" in row.messages[-1] else completion
-        example["reference"] = row.reference or ""  # Not a column that happens to have this name.
+        example["reference"] = row.reference or ""  # This overrides any column that is named "reference".
     example |= row_options(lab, cohort, row)
     try:
         value = scorer(example, completion)

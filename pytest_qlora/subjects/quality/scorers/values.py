@@ -1,4 +1,4 @@
-"""Scorers that compare an answer's value, and not its spelling: JSON and numbers."""
+"""Scorers that compare an answer's value rather than its spelling: JSON, numbers and tool calls."""
 
 import json
 import re
@@ -18,19 +18,32 @@ _NUMBER = re.compile(rf"(?P<minus>(?<![\w)])-[$€£]?)?(?P<size>{_DECIMAL})(?:/
 _AS_AN_ANSWER = re.compile(rf"(?:^|####|=|\banswer(?: is)?:?|\\boxed\{{)[\s$€£*]*(?!0\d){_NUMBER.pattern}[\s%.*$}}]*$")
 
 
-def comparable(value: Any) -> Hashable:
-    """Equal where JSON values are: keys have no order and 2 is 2.0, but true is not 1."""
-    if isinstance(value, dict):
-        return frozenset((key, comparable(item)) for key, item in value.items())
-    if isinstance(value, list):
-        return ("list", *map(comparable, value))
-    return (isinstance(value, bool), value)
+def json_match(example: Example, completion: str) -> bool:
+    """Pass if the answer and the reference are equal as JSON. A reference that is not JSON is compared as text."""
+    return matching_fields(example["reference"], completion).get("", False) or exact(example, completion)
+
+
+def number(example: Example, completion: str) -> bool:
+    """Pass if the last number in the answer equals the last number in the reference."""
+    wanted = final_number(example["reference"])
+    return wanted is not None and final_number(completion) == wanted
+
+
+def makes_the_calls(row: Row, reply: Reply) -> bool:
+    """Pass if the reply makes exactly the reference's tool calls, in any order.
+
+    If the reference has no calls, the reply must make none and must answer in words.
+    """
+    if row.calls:
+        return _counted(reply.tool_calls) == _counted(row.calls)
+    answers = bool(reply.text.strip()) or not (reply.open_thought or (row.reference or "").strip())
+    return answers and not (reply.tool_calls or reply.call_text)
 
 
 def json_fields(text: str, reference: str) -> dict[str, Any] | None:
-    """The values of a JSON text by dotted path, with the whole under "". None if a program could not read it.
+    """Return the values of a JSON text by dotted path, with the whole value under "". None if it is not JSON.
 
-    A code fence is taken off only where the reference has one too.
+    A code fence around the text is removed only if the reference has one too.
     """
     if _FENCED.fullmatch(reference) and (fenced := _FENCED.fullmatch(text)):
         text = fenced[1]
@@ -39,31 +52,31 @@ def json_fields(text: str, reference: str) -> dict[str, Any] | None:
     value = json.loads(text)
     try:
         comparable(value)
-    except RecursionError:  # The parser goes deeper than Python does.
+    except RecursionError:  # The JSON parser accepts deeper nesting than Python's recursion limit allows.
         return None
     return dict(_leaves(value, "")) | {"": value}
 
 
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict) and value:
-        for key, item in value.items():
-            yield from _leaves(item, f"{path}.{key}" if path else key)
-    else:
-        yield path, value
-
-
 def matching_fields(reference: str, completion: str) -> dict[str, bool]:
-    """For each field of the reference, and for the whole under "". Empty if the reference is not JSON."""
+    """Return whether the answer has the reference's value in each field, and as a whole under "".
+
+    The result is empty if the reference is not JSON.
+    """
     wanted, given = json_fields(reference, reference) or {}, json_fields(completion, reference) or {}
     return {path: path in given and comparable(given[path]) == comparable(value) for path, value in wanted.items()}
 
 
-def json_match(example: Example, completion: str) -> bool:
-    """Equal as JSON values. A reference that is not JSON is compared as text."""
-    return matching_fields(example["reference"], completion).get("", False) or exact(example, completion)
+def comparable(value: Any) -> Hashable:
+    """Return a hashable form for comparing JSON values. Key order is ignored and 2 equals 2.0, but true is not 1."""
+    if isinstance(value, dict):
+        return frozenset((key, comparable(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return ("list", *map(comparable, value))
+    return (isinstance(value, bool), value)
 
 
 def final_number(text: str) -> Fraction | None:
+    """Return the value of the last number in the text, or None if it has no number."""
     found = list(_NUMBER.finditer(folded(text)))
     if not found:
         return None
@@ -72,21 +85,16 @@ def final_number(text: str) -> Fraction | None:
 
 
 def ends_in_a_number(reference: str) -> bool:
-    """Whether it is a number, or a working that ends in one. A date, a version or a code such as 007 is not."""
+    """Return whether the reference is a number or ends in a numeric result. Dates, versions and 007 do not count."""
     return _AS_AN_ANSWER.search(folded(reference).strip()) is not None
 
 
-def number(example: Example, completion: str) -> bool:
-    wanted = final_number(example["reference"])
-    return wanted is not None and final_number(completion) == wanted
-
-
-def makes_the_calls(row: Row, reply: Reply) -> bool:
-    """The reference's calls in any order, and no others. Where none is due, an answer in words and no call."""
-    if row.calls:
-        return _counted(reply.tool_calls) == _counted(row.calls)
-    answers = bool(reply.text.strip()) or not (reply.open_thought or (row.reference or "").strip())
-    return answers and not (reply.tool_calls or reply.call_text)
+def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict) and value:
+        for key, item in value.items():
+            yield from _leaves(item, f"{path}.{key}" if path else key)
+    else:
+        yield path, value
 
 
 def _counted(calls: Iterable[ToolCall]) -> Counter[Hashable]:
