@@ -1,4 +1,4 @@
-"""Reading the manual's Markdown."""
+"""Read the code blocks, links, headings and tables of the manual's pages."""
 
 import functools
 import re
@@ -10,7 +10,7 @@ from tests.support.project import REPOSITORY
 
 PAGES = sorted(
     file.relative_to(REPOSITORY).as_posix()
-    for pattern in ("README.md", "docs/*.md", "examples/*/README.md")
+    for pattern in ("README.md", "CHANGELOG.md", "docs/*.md", "examples/*/README.md", "fixtures/README.md")
     for file in REPOSITORY.glob(pattern)
 )
 
@@ -42,7 +42,7 @@ def _plain(inline):
 
 
 def anchors(page):
-    """As GitHub makes them from headings."""
+    """The anchors that GitHub makes from the page's headings."""
     seen, found = Counter(), set()
     for at, token in enumerate(tokens(page)):
         if token.type == "heading_open":
@@ -53,7 +53,7 @@ def anchors(page):
 
 
 def table_rows(page):
-    """The rows of all tables, each as its cells' Markdown by column heading."""
+    """The rows of all tables on the page. Each is a dict from a column's heading to the cell's Markdown."""
     rows, cells, headings = [], [], []
     for token in tokens(page):
         if token.type == "tr_open":

@@ -1,10 +1,12 @@
-"""The manual's shell commands: finding them, parsing them and running them."""
+"""Find, parse and run the shell commands of the manual."""
 
 import contextlib
 import functools
 import io
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,7 @@ OTHER_LANGUAGES = ("json", "python", "text", "toml", "yaml")
 
 
 def commands_in(language, text):
-    """Without prompts, comments and output, and with `a && b` as two."""
+    """The commands in one code block, without prompts, comments or output. `a && b` counts as two commands."""
     lines = re.sub(r"\\\n", " ", text).splitlines()
     if language == "console":
         lines = [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
@@ -52,16 +54,17 @@ def split(command):
 
 
 class Shell:
-    """Runs commands in this process, so that their workers fork from one import of the training stack."""
+    """Runs `qlora` and `pytest` in this process, so that the training libraries are imported only once."""
 
     def __init__(self, pytester, monkeypatch, substitutions):
         self.pytester, self.monkeypatch, self.substitutions = pytester, monkeypatch, substitutions
 
     def run(self, command):
-        """The exit status, and all that was printed."""
+        """Run a command. Return its exit status and everything that it printed."""
         program, arguments, output = split(command)
-        arguments = [str(self.substitutions[word]() if word in self.substitutions else word) for word in arguments]
-        status, printed, errors = {"cd": self._cd, "pytest": self._pytest, "qlora": self._qlora}[program](*arguments)
+        arguments = [str(self.substitutions.get(word, word)) for word in arguments]
+        programs = {"cd": self._cd, "pytest": self._pytest, "python": self._python, "qlora": self._qlora}
+        status, printed, errors = programs[program](*arguments)
         if output:
             Path(output).write_text(printed, "utf-8")
         return status, printed + errors
@@ -73,6 +76,10 @@ class Shell:
     def _pytest(self, *arguments):
         result = self.pytester.runpytest_inprocess(*arguments)
         return int(result.ret), result.stdout.str(), result.stderr.str()
+
+    def _python(self, *arguments):
+        result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+        return result.returncode, result.stdout, result.stderr
 
     def _qlora(self, *arguments):
         self.monkeypatch.setattr("sys.argv", ["qlora", *arguments])

@@ -1,4 +1,4 @@
-"""What a reader of each page has on disk before typing its commands, made around the tiny model."""
+"""Each function prepares the files that a reader has before typing a page's commands, using the tiny test model."""
 
 import csv
 import os
@@ -72,15 +72,11 @@ def checkpoints_and_production(project):
     _no_project(project)
 
 
-def an_adapter_one_folder_up(project):
-    project.copy_of_the_candidate("out")
-    _no_project(project)
-    (project.root / "gate").mkdir()
-    os.chdir(project.root / "gate")
-
-
 def starters_in_the_tiny_models_words(project):
-    """To the tiny model the real prompts are unknown words, which its adapter does answer with the task's labels."""
+    """Replace the starters' rows with rows that the tiny model can read.
+
+    It knows none of the words in the real prompts. Its adapter answers them with the task's labels, and is rejected.
+    """
     for at, starter in enumerate(starters()):
         rows = [
             row | {"keywords": [row["completion"]], "pattern": row["completion"], "topic": "words", "language": "en"}
@@ -96,7 +92,7 @@ def another_trainers_config(project):
 
 def spreadsheets(project):
     """As in the page's output, a few rows of test.csv are in train.csv."""
-    for name, start, count in (("train.csv", 0, 100), ("test.csv", 95, 30), ("tickets.csv", 0, 100)):
+    for name, start, count in (("train.csv", 0, 100), ("test.csv", 95, 30)):
         rows = [f"{row['prompt']},{row['completion']}\n" for row in tiny.rows("sort", start, count)]
         project.write(name, "".join(["text,category\n", *rows]))
 
@@ -112,7 +108,8 @@ def a_project_with_a_review(project):
     project.save()
 
 
-def verdicts_for_the_adapter(project):
+def a_filled_review_sheet(project):
+    """Write the verdicts.csv of a reviewer who prefers the adapter on every item."""
     sheet = reviewed(project.lab()).sheet
     with next(project.root.glob("review/**/*.csv")).open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
@@ -137,7 +134,7 @@ def a_log_that_ran_out_of_memory(project):
     project.write("train.log", "{'loss': 1.9, 'epoch': 0.01}\n" + OUT_OF_MEMORY)
 
 
-def a_strangers_files(project):
+def another_authors_files(project):
     a_packaged_project(project)
     output = project.root / "qlora-out"
     shutil.copytree(project.root, "their-project", ignore=shutil.ignore_patterns("qlora-out", "their-*", ".*"))
@@ -147,7 +144,7 @@ def a_strangers_files(project):
 
 
 def _publish(folder, name):
-    """The Hub is its cache in hub/, which the tests read offline."""
+    """Put a folder into the Hub cache in hub/. The tests run offline, so that cache stands in for the Hub."""
     repository, commit = Path("hub", f"models--{name.replace('/', '--')}"), "c0ffee" * 6 + "c0de"
     shutil.copytree(folder, repository / "snapshots" / commit)
     (repository / "refs").mkdir()
@@ -170,13 +167,18 @@ def a_project_and_an_adapter(project):
 
 
 def a_model_merged_elsewhere(project):
-    """In 16 bits, since AWQ needs a package of its own."""
-    shutil.copytree("out/model", "out/model-awq")
+    """Copy a 16-bit merge in place of an AWQ model, because loading AWQ needs an extra package."""
+    shutil.copytree("out/model-v3", "out/model-awq")
 
 
-def a_package_to_serve(project):
-    """With no `[serving] url`, so only the static part applies; tests/subjects/serving starts servers."""
-    a_packaged_project(project)
+def a_project_to_export(project):
+    """Nothing is left to do: the `router` fixture has made a project with a model that llama.cpp can run."""
+
+
+def a_release_to_serve(project):
+    """The recipe has no `[serving] url`, so only the server's rules are checked. Other tests start real servers."""
+    project.use(*QUALITY, "clean-load")
+    a_project_with_a_release(project)
     project.use("serving")
     project.save()
 
@@ -186,8 +188,21 @@ def the_contracts_on_training(project):
     project.save()
 
 
+def banking77_files(project):
+    """The example's script, and two small CSV files in Banking77's format."""
+    example = project.root / "examples/banking77"
+    (example / "path/to/banking_data").mkdir(parents=True)
+    shutil.copy(REPOSITORY / "examples/banking77/prepare.py", example)
+    (project.root / "fixtures").mkdir()
+    shutil.copy(REPOSITORY / "fixtures/train.jsonl", project.root / "fixtures")
+    for name in ("train", "test"):
+        rows = "".join(f"{name} question {number},change_pin\n" for number in range(8))
+        (example / f"path/to/banking_data/{name}.csv").write_text(f"text,category\n{rows}", "utf-8")
+    os.chdir(example)
+
+
 def the_banking77_example(project):
-    """Its own contracts and recipes, with the tiny model's settings and rows in place of SmolLM2's and Banking77's."""
+    """The example's real contracts and recipes, with the tiny model and its rows in place of SmolLM2 and Banking77."""
     example = project.root / "examples/banking77"
     shutil.copytree(REPOSITORY / "examples/banking77/contracts", example / "contracts")
     (example / "data").mkdir()

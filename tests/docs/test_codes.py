@@ -1,4 +1,4 @@
-"""docs/violations.md lists the codes of the source, and the manual's links lead somewhere."""
+"""docs/violations.md lists exactly the violation codes in the source, and no link in the manual is broken."""
 
 import os
 import re
@@ -17,17 +17,17 @@ def listed(page):
     return [code for row in pages.table_rows(page) for code in re.findall(r"`([^`]+)`", row.get("Code", ""))]
 
 
-def test_every_way_of_building_a_code_is_followed():
+def test_every_code_that_is_built_at_run_time_can_be_found():
     assert source_codes.templates() == set(source_codes.BUILT), "say in source_codes.BUILT where its parts come from"
     assert source_codes.computed_otherwise() == []
 
 
-def test_every_code_of_the_source_is_on_the_page():
+def test_every_code_in_the_source_is_documented():
     assert sorted(source_codes.codes() - set(listed(PAGE))) == []
 
 
 @pytest.mark.parametrize("page", [PAGE, "docs/failures.md"])
-def test_every_listed_code_is_in_the_source(page):
+def test_every_documented_code_is_in_the_source(page):
     assert listed(page)
     assert sorted(set(listed(page)) - source_codes.codes()) == []
 
@@ -56,5 +56,5 @@ def test_relative_links_and_anchors_resolve(page):
 
 
 @pytest.mark.parametrize("link", ["nowhere.md", "#nowhere", "data.md#nowhere", "report.png#top", "../../README.md"])
-def test_a_broken_link_is_noticed(link):
+def test_a_broken_link_is_reported(link):
     assert not resolves(PAGE, link)
