@@ -1,44 +1,27 @@
-"""Evidence and limits in, verdict out. Assert the verdict."""
+"""The built-in checks. Each takes evidence and limits, and returns a verdict for a contract to assert.
 
-from pytest_qlora.core.checking import that
-from pytest_qlora.subjects.adapter_files.checks import files_are_sound
-from pytest_qlora.subjects.dataset.checks import data_is_sound, supervises_answers
-from pytest_qlora.subjects.environment.checks import can_train
-from pytest_qlora.subjects.memory.checks import explains_its_bytes, leaves_reserve, pages_within_budget, wastes_little
-from pytest_qlora.subjects.merge.checks import merges_faithfully
-from pytest_qlora.subjects.package.checks import loads_cleanly
-from pytest_qlora.subjects.plan.checks import will_fit
-from pytest_qlora.subjects.preference.checks import judge_prefers, reviewers_prefer
-from pytest_qlora.subjects.quality.checks.cohorts import does_not_regress, improves, passes_every_row
-from pytest_qlora.subjects.quality.checks.floors import reaches
-from pytest_qlora.subjects.rank.checks import justifies_rank
-from pytest_qlora.subjects.serving.checks import serves_in_time, serves_the_tune
-from pytest_qlora.subjects.serving.server_rules import server_accepts
-from pytest_qlora.subjects.training.checks import resumes_faithfully, trains_healthily
+Each subject lists its public names in its own `__all__`.
+"""
 
-__all__ = [
-    "can_train",
-    "data_is_sound",
-    "does_not_regress",
-    "explains_its_bytes",
-    "files_are_sound",
-    "improves",
-    "judge_prefers",
-    "justifies_rank",
-    "leaves_reserve",
-    "loads_cleanly",
-    "merges_faithfully",
-    "pages_within_budget",
-    "passes_every_row",
-    "reaches",
-    "resumes_faithfully",
-    "reviewers_prefer",
-    "server_accepts",
-    "serves_in_time",
-    "serves_the_tune",
-    "supervises_answers",
-    "that",
-    "trains_healthily",
-    "wastes_little",
-    "will_fit",
-]
+# ruff: noqa: F403
+
+import typing as _typing
+
+from pytest_qlora.core.checking import that as that
+from pytest_qlora.subjects.adapter_files.checks import *
+from pytest_qlora.subjects.dataset.checks import *
+from pytest_qlora.subjects.environment.checks import *
+from pytest_qlora.subjects.memory.checks import *
+from pytest_qlora.subjects.merge.checks import *
+from pytest_qlora.subjects.package.checks import *
+from pytest_qlora.subjects.plan.checks import *
+from pytest_qlora.subjects.preference.checks import *
+from pytest_qlora.subjects.quality.checks.cohorts import *
+from pytest_qlora.subjects.quality.checks.floors import *
+from pytest_qlora.subjects.rank.checks import *
+from pytest_qlora.subjects.serving.checks import *
+from pytest_qlora.subjects.serving.server_rules import *
+from pytest_qlora.subjects.training.checks import *
+
+if not _typing.TYPE_CHECKING:  # A type checker cannot read a computed `__all__`, and would hide every name.
+    __all__ = [name for name in dir() if not name.startswith("_")]

@@ -12,6 +12,8 @@ from pytest_qlora.data.adapter_files import OFF_THE_TEXT_PATH, base_changing_ini
 from pytest_qlora.lab.evidence import Layout
 from pytest_qlora.subjects.adapter_files.evidence import AdapterFiles, BaseReference, Contents
 
+__all__ = ["files_are_sound"]
+
 _Finding = tuple[bool, str, str]
 """True for a violation or False for a warning, then the finding's code and its message."""
 

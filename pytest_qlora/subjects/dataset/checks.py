@@ -16,6 +16,8 @@ from pytest_qlora.subjects.dataset.messages import (
     TEMPLATE_FINDINGS,
 )
 
+__all__ = ["data_is_sound", "supervises_answers"]
+
 _TEMPLATE_LIMITS: dict[str, float | None] = {
     **dict.fromkeys(("special_token", "turn_flags", "earlier_turn", "text_changed")),
     "text_lost": 0.05,  # A tokenizer may drop a rare character, but it is broken if it loses text in more rows.

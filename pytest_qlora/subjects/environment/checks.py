@@ -9,6 +9,8 @@ from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.core.versions import untried
 from pytest_qlora.subjects.environment.evidence import Installation
 
+__all__ = ["can_train"]
+
 # The lowest compute capabilities, from https://huggingface.co/docs/bitsandbytes/v0.50.0/installation
 _NEEDED_FOR_4BIT, _NEEDED_FOR_INT8 = (6, 0), (7, 5)
 

@@ -11,6 +11,8 @@ from pytest_qlora.core.units import MiB, format_duration, format_size
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.subjects.memory.evidence import Inventory, MemoryTrace, Paging, Phase, PhasePeak, Shapes, Timing
 
+__all__ = ["explains_its_bytes", "leaves_reserve", "pages_within_budget", "wastes_little"]
+
 _NOTICEABLE_BYTES = 64 * MiB
 _FRAGMENTED_BYTES, _FRAGMENTED_SHARE = 512 * MiB, 0.08
 _HOLDINGS_SHOWN = 12

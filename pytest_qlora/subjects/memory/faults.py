@@ -4,6 +4,17 @@ from dataclasses import dataclass
 
 from pytest_qlora.lab.faults import Fault
 
+__all__ = [
+    "Ballast",
+    "HalfAByteEach",
+    "PaddedOutRows",
+    "StalledOptimizer",
+    "StopAfterLoad",
+    "UndeclaredQuantization",
+    "UnregisteredWeights",
+    "Untimed",
+]
+
 
 @dataclass(frozen=True)
 class StopAfterLoad(Fault):

@@ -9,6 +9,8 @@ from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.subjects.merge.evidence import Differences, Merged
 from pytest_qlora.subjects.quality.checks.parity import compare_scores
 
+__all__ = ["merges_faithfully"]
+
 _MARGIN = 2
 """The factor on measured noise. Noise is measured only once, and two models can each be off in opposite directions."""
 _LOST_BELOW = 0.4

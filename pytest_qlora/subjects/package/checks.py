@@ -5,6 +5,8 @@ from pytest_qlora.core.text import count, excerpt, some_of, table_lines
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.subjects.package.evidence import CleanLoad, Replayed
 
+__all__ = ["loads_cleanly"]
+
 
 @check
 def loads_cleanly(package: CleanLoad) -> Verdict:

@@ -5,6 +5,8 @@ from pytest_qlora.core.units import format_size
 from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.subjects.plan.evidence import Preflight, ShapeBudget
 
+__all__ = ["will_fit"]
+
 
 @check
 def will_fit(preflight: Preflight, *, reserve: int) -> Verdict:

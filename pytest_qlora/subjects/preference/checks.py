@@ -11,6 +11,8 @@ from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.stats.intervals import bounded_mean_interval
 from pytest_qlora.subjects.preference.evidence import Judged, JudgedMatchup, Mark, Matchup, Reviewed, Sheet, SheetItem
 
+__all__ = ["judge_prefers", "reviewers_prefer"]
+
 Span = tuple[float, float]
 """The least and the most that a score can be. They differ where a verdict is missing."""
 

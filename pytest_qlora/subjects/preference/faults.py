@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from pytest_qlora.lab.faults import Fault
 
+__all__ = ["BaseAgainstItself", "DivergedTune", "JudgePicksFirst", "OtherAdaptersSheet"]
+
 
 @dataclass(frozen=True)
 class BaseAgainstItself(Fault):

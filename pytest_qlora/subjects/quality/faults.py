@@ -4,6 +4,25 @@ from dataclasses import dataclass
 
 from pytest_qlora.lab.faults import Fault
 
+__all__ = [
+    "AlwaysAgrees",
+    "AnswersInEnglish",
+    "AnswersInFrench",
+    "ChattyProse",
+    "Forgets",
+    "ForgetsAClass",
+    "GivesTaskAnswers",
+    "Loops",
+    "MakesThingsUp",
+    "NeverClosesThought",
+    "NeverStops",
+    "Refuses",
+    "RunsOn",
+    "SkipsThinking",
+    "StopsEarly",
+    "TrainingRows",
+]
+
 
 @dataclass(frozen=True)
 class NeverStops(Fault):

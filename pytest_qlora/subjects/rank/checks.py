@@ -12,6 +12,8 @@ from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.stats.paired import Paired, lower_bound_over_seeds
 from pytest_qlora.subjects.rank.evidence import Arm, Frontier
 
+__all__ = ["justifies_rank"]
+
 
 @check
 def justifies_rank(frontier: Frontier, *, on: str | Sequence[str], noise: float) -> Verdict:

@@ -13,6 +13,8 @@ from pytest_qlora.stats.intervals import bounded_mean_interval
 from pytest_qlora.subjects.quality.checks.parity import compare_scores
 from pytest_qlora.subjects.serving.evidence import Exchange, Served
 
+__all__ = ["serves_in_time", "serves_the_tune"]
+
 _MOST_RUN_ON = 0.10
 """The share of answers that may run past the judged answer's end. On other kernels, some near ties there flip."""
 

@@ -10,6 +10,8 @@ from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.data.adapter_files import base_changing_init, lora_rank, lora_scaling
 from pytest_qlora.subjects.serving.evidence import Servable
 
+__all__ = ["server_accepts"]
+
 Rules = Iterator[tuple[str, str]]
 """The code and the message of each broken rule. The message follows the server's name."""
 

@@ -10,6 +10,8 @@ from pytest_qlora.core.verdict import Verdict, Violation
 from pytest_qlora.data.adapter_files import OFF_THE_TEXT_PATH
 from pytest_qlora.subjects.training.evidence import LoggedStep, Resumption, RunHistory
 
+__all__ = ["resumes_faithfully", "trains_healthily"]
+
 _Findings = Iterator[tuple[bool, str, str]]
 """For each finding: True for a violation or False for a warning, then its code and its message."""
 

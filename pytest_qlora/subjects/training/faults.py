@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from pytest_qlora.lab.faults import Fault
 
+__all__ = ["DeadModule", "NanLoss", "RenamedCheckpoint", "UnscaledLoss"]
+
 
 @dataclass(frozen=True)
 class NanLoss(Fault):

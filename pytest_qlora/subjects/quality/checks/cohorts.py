@@ -20,6 +20,8 @@ from pytest_qlora.subjects.quality.checks.scorecard import error_lines, scorecar
 from pytest_qlora.subjects.quality.descriptions import BY_LOGITS, passing_verb, what_it_measures
 from pytest_qlora.subjects.quality.evidence import STARTER_APPLIES_FROM, CohortScores, Pair
 
+__all__ = ["does_not_regress", "improves", "passes_every_row"]
+
 _MAX_LEAKED_SHARE = 0.10
 """The largest share of a cohort that may be training rows. Public splits share a few rows by accident."""
 _FAILING_SHARE = 0.25

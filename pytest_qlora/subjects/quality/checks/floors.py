@@ -13,6 +13,8 @@ from pytest_qlora.subjects.quality.checks.scorecard import error_lines, label, r
 from pytest_qlora.subjects.quality.descriptions import what_it_measures
 from pytest_qlora.subjects.quality.evidence import CohortScores, Pair
 
+__all__ = ["reaches"]
+
 
 @dataclass(frozen=True)
 class _Part:
