@@ -10,7 +10,7 @@ from tests.support.project import REPOSITORY
 
 PAGES = sorted(
     file.relative_to(REPOSITORY).as_posix()
-    for pattern in ("README.md", "CHANGELOG.md", "docs/*.md", "examples/*/README.md", "fixtures/README.md")
+    for pattern in ("*.md", "docs/*.md", "examples/*/README.md", "fixtures/README.md")
     for file in REPOSITORY.glob(pattern)
 )
 

@@ -253,6 +253,8 @@ NOT_RUN = {
     ("README.md", "pip install ."): INSTALLS,
     ("README.md", "make demo"): TRAINS,
     ("README.md", "make test"): "runs this test suite",
+    ("CONTRIBUTING.md", "make hooks"): INSTALLS,
+    ("CONTRIBUTING.md", "make check"): "runs this test suite",
     ("docs/install.md", "pip install git+file:///path/to/pytest-qlora"): INSTALLS,
     (
         "docs/gate-in-ci.md",
