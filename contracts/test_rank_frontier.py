@@ -1,4 +1,4 @@
-"""A rank above the lowest must earn its memory on validation rows."""
+"""Unless the recipe's rank is the lowest tried, it must beat every lower rank on validation rows."""
 
 import pytest
 

@@ -29,9 +29,9 @@ def compare(
     """Score adapters, or a trainer's checkpoints, on the rows of `task`, as `qlora compare` does."""
     from pytest_qlora.comparing.measuring import Baselines, rank
     from pytest_qlora.drafting.draft import row_source
-    from pytest_qlora.drafting.recipe import Given
+    from pytest_qlora.drafting.options import DraftOptions
 
-    given = Given(
+    given = DraftOptions(
         task=os.fspath(task),
         scorer=scorer,
         train=os.fspath(train) if train else None,

@@ -65,9 +65,9 @@ def init(
     """Write a working project: the example, or a gate for your own fine-tune. Never overwrites."""
     from pytest_qlora.drafting.contracts import Limits
     from pytest_qlora.drafting.draft import Draft
-    from pytest_qlora.drafting.files import RECIPE, paths_outside, workflow_files, write_project
+    from pytest_qlora.drafting.files import RECIPE, outside_path_warnings, workflow_files, write_project
+    from pytest_qlora.drafting.options import DraftOptions
     from pytest_qlora.drafting.project import draft_project, example_project
-    from pytest_qlora.drafting.recipe import Given
 
     folder = folder.expanduser()
     of_rows = {"column": column, "system": system, "encoding": encoding}
@@ -78,7 +78,7 @@ def init(
     limits = Limits(at_least=at_least, against=against or (), few_shot=few_shot)
     if adapter or config:
         _refuse_idle(limits.options(), unless=task, needs="--task")
-        given = Given(
+        given = DraftOptions(
             task, scorer, train, row_source(column, system, encoding), base, quantization and quantization.value
         )
         draft = draft_project(folder, adapter, config, given, starter or [], limits, single_purpose=single_purpose)
@@ -95,7 +95,7 @@ def init(
             "The workflow expects the project at the repository's root. "
             "It installs requirements.txt, so that must name a pytest-qlora that the runner can reach."
         )
-        draft.assumed += paths_outside(folder, draft.files)
+        draft.assumed += outside_path_warnings(folder, draft.files)
     written, kept = write_project(folder, draft.files)
     if kept:
         draft.notes.append(f"Kept your own {' and '.join(kept)}.")

@@ -11,7 +11,7 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.recipe import parse_recipe
 from pytest_qlora.data.adapter_files import CONFIG, MANIFEST, WEIGHTS, Adapter, read_adapter
 from pytest_qlora.data.model_folder import read_settings
-from pytest_qlora.drafting.adapter import set_adapter, set_base_of
+from pytest_qlora.drafting.adapter import set_adapter, set_base_from_adapter
 from pytest_qlora.drafting.base import NoSuchBase
 from pytest_qlora.drafting.draft import Draft
 from pytest_qlora.engine.evidence import Completions
@@ -125,7 +125,7 @@ def _recorded_base(lab: Lab, folder: Path) -> dict[str, Any] | None:
     """The tables that load it. None if it is neither on this machine nor to be had from the Hub."""
     draft = Draft(lab.recipe.root)
     try:
-        set_base_of(draft, folder)
+        set_base_from_adapter(draft, folder)
     except NoSuchBase:
         return None
     return None if draft.unpinned else draft.tables

@@ -15,7 +15,7 @@ from pytest_qlora.core.paths import RECIPE_FILE
 from pytest_qlora.core.recipe import parse_recipe
 from pytest_qlora.core.text import count
 from pytest_qlora.drafting.draft import Draft
-from pytest_qlora.drafting.recipe import Given, draft_tables
+from pytest_qlora.drafting.options import DraftOptions, draft_tables
 from pytest_qlora.drafting.task import TASK
 from pytest_qlora.engine.evidence import Completions
 from pytest_qlora.gate.promotion import promoted_folder
@@ -37,7 +37,7 @@ class Baselines:
     instructions: str | None = None
 
 
-def rank(folders: Sequence[Path], given: Given, baselines: Baselines) -> Comparison:
+def rank(folders: Sequence[Path], given: DraftOptions, baselines: Baselines) -> Comparison:
     if baselines.instructions is not None and baselines.few_shot is None:
         raise BadInput("instructions are for the few-shot baseline; ask for that too, with 0 examples if need be")
     notes: list[str] = []
@@ -63,7 +63,7 @@ def _folder_of(name: str) -> Path:
     return folder
 
 
-def _lab_for(adapter: Path, given: Given, notes: list[str]) -> Lab:
+def _lab_for(adapter: Path, given: DraftOptions, notes: list[str]) -> Lab:
     draft = Draft(Path.cwd())
     draft_tables(draft, adapter, given)
     if draft.unpinned:
@@ -80,7 +80,7 @@ def _entries(
     lab: Lab,
     checkpoints: dict[Path, Checkpoint],
     others: set[Path],
-    given: Given,
+    given: DraftOptions,
     baselines: Baselines,
     notes: list[str],
 ) -> list[Entry]:

@@ -1,1 +1,4 @@
-"""From an adapter and a file of rows to the tables of a recipe, for `qlora init`, `qlora compare` and baselines."""
+"""Drafting a recipe and its contracts from an adapter, data files or another trainer's config.
+
+`qlora init` and `qlora add` write the result to disk. `qlora compare` and baselines use only the drafted tables.
+"""

@@ -32,7 +32,7 @@ def add_contract(recipe_file: Path, name: str, limits: Limits) -> list[str]:
     tables = read_tables(recipe_file)
     recipe = parse_recipe(tables, recipe_file)
     if name in OPTIONS_OF and TASK not in recipe.cohorts:
-        raise BadInput(f"{name} judges [cohorts.{TASK}], which {recipe_file} lacks")
+        raise BadInput(f"{name} judges [cohorts.{TASK}], but {recipe_file} has no such table")
     source = contract_source(name, recipe.root, limits, has_task=TASK in recipe.cohorts)
     if missing := sorted(tables_needed_by(name) - tables.keys()):
         raise BadInput(
@@ -41,7 +41,7 @@ def add_contract(recipe_file: Path, name: str, limits: Limits) -> list[str]:
     file = file_of(name)
     exists = (recipe.root / file).exists()
     if exists and (name in OPTIONS_OF or name in recipe.gate.require):
-        raise BadInput(f"{file} is there already; edit it, or delete it to have it written anew")
+        raise BadInput(f"{file} is there already; edit it, or delete it and run this command again")
 
     text = _recipe_requiring(name, recipe_file, recipe.gate.require)
     write_project(recipe.root, {} if exists else {file: source})
@@ -69,7 +69,7 @@ def _check_options(name: str, limits: Limits) -> None:
 
 
 def _recipe_requiring(name: str, recipe_file: Path, required: list[str]) -> str:
-    """Return the recipe's text with the contract no longer waived, and required at its usual place in the order."""
+    """Return the recipe's text with the contract removed from `waive`, and in `require` at its usual place."""
     document: Any = tomlkit.parse(decode_text(recipe_file.read_bytes()))
     gate = document.setdefault("gate", {})
     gate.get("waive", {}).pop(name, None)

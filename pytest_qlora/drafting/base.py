@@ -1,4 +1,4 @@
-"""From the name that a trainer recorded to a `[base]` that cannot move."""
+"""Drafting `[base]`: turning a model name that a trainer recorded into a local folder or a pinned Hub commit."""
 
 import re
 from collections.abc import Sequence
@@ -10,39 +10,45 @@ from pytest_qlora.core.text import excerpt
 from pytest_qlora.data.adapter_folder import is_path
 from pytest_qlora.data.base_files import download, is_commit
 from pytest_qlora.data.model_folder import read_settings
-from pytest_qlora.drafting.draft import Draft, seen_from
+from pytest_qlora.drafting.draft import Draft, path_in_recipe
 
-_TWIN = re.compile(r"(-unsloth)?[-_](bnb[-_])?(?P<bits>[48])bit$|[-_](AWQ|GPTQ([-_]Int[48])?)$", re.IGNORECASE)
-_IN_A_CACHE = re.compile(r"models--(?P<repo>[\w.-]+)[/\\]snapshots[/\\](?P<commit>[0-9a-f]{40})[/\\]?$")
+_QUANTIZED_SUFFIX = re.compile(
+    r"(-unsloth)?[-_](bnb[-_])?(?P<bits>[48])bit$|[-_](AWQ|GPTQ([-_]Int[48])?)$", re.IGNORECASE
+)
+_HUB_CACHE_PATH = re.compile(r"models--(?P<repo>[\w.-]+)[/\\]snapshots[/\\](?P<commit>[0-9a-f]{40})[/\\]?$")
 
 
 class NoSuchBase(BadInput):
-    """The base is a folder of some other machine."""
+    """No base is named, or it is named by a path that is not a model folder on this machine."""
 
 
 def quantization(kind: str, *, double: bool = True) -> dict[str, Any] | None:
-    """The `[quantization]` for nf4, fp4, int8 or none."""
+    """Return the `[quantization]` table for "nf4", "fp4" or "int8", or None for "none"."""
     if kind in ("int8", "none"):
         return {"load_in_8bit": True} if kind == "int8" else None
     return {"load_in_4bit": True, "bnb_4bit_quant_type": kind, "bnb_4bit_use_double_quant": double}
 
 
-def quantization_of(settings: dict[str, Any]) -> dict[str, Any] | None:
-    """The same, from a BitsAndBytesConfig as it was saved."""
+def quantization_from_saved(settings: dict[str, Any]) -> dict[str, Any] | None:
+    """Return the `[quantization]` table for the settings of a saved BitsAndBytesConfig."""
     if settings.get("load_in_4bit"):
         kind, double = settings.get("bnb_4bit_quant_type") or "fp4", settings.get("bnb_4bit_use_double_quant")
         return quantization(kind, double=bool(double))
     return quantization("int8" if settings.get("load_in_8bit") else "none")
 
 
-def set_base(draft: Draft, name: str, revision: str | None, near: Sequence[Path]) -> None:
-    """`near` holds the folders that a relative path may start from. A twin also settles `[quantization]`."""
-    if cached := _IN_A_CACHE.search(name):
+def set_base(draft: Draft, name: str, revision: str | None, search_from: Sequence[Path]) -> None:
+    """Set `[base]` to a local folder, or to a Hub id with its commit.
+
+    A relative path is tried from each folder in `search_from`. If `name` is a pre-quantized copy on the Hub, such as
+    `…-bnb-4bit`, the original becomes the base and `[quantization]` is set to match the copy.
+    """
+    if cached := _HUB_CACHE_PATH.search(name):
         name, revision = cached["repo"].replace("--", "/"), cached["commit"]
     base = draft.tables.setdefault("base", {})
-    places = (start / Path(name).expanduser() for start in near)
+    places = (start / Path(name).expanduser() for start in search_from)
     if folder := next((place for place in places if (place / "config.json").is_file()), None):
-        base["model"] = seen_from(draft.folder, folder)
+        base["model"] = path_in_recipe(draft.folder, folder)
         config = read_settings(folder / "config.json")
         _refuse_unless_causal(name, config)
         if config.get("quantization_config"):
@@ -50,24 +56,24 @@ def set_base(draft: Draft, name: str, revision: str | None, near: Sequence[Path]
             draft.notes.append("The base's folder is stored quantized, so the recipe has no [quantization].")
         return
     if is_path(name):
-        raise NoSuchBase(f"the base {excerpt(name)} is no model folder on this machine")
+        raise NoSuchBase(f"the base {excerpt(name)} is not a model folder on this machine")
 
-    commit, config, trouble = _look_up(name, revision)
+    commit, config, problem = _look_up(name, revision)
     _refuse_unless_causal(name, config)
     if original := _original_of(name, config):
         _quantize_like(draft, name, config)
-        draft.assumed.append(f"{name} is a pre-quantized twin, so the base is its original, {original}.")
+        draft.assumed.append(f"{name} is a pre-quantized copy, so the base is its original, {original}.")
         name, revision = original, None
-        commit, _, trouble = _look_up(name, None)
+        commit, _, problem = _look_up(name, None)
     base["model"] = name
     if commit is None:
-        draft.unpinned = trouble
-        draft.to_do.append(f"Set [base] revision to the base's 40-character commit. It could not be pinned: {trouble}.")
+        draft.unpinned = problem
+        draft.to_do.append(f"Set [base] revision to the base's 40-character commit. It could not be pinned: {problem}.")
         return
     base["revision"] = commit
     if commit != revision:
         draft.notes.append(
-            f"{name} is pinned to {commit[:12]}, which is its {revision or 'main'} today. "
+            f"{name} is pinned to {commit[:12]}, the commit that {revision or 'main'} points to today. "
             "If the training used an older commit, put that in [base] revision."
         )
 
@@ -81,7 +87,7 @@ def _refuse_unless_causal(name: str, config: dict[str, Any]) -> None:
 
 
 def _look_up(name: str, revision: str | None) -> tuple[str | None, dict[str, Any], str]:
-    """The commit, its `config.json`, and why either is missing."""
+    """Ask the Hub for a model. Return its commit, its `config.json`, and the error message if that failed."""
     from huggingface_hub.utils import disable_progress_bars
 
     try:
@@ -93,25 +99,28 @@ def _look_up(name: str, revision: str | None) -> tuple[str | None, dict[str, Any
 
 
 def _original_of(name: str, config: dict[str, Any]) -> str | None:
+    """Return the Hub id of the original if `name` is a pre-quantized copy. Return None if not, or if it is unknown."""
     stored = config.get("quantization_config") or {}
     by_bitsandbytes = stored.get("load_in_4bit") or stored.get("load_in_8bit")
-    if not (_TWIN.search(name) or by_bitsandbytes) or (config and not stored):
+    if not (_QUANTIZED_SUFFIX.search(name) or by_bitsandbytes) or (config and not stored):
         return None
-    # transformers used to record what a model was loaded from. Otherwise publishers keep the two side by side.
+    # Older versions of transformers record what a model was loaded from. Without that record, rely on the custom of
+    # publishing the original under the same name without the suffix.
     source = config.get("_name_or_path")
     if isinstance(source, str) and "/" in source and source != name and not is_path(source):
-        return _TWIN.sub("", source)
-    return _TWIN.sub("", name) if _TWIN.search(name) else None
+        return _QUANTIZED_SUFFIX.sub("", source)
+    return _QUANTIZED_SUFFIX.sub("", name) if _QUANTIZED_SUFFIX.search(name) else None
 
 
-def _quantize_like(draft: Draft, twin: str, config: dict[str, Any]) -> None:
-    suffix, stored = _TWIN.search(twin), config.get("quantization_config") or {}
-    if table := quantization_of(stored):
+def _quantize_like(draft: Draft, copy: str, config: dict[str, Any]) -> None:
+    """Set `[quantization]` as close to that of a pre-quantized copy as bitsandbytes allows."""
+    suffix, stored = _QUANTIZED_SUFFIX.search(copy), config.get("quantization_config") or {}
+    if table := quantization_from_saved(stored):
         draft.tables["quantization"] = table
     elif not stored and suffix and suffix["bits"]:
         draft.tables["quantization"] = quantization("nf4" if suffix["bits"] == "4" else "int8")
     else:
         draft.tables["quantization"] = quantization("nf4")
-        draft.notes.append(f"bitsandbytes cannot repeat the quantization of {twin}; NF4 stands in for it.")
-    if "-unsloth-" in twin.lower():
-        draft.notes.append(f"{twin} leaves some layers in 16 bits, and the recipe quantizes them all.")
+        draft.notes.append(f"bitsandbytes cannot reproduce the quantization of {copy}, so NF4 is used instead.")
+    if "-unsloth-" in copy.lower():
+        draft.notes.append(f"{copy} leaves some layers in 16 bits, but the recipe quantizes them all.")

@@ -14,7 +14,7 @@ import jinja2
 
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.drafting.adapter import set_adapter
-from pytest_qlora.drafting.draft import Draft, seen_from
+from pytest_qlora.drafting.draft import Draft, path_in_recipe
 from pytest_qlora.drafting.files import RECIPE, TEMPLATES, example_files
 from pytest_qlora.drafting.task import TASK
 from pytest_qlora.subjects.declarations import contract_named, declared_contracts, fixtures_named
@@ -62,14 +62,15 @@ def add_contract_files(
 
     if FLOOR not in chosen:
         draft.notes.append(
-            f"No floor is set, so any clear gain over the base will do. `qlora add {FLOOR} --at-least X` sets one."
+            f"No floor is set, so any clear gain over the base passes. `qlora add {FLOOR} --at-least X` sets one."
         )
     if single_purpose:
-        draft.notes.append("Single-purpose: a loss of general behaviour is shown, and does not block.")
-    of_training = any("lora" in tables_needed_by(name) for name in offered if name not in chosen)
-    training = "those on the training, " if of_training else ""
+        draft.notes.append("Single-purpose: a loss of general behaviour is shown, but does not block promotion.")
+    lacks_training_contracts = any("lora" in tables_needed_by(name) for name in offered if name not in chosen)
+    training = "the training contracts, " if lacks_training_contracts else ""
     draft.notes.append(
-        f"Left out, with nothing to judge: {training}{' and '.join(not_set_up)}. `qlora add NAME` adds a contract."
+        f"Left out because the recipe gives them nothing to judge: {training}{' and '.join(not_set_up)}. "
+        "`qlora add NAME` adds a contract."
     )
     return chosen
 
@@ -137,5 +138,5 @@ def _baseline_name(folder: Path, given: str) -> str:
     """Turn a value of `--against` into the argument of `against()` in a project in `folder`."""
     if given == "promoted":
         return given
-    path = seen_from(folder, set_adapter(Draft(folder), Path(given)))
+    path = path_in_recipe(folder, set_adapter(Draft(folder), Path(given)))
     return f"./{path}" if path in ("promoted", "few-shot") else path  # A folder must not be mistaken for a keyword.

@@ -1,4 +1,4 @@
-"""A project while it is being worked out."""
+"""The draft of a project, which is filled in step by step before any file is written."""
 
 import os
 from collections.abc import Mapping
@@ -17,31 +17,37 @@ Files = dict[str, bytes]
 
 @dataclass
 class Draft:
+    """The recipe tables and files of a project in `folder`, with the remarks to show its user."""
+
     folder: Path
     tables: dict[str, Any] = field(default_factory=dict)
     files: Files = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    """What was found."""
+    """Remarks on what was found and chosen."""
     assumed: list[str] = field(default_factory=list)
-    """What was taken for granted, and changes the scores if it is wrong."""
+    """Assumptions that change the scores if they are wrong."""
     unpinned: str = ""
-    """Why the base's commit could not be found."""
+    """The reason why the base's commit could not be found, or "" if there is no such problem."""
     left_behind: dict[str, str] = field(default_factory=dict)
-    """The keys of another tool's config that the recipe lacks, each with the reason."""
+    """The keys of another tool's config that were not carried over to the recipe, each with the reason."""
     to_do: list[str] = field(default_factory=list)
-    """What stands between this project and a PROMOTE, whatever the adapter is worth."""
+    """Steps that the user must take before the decision can be PROMOTE, however good the adapter is."""
 
 
-def seen_from(folder: Path, path: Path) -> str:
-    """How a recipe in `folder` names a path: relative where the two are likely to move together."""
+def path_in_recipe(folder: Path, path: Path) -> str:
+    """Return `path` as a recipe in `folder` should write it.
+
+    It is relative if it is inside `folder` or its parent, since the two are then likely to be moved together.
+    """
     path = path.expanduser()
-    # The last part stays as given, since a link such as `latest` is meant to be followed anew.
+    # The last part is not resolved, since a link such as `latest` is meant to be followed again on every run.
     path = path.resolve() if path.name in ("", "..") else path.parent.resolve() / path.name
     relative = os.path.relpath(path, folder.resolve())
     return str(path) if relative.startswith("../../") else relative
 
 
 def row_source(columns: Mapping[str, str], system: str | None, encoding: str | None) -> RowSource:
+    """Build a RowSource from `--column`, `--system` and `--encoding`. Errors name the option at fault."""
     for part, place in columns.items():
         if part not in Columns.model_fields or not place:
             given, hint = (f"{part}={place}", nearest(part, Columns.model_fields)) if place else (part, "")

@@ -1,4 +1,4 @@
-"""The files of a new project, and writing them without replacing any."""
+"""Producing the files of a new project, and writing them without overwriting any."""
 
 import importlib.metadata
 import json
@@ -20,12 +20,16 @@ from pytest_qlora.core.text import excerpt, printable, some_of
 from pytest_qlora.drafting.draft import Draft, Files
 from pytest_qlora.gate.comparison import flattened
 
-_PASSES_TO = {"quantization": "transformers.BitsAndBytesConfig", "lora": "peft.LoraConfig", "training": "trl.SFTConfig"}
+_CLASS_OF_TABLE = {
+    "quantization": "transformers.BitsAndBytesConfig",
+    "lora": "peft.LoraConfig",
+    "training": "trl.SFTConfig",
+}
 _WIDTH = 118
 
 
 def recipe_text(draft: Draft, offered: Mapping[str, Any]) -> str:
-    """`offered` holds cohorts that are written as comments."""
+    """Validate the draft's tables and return the text of `qlora.toml`. Cohorts in `offered` are commented out."""
     tables = {name: draft.tables[name] for name in Recipe.model_fields if draft.tables.get(name) is not None}
     parse_recipe(tables, draft.folder / RECIPE)
     parts = [_comment(f"To do: {step}") for step in draft.to_do]
@@ -33,17 +37,21 @@ def recipe_text(draft: Draft, offered: Mapping[str, Any]) -> str:
         if name == "gate":
             table = table | {"require": tomlkit.item(table["require"]).multiline(True)}
         text = tomlkit.dumps({name: table})
-        parts.append(text.replace("]\n", f"]  # {_PASSES_TO[name]}\n", 1) if name in _PASSES_TO else text)
+        parts.append(text.replace("]\n", f"]  # {_CLASS_OF_TABLE[name]}\n", 1) if name in _CLASS_OF_TABLE else text)
         if name == "cohorts" and offered:
-            lead = "More starter cohorts. Uncomment one, and the regression contract protects it."
+            lead = "More starter cohorts. Uncomment one to have the regression contract protect it."
             parts.append(_comment(lead) + _comment(tomlkit.dumps({"cohorts": offered})))
     if draft.left_behind:
-        parts.append(_comment("\n".join(["Not carried over:", *left_behind_lines(draft)])))
+        parts.append(
+            _comment(
+                "\n".join(["These keys of the trainer's config were not carried over:", *left_behind_lines(draft)])
+            )
+        )
     return "\n".join(parts)
 
 
 def left_behind_lines(draft: Draft) -> list[str]:
-    """Keys alone, grouped by reason: a value may be a token."""
+    """List the keys that were not carried over, one line per reason. Values are omitted, as one may be a secret."""
     reasons = dict.fromkeys(draft.left_behind.values())
     return [
         f"  {', '.join(k for k, why in draft.left_behind.items() if why == reason)}: {reason}" for reason in reasons
@@ -61,19 +69,20 @@ def _comment(text: str) -> str:
 
 RECIPE = RECIPE_FILE.name
 TEMPLATES = Path(__file__).with_name("templates")
-IGNORED = {".gitignore": b".qlora_cache/\nqlora-out/\n__pycache__/\n"}
-_OWN_WILL_DO = {".gitignore", "conftest.py", "requirements.txt"}
+GITIGNORE = {".gitignore": b".qlora_cache/\nqlora-out/\n__pycache__/\n"}
+_MAY_EXIST_ALREADY = {".gitignore", "conftest.py", "requirements.txt"}
+"""If the user has their own version of one of these, it is kept and the rest of the project is still written."""
 
 
 def example_files(*names: str) -> Files:
-    """These files and folders of the example project."""
+    """Return the contents of the named files and folders of the example project, by relative path."""
     root = template_folder()
     found = (path for name in names for path in [root / name, *sorted((root / name).rglob("*"))] if path.is_file())
     return {path.relative_to(root).as_posix(): path.read_bytes() for path in found if "__pycache__" not in path.parts}
 
 
 def workflow_files() -> Files:
-    """The workflow, and the requirement that it installs: this very version, from wherever it came from."""
+    """Return the GitHub workflow, and a `requirements.txt` that names this pytest-qlora's version or source."""
     installed = importlib.metadata.distribution("pytest-qlora")
     origin = json.loads(installed.read_text("direct_url.json") or "{}")
     requirement = f"pytest-qlora @ {origin['url']}" if origin else f"pytest-qlora=={installed.version}"
@@ -83,11 +92,11 @@ def workflow_files() -> Files:
     return {".github/workflows/qlora.yml": workflow.read_bytes(), "requirements.txt": f"{requirement}\n".encode()}
 
 
-def paths_outside(folder: Path, files: Files) -> list[str]:
-    """A warning if the recipe names files that a runner's checkout of `folder` will not have."""
+def outside_path_warnings(folder: Path, files: Files) -> list[str]:
+    """Return a warning if the recipe names files outside `folder`, which a CI runner's checkout will not have."""
     try:
         tables = parse_toml(files[RECIPE].decode()) if RECIPE in files else read_tables(folder / RECIPE)
-    except BadInput:  # The gate says what is wrong with it.
+    except BadInput:  # The gate will report what is wrong with the recipe.
         return []
     root = folder.resolve()
     outside = [
@@ -96,15 +105,18 @@ def paths_outside(folder: Path, files: Files) -> list[str]:
         if PATH_KEY.fullmatch(key) and isinstance(path, str)
         if not Path(os.path.normpath(root / os.path.expanduser(path))).is_relative_to(root)
     ]
-    fix = "move them in, or have the workflow fetch them"
-    return [f"Warning: a runner will lack what lies outside this folder: {some_of(outside, 6)}; {fix}."] * bool(outside)
+    fix = "move them into it, or have the workflow fetch them"
+    return [f"Warning: a CI runner will lack files outside this folder: {some_of(outside, 6)}; {fix}."] * bool(outside)
 
 
 def write_project(folder: Path, files: Mapping[str, bytes]) -> tuple[list[str], list[str]]:
-    """Writes all that is missing, or nothing. Returns the names written, and those of the user's own that were kept."""
+    """Write every file that is missing, or none if one cannot be written or another file is in the way.
+
+    Return the names that were written, and the names for which the user's own version was kept.
+    """
     present = [name for name in files if os.path.lexists(folder / name)]
-    kept = [name for name in present if not _holds(folder / name, files[name])]
-    if clashes := [name for name in kept if name not in _OWN_WILL_DO]:
+    kept = [name for name in present if not _has_content(folder / name, files[name])]
+    if clashes := [name for name in kept if name not in _MAY_EXIST_ALREADY]:
         raise BadInput(
             f"nothing was written, because that would overwrite {some_of(clashes)}; "
             "name a new folder, as in `qlora init gate`"
@@ -117,7 +129,7 @@ def write_project(folder: Path, files: Mapping[str, bytes]) -> tuple[list[str], 
     return new, kept
 
 
-def _holds(path: Path, content: bytes) -> bool:
+def _has_content(path: Path, content: bytes) -> bool:
     try:
         return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content
     except OSError:

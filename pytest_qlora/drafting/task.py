@@ -1,4 +1,4 @@
-"""The task's cohort and the training rows."""
+"""Drafting `[cohorts.task]` and `[data]` from the user's files of held-out rows and training rows."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +10,7 @@ from pytest_qlora.core.rows import Row
 from pytest_qlora.core.text import count, excerpt, nearest
 from pytest_qlora.core.usercode import locate
 from pytest_qlora.data.reader import Reader
-from pytest_qlora.drafting.draft import Draft, seen_from
+from pytest_qlora.drafting.draft import Draft, path_in_recipe
 from pytest_qlora.subjects.quality.scorers.classes import classes_of, fitting_scorer
 from pytest_qlora.subjects.quality.scorers.scoring import BUILT_IN, NEED_A_REFERENCE
 
@@ -22,6 +22,7 @@ ADD_THE_TASK = (
 
 
 def set_task(draft: Draft, file: str | None, scorer: str | None, source: RowSource, trained: Sequence[Row]) -> None:
+    """Set `[cohorts.task]`, with a scorer that suits the answers if none is given. Without a file, add a to-do."""
     cohorts = draft.tables.setdefault("cohorts", {})
     if file is None:
         draft.to_do.append(f"The decision will be HOLD until you {ADD_THE_TASK}. (`--task FILE` does that.)")
@@ -32,7 +33,7 @@ def set_task(draft: Draft, file: str | None, scorer: str | None, source: RowSour
         raise BadInput(
             f"{file}, line {unanswered[0]}: no answer to compare with; add one, or choose a --scorer that needs none"
         )
-    table["scorer"] = _scorer(draft, scorer or fitting_scorer(rows))
+    table["scorer"] = _scorer_in_recipe(draft, scorer or fitting_scorer(rows))
     note = f'The task has {count(len(rows), "row")}, scored by "{table["scorer"]}"'
     if classes := classes_of(table["scorer"], rows, trained):
         note += f", in {len({classes.of(row.reference or '') for row in rows} - {None}):,} classes"
@@ -44,22 +45,25 @@ def set_task(draft: Draft, file: str | None, scorer: str | None, source: RowSour
 
 
 def set_training_rows(draft: Draft, file: str, source: RowSource) -> list[Row]:
+    """Set `[data]`, and return the rows of the file."""
     rows, draft.tables["data"] = _rows_table(draft, "train", file, source)
     return rows
 
 
 def _rows_table(draft: Draft, key: str, file: str, source: RowSource) -> tuple[list[Row], dict[str, Any]]:
+    """Read a data file. Return its rows, and a recipe table that names the file under `key`."""
     rows = list(reader := Reader(file, Path.cwd(), source))
-    draft.assumed += [f"Mind that {note}." for note in filter(None, [reader.unread_note])]
+    draft.assumed += [f"Note that {note}." for note in filter(None, [reader.unread_note])]
     part = f":{reader.part}" if reader.part else ""
-    location = seen_from(draft.folder, reader.path) + part if reader.path.exists() else file
+    location = path_in_recipe(draft.folder, reader.path) + part if reader.path.exists() else file
     return rows, {key: location} | source.model_dump(exclude_none=True)
 
 
-def _scorer(draft: Draft, scorer: str) -> str:
+def _scorer_in_recipe(draft: Draft, scorer: str) -> str:
+    """Validate a value of `--scorer`, and return it as the recipe should write it."""
     if ":" in scorer or scorer.endswith(".py"):
         path, function = locate(scorer, Path.cwd())
-        return f"{seen_from(draft.folder, path)}:{function}"
+        return f"{path_in_recipe(draft.folder, path)}:{function}"
     if scorer not in BUILT_IN:
         hint = nearest(scorer, BUILT_IN) or f'; use {", ".join(BUILT_IN)} or "path.py:function"'
         raise BadInput(f'--scorer: unknown scorer "{scorer}"{hint}')

@@ -107,7 +107,7 @@ def test_llama_factorys_rows_are_read_as_it_reads_them(init, history):
 
 def test_a_workflow_comes_with_a_warning_of_files_that_a_runner_will_lack(qlora, init):
     write_adapter(Path("out"))
-    assert 'lack what lies outside this folder: adapter.path = "../out"' in " ".join(
+    assert 'lack files outside this folder: adapter.path = "../out"' in " ".join(
         init(TRL, "--adapter", "out", "--workflow").text.split()
     )
     assert "will lack" not in qlora("init", ".", "--adapter", "out", "--workflow").text
@@ -131,7 +131,7 @@ def test_an_odd_key_stays_a_comment(init):
         ("", "not a YAML mapping"),
         ("a: [1", "line 1"),
         ("a: !!python/name:os.getcwd", "not plain YAML"),
-        ("colour: red", "no config of axolotl"),
+        ("colour: red", "not a config of axolotl"),
         ("base_model: acme/chat-1b", "full fine-tune"),
         ("model_name_or_path: acme/chat-1b", "full fine-tune"),
         (AXOLOTL + "rl: dpo", "only supervised"),

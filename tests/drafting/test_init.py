@@ -156,7 +156,7 @@ def test_every_starter_protects_with_its_own_scorer(init, flags):
 def test_a_twin_is_known_by_its_name(init, twin):
     ran = init(base=twin, revision="1" * 40)
     assert (ran.recipe["base"], ran.recipe["quantization"]) == ({"model": "acme/chat-1b", "revision": COMMIT}, NF4)
-    assert "twin" in ran.text
+    assert "pre-quantized copy" in ran.text
 
 
 def test_a_twins_config_names_its_original_and_quantization(init, hub):

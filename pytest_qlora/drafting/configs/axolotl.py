@@ -1,4 +1,4 @@
-"""axolotl's configs."""
+"""Translating an axolotl config."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from pytest_qlora.drafting.base import quantization
 from pytest_qlora.drafting.configs import shared
 from pytest_qlora.drafting.configs.config import Config
 
-SIGNS = ("base_model", "sequence_len")
+IDENTIFYING_KEYS = ("base_model", "sequence_len")
 _LORA: dict[str, tuple[str, type]] = {
     "lora_r": ("r", int),
     "lora_alpha": ("lora_alpha", float),
@@ -23,15 +23,16 @@ _LORA: dict[str, tuple[str, type]] = {
     "peft_trainable_token_indices": ("trainable_token_indices", object),
     "peft_ensure_weight_tying": ("ensure_weight_tying", bool),
 }
-_SCHEDULES_OF_ITS_OWN = ("one_cycle", "rex", "log_sweep")
+_AXOLOTL_ONLY_SCHEDULES = ("one_cycle", "rex", "log_sweep")
 _ATTENTION = {"flash_attention": "flash_attention_2", "sdp_attention": "sdpa", "eager_attention": "eager"}
 
 
 def translate(config: Config) -> tuple[str | None, str | None]:
+    """Fill in the draft's tables from the config. Return the base and the revision that it names."""
     if method := config.take("rl"):
-        shared.not_supervised(config, f"{method} training")
+        shared.refuse_as_not_supervised(config, f"{method} training")
     if config.take("reward_model") or config.take("process_reward_model"):
-        shared.not_supervised(config, "the training of a reward model")
+        shared.refuse_as_not_supervised(config, "the training of a reward model")
     adapter = config.take("adapter", str)
     if adapter not in ("lora", "qlora"):
         config.refuse(f"its adapter is {adapter}, and only LoRA is carried over" if adapter else shared.NOT_LORA)
@@ -53,7 +54,7 @@ def _quantization(config: Config, adapter: str) -> None:
     four, eight = config.take("load_in_4bit", bool), config.take("load_in_8bit", bool)
     table = quantization("nf4" if adapter == "qlora" else "int8" if eight else "none")
     if four and adapter == "lora":
-        config.leave("load_in_4bit", "axolotl ignores it unless the adapter is qlora")
+        config.leave_out("load_in_4bit", "axolotl ignores it unless the adapter is qlora")
     config.draft.tables["quantization"] = table
     if table:
         config.put("quantization", **config.take("bnb_config_kwargs", dict, {}))
@@ -61,52 +62,52 @@ def _quantization(config: Config, adapter: str) -> None:
 
 def _lora(config: Config) -> None:
     config.put("lora", **{ours: config.take(theirs, kind) for theirs, (ours, kind) in _LORA.items()})
-    # PEFT reads one string as a regular expression, so it stays one.
+    # PEFT reads a single string as a regular expression, so it must not be split into a list.
     pattern = isinstance(config.peek("lora_target_modules"), str)
-    targets = config.take("lora_target_modules") if pattern else config.names("lora_target_modules")
+    targets = config.take("lora_target_modules") if pattern else config.take_names("lora_target_modules")
     if config.take("lora_target_linear", bool):
         if targets and (pattern or any("embed" in name or "head" in name for name in targets)):
-            config.leave("lora_target_modules", '"all-linear" cannot be joined with other targets; list them all')
+            config.leave_out("lora_target_modules", '"all-linear" cannot be joined with other targets; list them all')
         targets = "all-linear"
     config.put(
         "lora",
         target_modules=targets,
-        target_parameters=config.names("lora_target_parameters"),
-        modules_to_save=config.names("lora_modules_to_save"),
+        target_parameters=config.take_names("lora_target_parameters"),
+        modules_to_save=config.take_names("lora_modules_to_save"),
     )
 
 
 def _training(config: Config) -> None:
-    micro, whole = config.take("micro_batch_size", int, 1), config.take("batch_size", int)
+    micro_batch, total_batch = config.take("micro_batch_size", int, 1), config.take("batch_size", int)
     length, packing = config.take("sequence_len", int, 512), config.take("sample_packing", bool)
     schedule = config.take("lr_scheduler", str, "cosine")
-    if schedule in _SCHEDULES_OF_ITS_OWN:
-        config.leave("lr_scheduler", "transformers lacks that schedule, so cosine stands in")
+    if schedule in _AXOLOTL_ONLY_SCHEDULES:
+        config.leave_out("lr_scheduler", "transformers lacks that schedule, so cosine is used instead")
     if config.take("excess_length_strategy", str, "drop") != "truncate":
         config.draft.assumed.append(
-            f"axolotl trains on no row over {length:,} tokens, and the recipe cuts such rows. "
+            f"axolotl trains on no row over {length:,} tokens, but the recipe truncates such rows. "
             f"`qlora data --max-length {length}` lists them; remove them to train as axolotl does."
         )
     checkpointing = config.take("gradient_checkpointing", default=False)
     if isinstance(checkpointing, str):
-        config.leave("gradient_checkpointing", "checkpointing is on, but without the offloading")
+        config.leave_out("gradient_checkpointing", "checkpointing is on, but without the offloading")
     if config.peek("tf32") == "auto":
         config.take("tf32")
     config.put(
         "training",
-        per_device_train_batch_size=micro,
-        gradient_accumulation_steps=max(1, whole // micro) if whole and micro > 0 else None,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=max(1, total_batch // micro_batch) if total_batch and micro_batch > 0 else None,
         max_length=length,
         packing=packing or None,
         pad_to_multiple_of=length if config.take("pad_to_sequence_len", bool, packing) else None,
         num_train_epochs=config.take("num_epochs", float, 1),
-        lr_scheduler_type="cosine" if schedule in _SCHEDULES_OF_ITS_OWN else schedule,
+        lr_scheduler_type="cosine" if schedule in _AXOLOTL_ONLY_SCHEDULES else schedule,
         activation_checkpointing=bool(checkpointing),
         completion_only_loss=False if config.take("train_on_inputs", bool) else None,
     )
     config.put("training", **config.take_all(shared.ARGUMENTS))
     shared.carry_schedule(config, "optimizer", default_warmup=0.03)
-    # Its default for bf16, "auto", is the recipe's too.
+    # axolotl's default for bf16 is "auto". The recipe's default is the same, so it need not be written.
     bf16 = [config.take("bf16"), config.take("bfloat16")]
     fp16 = [config.take("fp16"), config.take("float16")]
     shared.carry_precision(config, bf16=True in bf16, fp16=True in fp16 and "auto" not in bf16)
@@ -119,11 +120,11 @@ def _data(config: Config) -> None:
     if not isinstance(sources[0], dict) or not isinstance(sources[0].get("path"), str):
         config.refuse("each of datasets should have a path")
     for at in range(1, len(sources)):
-        config.leave(f"datasets[{at}]", shared.ONE_SOURCE)
+        config.leave_out(f"datasets[{at}]", shared.ONE_SOURCE)
     source = {key: value for key, value in sources[0].items() if value is not None}
     path, files = source.pop("path"), source.get("data_files")
     files = files[0] if isinstance(files, list) and len(files) == 1 else files
-    if isinstance(files, str) and (local := next(filter(config.find, [f"{path}/{files}", files]), None)):
+    if isinstance(files, str) and (local := next(filter(config.find_path, [f"{path}/{files}", files]), None)):
         path = local
         del source["data_files"]
     shared.carry_rows(
@@ -133,12 +134,12 @@ def _data(config: Config) -> None:
         split=source.pop("split", None),
         revision=source.pop("revision", None),
     )
-    source.pop("ds_type", None)  # The reader tells formats apart by itself.
+    source.pop("ds_type", None)  # Our reader detects the file format itself.
     if source.get("message_field_training") in TRAIN_FLAGS:
         del source["message_field_training"]
     _columns(config, source)
     for key in source:
-        config.leave(f"datasets[0].{key}")
+        config.leave_out(f"datasets[0].{key}")
 
 
 def _columns(config: Config, source: dict[str, Any]) -> None:
@@ -152,4 +153,4 @@ def _columns(config: Config, source: dict[str, Any]) -> None:
     elif "field_messages" in source:
         config.put("data", columns={"messages": source.pop("field_messages")})
     if kind not in ("chat_template", "completion"):
-        config.leave("datasets[0].type", "rows go through the base's chat template, not through this prompt format")
+        config.leave_out("datasets[0].type", "rows go through the base's chat template, not through this prompt format")

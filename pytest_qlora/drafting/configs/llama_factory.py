@@ -1,4 +1,4 @@
-"""LLaMA-Factory's configs."""
+"""Translating a LLaMA-Factory config."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from pytest_qlora.drafting.base import quantization
 from pytest_qlora.drafting.configs import shared
 from pytest_qlora.drafting.configs.config import Config
 
-SIGNS = (
+IDENTIFYING_KEYS = (
     "stage",
     "finetuning_type",
     "cutoff_len",
@@ -23,9 +23,10 @@ _USUAL_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output
 
 
 def translate(config: Config) -> tuple[str | None, str | None]:
+    """Fill in the draft's tables from the config. Return the base and the revision that it names."""
     stage, method = config.take("stage", str, "sft"), config.take("finetuning_type", str, "lora")
     if stage not in ("sft", "pt"):
-        shared.not_supervised(config, f"the {stage} stage")
+        shared.refuse_as_not_supervised(config, f"the {stage} stage")
     if method != "lora":
         config.refuse(f"its finetuning_type is {method}, and only LoRA is carried over")
     config.take("do_train")
@@ -45,19 +46,19 @@ def _quantization(config: Config) -> None:
     kind, double = config.take("quantization_type", str, "nf4"), config.take("double_quantization", bool, True)
     config.draft.tables["quantization"] = quantization({None: "none", 8: "int8"}.get(bits, kind), double=double)
     if bits and method not in ("bnb", "bitsandbytes"):
-        config.leave("quantization_method", "bitsandbytes stands in for it")
+        config.leave_out("quantization_method", "bitsandbytes is used instead")
     if bits not in (None, 4, 8):
-        config.leave("quantization_bit", "bitsandbytes has no such width, so 4 bits stand in")
+        config.leave_out("quantization_bit", "bitsandbytes supports only 4 and 8 bits, so 4 is used instead")
 
 
 def _lora(config: Config) -> None:
-    rank, targets = config.take("lora_rank", int, 8), config.names("lora_target") or ["all"]
+    rank, targets = config.take("lora_rank", int, 8), config.take_names("lora_target") or ["all"]
     config.put(
         "lora",
         r=rank,
         lora_alpha=config.take("lora_alpha", float) or 2 * rank,
         target_modules="all-linear" if targets == ["all"] else targets,
-        modules_to_save=config.names("additional_target"),
+        modules_to_save=config.take_names("additional_target"),
         **config.take_all({"lora_dropout": float, "use_rslora": bool, "use_dora": bool}),
     )
     if config.take("pissa_init", bool):
@@ -66,7 +67,7 @@ def _lora(config: Config) -> None:
 
 
 def _training(config: Config, stage: str) -> None:
-    config.take("gradient_checkpointing")  # It turns checkpointing on itself, whatever this says.
+    config.take("gradient_checkpointing")  # LLaMA-Factory turns checkpointing on whatever this key says.
     packing = [config.take("packing", bool, stage == "pt"), config.take("neat_packing", bool)]
     config.put(
         "training",
@@ -86,26 +87,29 @@ def _training(config: Config, stage: str) -> None:
 
 
 def _data(config: Config) -> None:
-    """Its data sets are names in an index."""
-    names, folder = config.names("dataset"), config.take("dataset_dir", str, "data")
+    """Carry over the first data set. The config gives only its name, which is looked up in `dataset_info.json`."""
+    names, folder = config.take_names("dataset"), config.take("dataset_dir", str, "data")
     if not names:
         return
-    index = config.find(f"{folder}/{_INDEX}")
+    index = config.find_path(f"{folder}/{_INDEX}")
     entry = read_settings(index).get(names[0]) if index else None
     if index is None or not isinstance(entry, dict) or not (entry.get("file_name") or entry.get("hf_hub_url")):
-        config.leave("dataset", f"no file or Hub id for it was found in {folder}/{_INDEX}")
+        config.leave_out("dataset", f"no file or Hub id for it was found in {folder}/{_INDEX}")
         return
     if len(names) > 1:
-        config.leave(f"dataset ({', '.join(names[1:])})", shared.ONE_SOURCE)
+        config.leave_out(f"dataset ({', '.join(names[1:])})", shared.ONE_SOURCE)
     path = entry.get("hf_hub_url") or index.parent / entry["file_name"]
     shared.carry_rows(config, str(path), subset=entry.get("subset"), split=entry.get("split"))
     config.put("data", columns=_columns(entry), system=config.take("default_system", str))
     for key in entry.keys() & {"folder", "num_samples", "tags"}:
-        config.leave(f"{_INDEX}: {names[0]}.{key}")
+        config.leave_out(f"{_INDEX}: {names[0]}.{key}")
 
 
 def _columns(entry: dict[str, Any]) -> dict[str, Any]:
-    """It reads only the columns that are named, and joins a prompt and its query with one line break."""
+    """Return the recipe's `columns` for an entry of `dataset_info.json`.
+
+    LLaMA-Factory reads only the columns that the entry names, and joins a prompt and its query with one line break.
+    """
     given = entry.get("columns") or {}
     extras = {part: given[part] for part in ("system", "tools") if given.get(part)}
     if entry.get("formatting", "alpaca") != "alpaca":

@@ -15,7 +15,7 @@ concurrency:
 
 jobs:
   gate:
-    # With [target] gpu, use a runner that has a GPU: a CPU never stands in for one.
+    # If the recipe sets [target] gpu, use a runner that has a GPU. The gate does not accept a CPU in its place.
     runs-on: ubuntu-latest
     timeout-minutes: 180
     steps:
@@ -31,7 +31,7 @@ jobs:
       - name: Install pytest-qlora and the training stack
         run: python -P -m pip install -r requirements.txt
 
-      # Not the base: a repository's caches share 10 GB, which one base can exceed.
+      # The base is not cached, because a repository's caches share 10 GB and one base can exceed that.
       - name: Restore the measurements and the candidate
         id: cache
         uses: actions/cache/restore@v5
@@ -47,7 +47,8 @@ jobs:
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
 
-      # Only after PROMOTE, and never for a pull request. -E and -P keep the project's modules off Python's path.
+      # This step runs only after PROMOTE, and never for a pull request.
+      # -E and -P keep the project's modules off Python's path.
       - name: Sign the receipt, if there is a key
         if: github.event_name != 'pull_request' && github.event_name != 'pull_request_target'
         run: if [ -n "$QLORA_SIGNING_KEY" ]; then python -E -P -m pytest_qlora.cli sign; fi
@@ -58,7 +59,7 @@ jobs:
         if: ${{ !cancelled() && steps.cache.outcome == 'success' }}
         run: qlora cache prune --max-size "4 GiB"
 
-      # Also after a REJECT, so that the next run measures only what has changed.
+      # The cache is saved after a REJECT too, so that the next run measures only what has changed.
       - name: Save the cache
         if: ${{ always() && steps.cache.outcome == 'success' }}
         uses: actions/cache/save@v5
