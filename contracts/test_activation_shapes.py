@@ -1,4 +1,7 @@
-"""Memory must go to real tokens, and the rows must fit the length that the recipe allows."""
+"""Batches must not be mostly padding, and few rows may be cut off at the recipe's `max_length`.
+
+The limits are shares: of the tokens for padding, and of the rows for truncation.
+"""
 
 import pytest
 

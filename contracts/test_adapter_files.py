@@ -1,4 +1,4 @@
-"""The adapter on disk must be whole, alive and loadable on its base."""
+"""The adapter's files must be complete and fit its base, and its weights must be finite and not all zero."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""With plain PEFT in a fresh interpreter, the package must load on the same base and answer as it was judged to."""
+"""In a fresh interpreter, plain PEFT must load the package on the same base and give the answers that were judged."""
 
 import pytest
 

@@ -1,7 +1,7 @@
-"""The training rows must be whole, distinct, consistent, and in no held-out file.
+"""The training rows must fit `max_length`, not repeat or contradict each other, and not be in a held-out file.
 
-Each limit is a share of the rows. Near duplicates, personal data and loose permissions only warn until you add
-`near_duplicates=`, `personal_data=` or `private_files=True`.
+Each limit is a share of the rows. Near duplicates, personal data and loose file permissions are only warnings until you
+add `near_duplicates=`, `personal_data=` or `private_files=True`.
 """
 
 import pytest

@@ -1,4 +1,4 @@
-"""This machine must really run what the recipe asks for, with the libraries that `[environment] lock` names."""
+"""This machine must be able to run what the recipe asks for, with the library versions in `[environment] lock`."""
 
 import pytest
 

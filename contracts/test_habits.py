@@ -1,7 +1,9 @@
 """On prompts that have nothing to do with its task, the adapter must keep the base's habits.
 
-A limit is the largest share of rows on which the base has the habit and the adapter loses it. For a tune that is meant
-to lose one, such as a terse one, raise that limit. At 1 the habit is still measured, and listed as not verified.
+A habit is a way of answering, such as stopping at the end or keeping the prompt's language. Its limit is the largest
+share of rows on which the base may have the habit while the adapter does not. If your fine-tune is meant to change a
+habit, such as by giving shorter answers, raise that limit. At 1 the habit is still measured, but is listed as not
+verified.
 """
 
 import pytest

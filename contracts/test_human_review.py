@@ -1,4 +1,4 @@
-"""People who did not know which was which must prefer this adapter's answers."""
+"""Reviewers must prefer this adapter's answers, without knowing which model wrote which answer."""
 
 import pytest
 

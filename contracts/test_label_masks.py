@@ -1,4 +1,4 @@
-"""The trainer's real batches must supervise each answer, to its stop token, and nothing else."""
+"""In the trainer's real batches, the loss must cover each answer and its stop token, and nothing else."""
 
 import pytest
 

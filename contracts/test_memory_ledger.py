@@ -1,4 +1,4 @@
-"""The worst supported step must leave a reserve on the target device."""
+"""A measured training step on the largest batch that the recipe allows must leave a reserve free on the target."""
 
 import pytest
 

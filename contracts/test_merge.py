@@ -1,4 +1,4 @@
-"""The merged model, saved and loaded again, must be the tune that was judged."""
+"""The merged model, once saved and loaded again, must behave like the adapter that was judged."""
 
 import pytest
 

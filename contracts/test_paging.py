@@ -1,4 +1,7 @@
-"""A paged optimizer must stay within a time budget. Add `must_be_needed=True` to refuse one that buys nothing."""
+"""A paged optimizer must not slow training steps by more than the limit, where 0.25 means 25%.
+
+Add `must_be_needed=True` to fail also when the run would fit in memory without paging.
+"""
 
 import pytest
 

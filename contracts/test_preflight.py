@@ -1,4 +1,4 @@
-"""Before any weight loads, the predicted peak must leave a reserve on the target GPU."""
+"""The peak memory that is predicted before any weights are loaded must leave a reserve free on the target GPU."""
 
 import pytest
 

@@ -1,7 +1,7 @@
-"""What the base did well must survive the fine-tune. Every cohort of the recipe but the task is protected.
+"""The adapter must keep what the base did well. Every cohort of the recipe except the task is protected.
 
-A limit is the largest loss of score, so 0.15 is 15 points. It takes about 300 rows to clear a healthy adapter at that,
-and an inconclusive result says how many rows would decide it.
+A limit is the largest allowed loss of score, so 0.15 is 15 points. At that limit, a healthy adapter needs about 300
+rows to pass. An inconclusive result says how many rows would decide it.
 """
 
 from pathlib import Path
@@ -11,9 +11,10 @@ import pytest
 from pytest_qlora import checks, faults, read_recipe
 
 LIMIT = 0.15
-OTHER_LIMITS = {}  # By cohort, such as {"refusal": 0.05}.
+OTHER_LIMITS = {}  # Limits for single cohorts, such as {"refusal": 0.05}.
 
-# Each starter's control is the harm that it is there to catch. Any other cohort gets an adapter of random weights.
+# The control of each starter plants the fault that the starter is meant to catch.
+# The control of any other cohort uses an adapter with random weights.
 HARMS = {
     "refusal": faults.AlwaysAgrees(),
     "over_refusal": faults.Refuses(),

@@ -1,6 +1,6 @@
-"""The server must accept the adapter and, where `[serving]` names a URL, answer as the judged model did.
+"""The server must accept the adapter. If `[serving]` names a URL, that server must answer as the judged model did.
 
-The limits on time are loose enough for a small model on a CPU. Set them to what your users need.
+The time limits are loose enough for a small model on a CPU. Set them to what your users need.
 """
 
 import pytest

@@ -1,4 +1,4 @@
-"""The loss must be finite and move, and every LoRA module must learn."""
+"""The training loss must be finite and must change, and every LoRA module must learn."""
 
 import pytest
 
