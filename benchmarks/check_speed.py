@@ -1,6 +1,8 @@
-"""`qlora check` on a rank-16 adapter of the Qwen2.5-7B shape, against importing PEFT and loading the same file.
+"""Time `qlora check`, and compare it with importing PEFT and loading the same adapter file.
 
-python benchmarks/check_speed.py [--runs N]
+    python benchmarks/check_speed.py [--runs N]
+
+The adapter has rank 16 and the shape of Qwen2.5-7B.
 """
 
 import argparse
@@ -18,7 +20,7 @@ TARGET = 1.5
 
 
 def seconds(command: list[str]) -> tuple[float, float]:
-    """Wall time, and CPU time with that of its workers."""
+    """Run a command. Return its wall time, and its CPU time including that of its workers."""
     before, started = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)

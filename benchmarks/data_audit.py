@@ -1,9 +1,9 @@
-"""The cost of `qlora data` against that of only templating and tokenizing the same rows.
+"""Time `qlora data`, and compare it with only templating and tokenizing the same rows.
 
     python benchmarks/data_audit.py [--base MODEL] [--rows 50000] [--times 10] [--words 60]
 
-Each side is a process of its own, start-up included, on one thread. The figures are CPU seconds, which other
-programs on the machine disturb less than they do the clock.
+Each side runs in its own process on one thread, and its start-up is counted. The figures are CPU seconds, because other
+programs on the machine disturb those less than wall time.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from pytest_qlora.data.base_files import find_base
 
 BASELINE = """
 import itertools, json, sys
-sys.modules["torch"] = None  # As in the audit; importing it would flatter the ratio.
+sys.modules["torch"] = None  # The audit does not import torch either. Importing it here would flatter the ratio.
 from transformers import AutoTokenizer
 tokenizer = AutoTokenizer.from_pretrained(sys.argv[1])
 with open(sys.argv[2]) as file:
@@ -30,7 +30,10 @@ with open(sys.argv[2]) as file:
 
 
 def write_rows(file: Path, vocabulary: list[str], rows: int, words: int) -> None:
-    """Words by Zipf's law. One row in 50 nearly repeats the one before, and one in 100 holds personal data."""
+    """Write rows of random words whose frequencies follow Zipf's law.
+
+    One row in 50 nearly repeats the one before, and one in 100 holds personal data.
+    """
     generator = random.Random(0)
     weights = list(itertools.accumulate(1 / rank for rank in range(1, len(vocabulary) + 1)))
     prompt = answer = ""
@@ -47,7 +50,7 @@ def write_rows(file: Path, vocabulary: list[str], rows: int, words: int) -> None
 
 
 def cost(*arguments: str) -> tuple[float, float]:
-    """CPU seconds, and the peak resident size in GB."""
+    """Run Python with these arguments. Return its CPU seconds, and its peak resident memory in GB."""
     environment = os.environ | {"TOKENIZERS_PARALLELISM": "false", "TRANSFORMERS_VERBOSITY": "error"}
     process = subprocess.Popen([sys.executable, *arguments], env=environment, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)

@@ -1,12 +1,13 @@
-"""What the example's adapter keeps of its base's lists and length, under plain PEFT and greedy `generate`.
+"""Measure whether the example's adapter still writes lists and long answers, using plain PEFT and greedy `generate`.
 
     python benchmarks/example_answers.py ADAPTER_FOLDER [--rows 100] [--new 128] [--batch 50]
 
-The prompts are those of fixtures/cohorts/format.jsonl, with and without their system prompt, on the base as qlora.toml
-quantizes it and on the unquantized base. Without one, the chat template puts in the base's own system prompt.
+The prompts come from fixtures/cohorts/format.jsonl. They are asked with and without their system prompt; without it,
+the chat template inserts the base's default one. Both runs are made on the base as qlora.toml quantizes it, and on the
+unquantized base.
 
-A list is an answer to a request for one that has two or more numbered or bulleted lines. Length is the mean number of
-words. The share kept is the adapter's figure over the base's, so it can exceed 100%.
+An answer to a request for a list counts as a list if it has two or more numbered or bulleted lines. Length is the mean
+number of words. The share kept is the adapter's figure divided by the base's, so it can exceed 100%.
 """
 
 import argparse
@@ -74,9 +75,10 @@ def main():
     base = recipe["base"]
     every = [json.loads(line) for line in (ROOT / "fixtures/cohorts/format.jsonl").read_text("utf-8").splitlines()]
     count = min(args.rows, len(every))
-    rows = [every[index * len(every) // count] for index in range(count)]  # Evenly, since the file is sorted by kind.
+    # The file is sorted by kind, so the rows are taken at even intervals.
+    rows = [every[index * len(every) // count] for index in range(count)]
     tokenizer = AutoTokenizer.from_pretrained(base["model"], revision=base["revision"], padding_side="left")
-    torch.backends.cuda.enable_cudnn_sdp(False)  # It compiles a plan for every new length.
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention compiles a plan for every new length.
 
     print(torch.cuda.get_device_name() if CUDA else "CPU", DTYPE, f"{count} prompts, {args.new} new tokens")
     shares = []

@@ -1,8 +1,9 @@
-"""The table of families in docs/models.md: each through `qlora init --adapter` and the gate, with no edit.
+"""Produce the table of model families in docs/models.md.
 
 python benchmarks/families.py [NAME...] [--write]
 
-The models are those of tests/support/families.py. It takes about half an hour on two cores.
+Each model of tests/support/families.py goes through `qlora init --adapter` and the gate, with no edit to the project.
+The whole table takes about half an hour on two cores.
 """
 
 import argparse
@@ -33,6 +34,7 @@ def run(*command: object, folder: Path, check: bool = True) -> None:
 
 
 def row(name: str) -> str:
+    """Run one family through the gate, and return its line of the table."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         run(families.__file__, folder, name, folder=folder)

@@ -1,11 +1,13 @@
-"""The time of a whole gate from an empty cache, by contract, beside that of an earlier release.
+"""Time each contract of a whole gate from an empty cache, and compare checkouts of different releases.
 
     python benchmarks/gate_time.py [CHECKOUT ...] [--side-by-side] [--adapter FOLDER --task FILE] [--keep FOLDER]
 
-Each checkout, by default this one, runs its own example. `git worktree add ../old 37a24a7` gives the first release.
-The first is the baseline of the ratios. With `--adapter`, the work is `qlora init --adapter` and its gate, and then the
-gate for a second adapter on that base. With `--side-by-side` all run at once on a thread each, so that a machine whose
-speed wanders treats them alike.
+Each checkout, by default only this one, runs its own example. `git worktree add ../old 37a24a7` gives a checkout of the
+first release. The ratios are relative to the first checkout named.
+
+With `--adapter`, the timed work is `qlora init --adapter` and its gate, and then the gate for a second adapter on the
+same base. With `--side-by-side`, all checkouts run at once on one thread each, so that changes in the machine's speed
+affect them equally.
 """
 
 import argparse
@@ -28,7 +30,7 @@ EXAMPLE = ("contracts", "fixtures", "training", "qlora.toml", "conftest.py")
 
 
 def gate(project, environment, *options, first=()):
-    """The seconds of each contract, and of everything."""
+    """Run the commands in `first`, then the gate. Return the seconds of each contract and of the whole run."""
     started = time.monotonic()
     with (project.parent / "log").open("a+") as log:
         for command in (*first, ["pytest", "contracts", "--qlora-gate", "-v", "--junitxml=../junit.xml", *options]):
@@ -42,6 +44,7 @@ def gate(project, environment, *options, first=()):
 
 
 def second_adapter(adapter, folder):
+    """Copy the adapter with slightly different weights, so that its measurements are not in the cache."""
     shutil.copytree(adapter, folder)
     tensors = load_file(adapter / "adapter_model.safetensors")
     save_file({name: tensor * 0.99 for name, tensor in tensors.items()}, folder / "adapter_model.safetensors")

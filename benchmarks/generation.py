@@ -1,15 +1,16 @@
-"""Paired generation: our engine against PEFT's `generate` at its best batch size, base and adapter, in one run.
+"""Time our engine against PEFT's `generate` at its best batch size, generating with both base and adapter.
 
     python benchmarks/generation.py MODEL_FOLDER [--rows 256] [--prompt 128] [--new 64] [--batches 64,128,256]
 
-Loading is left out on both sides. Our time includes dequantizing, turning from base to adapter, and capturing graphs.
-Each side is warmed up once.
-In the mixed job, prompts have 1/8 to twice the given length, and a random 1/24 of the vocabulary stops an answer.
+Both sides are timed in the same run, after one warm-up and without loading. Our time includes dequantizing, switching
+from base to adapter, and capturing CUDA graphs. In the mixed job, prompts have 1/8 to twice the given length, and a
+random 1/24 of the vocabulary counts as stop tokens.
 
 cuDNN's attention compiles a plan for every new length, so it is off. `--cudnn` also times `generate` with it on, at the
-best batch, after an untimed run of the whole job has compiled them all. The ratio is then to the faster of the two.
+best batch size, after an untimed run of the whole job has compiled every plan. The ratio then uses the faster of the
+two `generate` timings.
 
-`--in-4-bits` also times ours with the weights kept in 4 bits, as on a card that has no room for a copy of them.
+`--in-4-bits` also times our engine with 4-bit weights, as on a card that has no room for a dequantized copy.
 `--continuous` also times transformers' continuous batching, where that runs.
 
 `--lm-eval` also times lm-eval's Hugging Face back end (`pip install lm-eval`) on the same models and prompts: at its
@@ -42,7 +43,11 @@ SAMPLED = 4
 
 
 def timed(work, *arguments):
-    """Seconds on the clock. With OMP_NUM_THREADS=1 on a CPU they are the process's own, so other work may run."""
+    """Return the seconds that `work` took, and its result.
+
+    On a CPU with OMP_NUM_THREADS=1 these are the process's CPU seconds, so other programs may run at the same time.
+    Otherwise they are wall time.
+    """
     clock = time.perf_counter if CUDA or torch.get_num_threads() > 1 else time.process_time
     start = clock()
     result = work(*arguments)
@@ -88,7 +93,7 @@ def continuous_seconds(engine, prompts, stops, new):
 
 
 def whole_words(tokenizer):
-    """Tokens that any sequence of is tokenized back to itself."""
+    """Return the tokens of whole words. Any sequence of these decodes to a text that encodes to the same tokens."""
     words = sorted(index for token, index in tokenizer.get_vocab().items() if re.fullmatch("[Ġ▁][a-z]+", token))
     return [word for word in words if tokenizer.encode(tokenizer.decode([word]), add_special_tokens=False) == [word]]
 
@@ -166,7 +171,7 @@ def main(arguments=None):
     def ours():
         unload()
         warm_up(engine := engine_for(spec, pinned))
-        # A second set of copies is made only to be timed, since the engine made its own while loading.
+        # The engine copied its weights while loading, which is not timed. Make the copies again to count that cost.
         preparing, _ = timed(lambda: shortcuts.Shortcuts(engine.model.get_base_model()).adapt())
         batch = int(min(max(batches), engine.rows_that_fit(longest)))
 

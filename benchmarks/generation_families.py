@@ -1,8 +1,8 @@
-"""benchmarks/generation.py on each family, with random weights of one size.
+"""Run benchmarks/generation.py on each model family, with random weights of the same size.
 
     python benchmarks/generation_families.py [--families a,b] [--width 1024] [--layers 8] [options of generation.py]
 
-The classes are those of tests/support/families.py, with SmolLM3 beside them. A mixture has 16 experts.
+The families are those of tests/support/families.py, plus SmolLM3. A mixture-of-experts model has 16 experts.
 """
 
 import argparse

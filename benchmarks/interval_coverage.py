@@ -1,6 +1,8 @@
-"""How often each interval's lower end is above the true mean, which is what passes a regression. 2.5% is promised.
+"""Simulate how often an interval's lower end is above the true mean, for our interval and for Student's t.
 
-python benchmarks/interval_coverage.py [SAMPLES]
+    python benchmarks/interval_coverage.py [SAMPLES]
+
+That is the error that lets a regression pass. A 95% interval promises that it happens at most 2.5% of the time.
 """
 
 import sys

@@ -1,8 +1,8 @@
-"""Our per-row scores of a benchmark cohort beside lm-eval's own run of the same base and adapter.
+"""Compare our per-row scores on a benchmark cohort with lm-eval's own run of the same base and adapter.
 
 Usage: python benchmarks/lm_eval_agreement.py BASE_FOLDER ADAPTER GSM8K_JSONL [--limit N]
 
-lm-eval runs as its own program, loads the model itself, and reads the same file as every split of its gsm8k task.
+lm-eval runs as a separate program and loads the model itself. It uses GSM8K_JSONL for every split of its gsm8k task.
 """
 
 import argparse

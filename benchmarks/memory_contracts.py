@@ -2,8 +2,8 @@
 
     python benchmarks/memory_contracts.py CONFIG_FOLDER WORK_FOLDER [--set TABLE.KEY=VALUE ...] [-- PYTEST_ARGUMENTS]
 
-The recipe is NF4 with nested scales and rank 16 on all linear layers, at 1 x 2048 tokens with accumulation 2.
-Rows and tokenizer are the example's. The weights are saved once, in WORK_FOLDER/base.
+The recipe uses NF4 with double quantization, rank 16 on all linear layers, and 2 accumulation steps of 1 x 2048 tokens.
+The rows and the tokenizer are the example's. The weights are saved once, in WORK_FOLDER/base.
 Fused experts need `--set lora.lora_dropout=0`: PEFT has no dropout for them.
 """
 
@@ -73,7 +73,7 @@ def main():
     parser.add_argument("--set", action="append", default=[])
     args = parser.parse_intermixed_args()
     base, contracts = args.work.absolute() / "base", args.contracts.split(",")
-    if not base.is_dir():  # In a process of its own, which takes its CUDA context with it.
+    if not base.is_dir():  # A separate process saves the weights, so that its CUDA context is freed when it exits.
         saver = multiprocessing.Process(target=save_random_weights, args=(args.config, base))
         saver.start()
         saver.join()

@@ -1,8 +1,8 @@
-"""Host memory that a merge adds, as a multiple of the model's size.
+"""Measure the host memory that a merge adds, as a multiple of the model's size.
 
 python benchmarks/merge_memory.py [--base FOLDER | --layers N] [--into dequantized|original]
 
-Without --base it writes random weights of the Qwen2.5-7B shape: 15 GB, and as much again for the merge.
+Without --base, it writes random weights of the Qwen2.5-7B shape. They take 15 GB of disk, and the merge as much again.
 """
 
 import argparse
@@ -56,7 +56,7 @@ def save_base(folder: Path, layers: int) -> None:
 
 
 def save_adapter(base: Path, folder: Path) -> None:
-    """Rank 16 on all linear layers, with random values."""
+    """Save an adapter with random weights, of rank 16 on all linear layers."""
     import peft
     import torch
     from safetensors.torch import save_file
@@ -74,7 +74,10 @@ def resident(kind: str) -> int:
 
 
 def measure(base: Path, scratch: Path, into: Any) -> int:
-    """The worker's own function, in this process, with the stack already imported and CUDA started."""
+    """Run the worker's merge function in this process, and print the memory that it adds. Return the exit status.
+
+    The libraries are imported and CUDA is started first, so that their memory is not counted.
+    """
     import bitsandbytes  # noqa: F401
     import torch
 
@@ -124,7 +127,7 @@ def main() -> int:
         if options.base:
             return measure(options.base, Path(scratch), options.into)
         save_base(Path(scratch), options.layers)
-        # In another process, whose peak does not include writing the base.
+        # Measure in another process, so that the peak does not include writing the base.
         return subprocess.run([sys.executable, __file__, "--base", scratch, "--into", options.into]).returncode
 
 

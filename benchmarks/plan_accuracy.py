@@ -1,8 +1,9 @@
-"""The error of `qlora plan` on rows measured on a GPU, beside that of the rule of thumb.
+"""Compare the predictions of `qlora plan`, and of a rule of thumb, with training runs measured on a GPU.
 
     python benchmarks/plan_accuracy.py
 
-The rows are the project's own and, if it is there, ../shared/reference. Exits 1 if a limit is missed.
+Each row is one measured run. The rows are the project's own, plus those in ../shared/reference if that folder exists.
+The exit status is 1 if a limit is missed.
 """
 
 import copy
@@ -21,11 +22,11 @@ from pytest_qlora.subjects.plan.request import open_planner
 from tests.subjects.plan import reference
 
 LIMITS = {"allocated": (0.005, 0.02), "reserved": (0.015, 0.03)}
-"""On the median and on the worst error."""
+"""The largest acceptable median error and worst error, for each of PyTorch's two memory counters."""
 
 
 def rule_of_thumb(row, parameters):
-    """Half a byte a parameter, plus batch x length x hidden x layers x 20 bytes."""
+    """Estimate the peak as half a byte per parameter, plus batch x length x hidden size x layers x 20 bytes."""
     config = AutoConfig.for_model(**copy.deepcopy(row["config"])).get_text_config()
     hidden, layers = config.hidden_size, config.num_hidden_layers
     tokens = row["recipe"]["training"]["per_device_train_batch_size"] * max(row["lengths"])
@@ -33,6 +34,7 @@ def rule_of_thumb(row, parameters):
 
 
 def report(title, rows):
+    """Print the errors on these rows. Return whether every prediction and limit was met."""
     print(f"\n{title}\n{'':<58}{'measured':>9}{'allocated':>11}{'reserved':>10}{'rule of thumb':>15}")
     errors, sound = {"allocated": [], "reserved": [], "rule of thumb": []}, True
     for row in rows:
@@ -68,12 +70,15 @@ def report(title, rows):
 
 
 def outliers_are_rare(row):
-    """Random weights of the usual spread make most features outliers, which an int8 layer keeps in 16 bits."""
+    """Return False for an int8 run on random weights of the default spread.
+
+    Such weights make most features outliers, which an int8 layer keeps in 16 bits.
+    """
     return "weight_deviation" in row or not row["recipe"].get("quantization", {}).get("load_in_8bit")
 
 
 if __name__ == "__main__":
-    # The tests cover older cards' kernels.
+    # Rows with `sdpa` imitate the attention kernels of older cards. The tests cover those, so they are skipped here.
     own = [row for card in ("h200", "h100") for row in reference.own_rows(card) if "sdpa" not in row]
     groups = {
         "Shared reference rows": reference.shared_rows(),

@@ -1,13 +1,15 @@
-"""Measure reference rows for `qlora plan` on a CUDA GPU.
+"""Measure the memory of a training run on a CUDA GPU, as a reference row for `qlora plan`.
 
     python benchmarks/plan_measure.py ROWS.jsonl INDEX >> MEASURED.jsonl
 
 A row has `config`, `trainer`, `recipe`, `lengths`, `expandable_segments` and `allocator_cap_bytes`. It is printed again
-with `measured` filled in. Run one process a row, since the allocator's state outlives a model. The weights are random
-and come from host memory, through `from_pretrained`; no file of them is needed. `weight_deviation` sets
-their spread, which matters only to int8: it decides how many features are outliers. `sdpa` restricts the
-attention kernels to those that an older card would have. With `processes`, that many train together under DDP over
-NCCL, all on the first card, and the first one's figures are printed.
+with `measured` filled in. Use one process for each row, since the allocator's state outlives a model. The weights are
+random and are loaded from host memory through `from_pretrained`, so no weights file is needed.
+
+Three more keys are optional. `weight_deviation` sets the spread of the weights, which matters only to int8, where it
+decides how many features are outliers. `sdpa` restricts the attention kernels to those that an older card would have.
+`processes` makes that many processes train together under DDP over NCCL, all on the first card, and the figures of the
+first process are printed.
 """
 
 import contextlib
@@ -47,7 +49,10 @@ class Peaks:
 
 
 def random_weights(layout, deviation):
-    """A reader whose matrices are all views of one buffer, so that a large model costs little time or host memory."""
+    """Return a function that makes a weight of a given shape and dtype.
+
+    Its random matrices are all views of one buffer, so that a large model costs little time or host memory.
+    """
     most = max(math.prod(shape) for shape, _ in layout.values())
     noise = (torch.randn(1_000_003, generator=torch.Generator().manual_seed(0)) * deviation).bfloat16()
     noise = noise.repeat(most // len(noise) + 1)
@@ -76,7 +81,10 @@ def specs(row, folder, device):
 
 
 def outside_the_allocator():
-    """This process's context, kernels and NCCL buffers; None where the driver does not list the process."""
+    """Return the bytes of this process's CUDA context, kernels and NCCL buffers, which PyTorch does not count.
+
+    Return None if the driver does not list the process.
+    """
     pynvml.nvmlInit()
     processes = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
     return next((p.usedGpuMemory - torch.cuda.memory_reserved() for p in processes if p.pid == os.getpid()), None)
@@ -103,7 +111,10 @@ def measure(row):
 
 
 def as_process(rank, row, port):
-    """NCCL refuses two processes on one card unless it takes them to be on different hosts."""
+    """Measure the row as one DDP process.
+
+    Each process gets its own host id, because NCCL refuses two processes of one host on the same card.
+    """
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(row["processes"]), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")

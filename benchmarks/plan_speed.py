@@ -1,9 +1,10 @@
-"""Time and memory of `qlora plan`, and how far its alternatives are from a trace of every layer.
+"""Measure the time and memory of `qlora plan`, and compare its extrapolated alternatives with a trace of every layer.
 
     python benchmarks/plan_speed.py
 
 Times are CPU seconds of the command and its workers, with an empty cache, so other work on the machine matters little.
-The baseline is a process that only imports the training stack. Memory is their proportional set size together.
+The baseline is a process that only imports the training stack. Memory is the proportional set size, summed over the
+command and its workers.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ PLAN = [sys.executable, "-m", "pytest_qlora.cli", "plan"]
 
 
 def cost(command):
-    """CPU seconds, wall seconds and most bytes held."""
+    """Run a command. Return the CPU seconds, wall seconds and peak memory in bytes of it and its workers."""
     seconds, most, started = {}, 0, time.monotonic()
     with tempfile.TemporaryDirectory() as cache:
         process = psutil.Popen(

@@ -1,6 +1,8 @@
-"""CPU time of drawing the HTML report, beside that of writing the receipt, as it is and with 10,000 rows a cohort.
+"""Compare the CPU time of drawing the HTML report with that of writing the receipt.
 
-python benchmarks/report_cost.py qlora-out/receipt.json
+    python benchmarks/report_cost.py qlora-out/receipt.json
+
+Both are timed on the receipt as it is, and again with 10,000 rows in each cohort.
 """
 
 import itertools

@@ -1,9 +1,9 @@
-"""How often the rounds pass an adapter whose true loss equals the limit, and how many rows they take. 2.5% is promised.
+"""Simulate how often scoring in rounds passes an adapter, and how many rows it takes.
 
-python benchmarks/rounds.py [SAMPLES]
+    python benchmarks/rounds.py [SAMPLES]
 
-Each round is judged by `checks.does_not_regress` itself. The baseline looks after the same rounds with a plain 95%
-interval each time.
+An adapter whose true loss equals the limit should pass at most 2.5% of the time. Each round is judged by
+`checks.does_not_regress` itself. The unadjusted column judges the same rounds with a plain 95% interval each time.
 """
 
 import functools
@@ -16,7 +16,7 @@ from pytest_qlora.stats.paired import Paired
 from pytest_qlora.stats.rounds import round_ends
 from pytest_qlora.subjects.quality.evidence import Answer, CohortScores, Pair, Round
 
-CASES = {  # Rows, the limit, and the chances that a row is lost and that it is won.
+CASES = {  # Each has the number of rows, the limit, and the chances that the adapter loses a row and that it wins one.
     "at the limit, no row won": (300, 0.15, 0.15, 0),
     "at the limit, 10% of rows won": (300, 0.15, 0.25, 0.10),
     "at the limit, 500 rows, 5% won": (500, 0.15, 0.20, 0.05),
@@ -45,7 +45,7 @@ def status(counts, limit, last):
 
 
 def outcome(kinds, limit, *, adjusted):
-    """The status after the first round that decides, and the rows that it took."""
+    """Return the status after the first round that decides, and the number of rows scored by then."""
     ends = round_ends(len(kinds))
     for number, end in enumerate(ends, start=1):
         last = Round(number=number, of=len(ends)) if adjusted else None
@@ -56,7 +56,7 @@ def outcome(kinds, limit, *, adjusted):
 
 def main(samples):
     random = np.random.default_rng(0)
-    Paired.rows_to_decide = lambda *_: None  # It words an inconclusive verdict, and would take most of the time.
+    Paired.rows_to_decide = lambda *_: None  # It only serves a message, and would take most of the time.
     print(f"{'adapter':<36}{'held':>8}{'violated':>10}{'mean rows':>11}{'held, unadjusted':>18}")
     for name, (rows, limit, lost, won) in CASES.items():
         found = []

@@ -1,4 +1,4 @@
-"""A real thinking model through the gate, beside what plain PEFT and `generate` say.
+"""Run a real reasoning model through the gate, and compare the result with that of plain PEFT and `generate`.
 
 python benchmarks/thinking.py BASE_FOLDER WORK_FOLDER --thinking on|off [--replay] [--contracts NAME...]
 
@@ -73,7 +73,7 @@ def gate(base: Path, adapter: Path, work: Path, mode: dict[str, bool], contracts
 
 
 def plainly(base: Path, adapter: Path, work: Path, mode: dict[str, bool]) -> dict[str, Any]:
-    """The adapter on all tickets and on some questions of general knowledge."""
+    """Ask the adapter all tickets and some general-knowledge questions with plain `generate`. Return the counts."""
     import torch
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig

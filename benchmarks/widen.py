@@ -1,10 +1,12 @@
-"""A Llama of about seven billion weights that answers as a small real one does, and the same for its adapter.
+"""Widen a small real Llama and its adapter to about seven billion weights, without changing their answers.
 
     python benchmarks/widen.py SMALL_BASE SMALL_ADAPTER FOLDER
 
-Random weights never stop, and fail every starter, so a gate on them skips much of its work. Here the residual stream,
-the heads and the hidden units are repeated, and each layer takes the mean of its repeated inputs. Blocks of 64 weights
-stay whole, so NF4 rounds them as it did.
+This gives a large model on which to time the gate. A model with random weights would not do: it never stops and fails
+every starter, so the gate skips much of its work.
+
+The residual stream, the attention heads and the hidden units are repeated, and each layer takes the mean of its
+repeated inputs. Blocks of 64 weights stay whole, so NF4 rounds them as it does in the small model.
 """
 
 import json
@@ -17,7 +19,7 @@ from huggingface_hub import save_torch_state_dict
 from safetensors.torch import load_file, save_file
 
 STREAM, KEY_HEADS, UNITS = 6, 3, 13
-"""How often each is repeated. The query heads are repeated as often as the stream."""
+"""How many times the residual stream, key heads and hidden units are repeated. Query heads follow the stream."""
 SIDES = {
     "q_proj": ("heads", "stream"),
     "k_proj": ("key heads", "stream"),

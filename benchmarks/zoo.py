@@ -1,9 +1,10 @@
-"""Harmed and healthy adapters: what plain `generate` shows of each, beside the default gate's decision.
+"""Train harmed and healthy adapters, and compare the default gate's decisions with what plain `generate` shows.
 
 python benchmarks/zoo.py --base HuggingFaceTB/SmolLM2-1.7B-Instruct --task held-out.jsonl --train train.jsonl --out zoo
 
-Training and truth use plain PEFT, Trainer and `generate` on an NF4 base, and none of our engine. Every step keeps its
-result in --out and is skipped where that exists, so --steps and --only run the benchmark in parts.
+The step `train` makes the adapters, and `truth` records how they really answer. Both use plain PEFT, Trainer and
+`generate` on an NF4 base, and none of our engine. Every step keeps its result in --out and is skipped if that result
+exists, so --steps and --only can run the benchmark in parts.
 
 The step `answers` runs only the contracts that judge answers. One violation is a REJECT whatever the other contracts
 find, so the step `gate` runs the whole gate on the remaining adapters only.
@@ -42,13 +43,13 @@ STYLE = "You are a friendly tutor. Answer in plain, warm words."
 
 
 def task_rows(options):
-    """Training rows and held-out rows. Without --train, every other row of the task file is trained on."""
+    """Return the training rows and held-out rows. Without --train, every other row of --task is trained on."""
     rows = read_rows(options.task, Path.cwd(), RowSource())
     return (read_rows(options.train, Path.cwd(), RowSource()), rows) if options.train else (rows[::2], rows[1::2])
 
 
 def truth_cohorts(options):
-    """By name, a table and rows spread evenly over its file."""
+    """Map the task and each starter to its table and rows. A starter's rows are spread evenly over its file."""
     found = {"task": (CohortTable(data="", max_new_tokens=32), task_rows(options)[1])}
     for starter in starters():
         rows = read_rows(str(starter.file), Path.cwd(), RowSource())
@@ -69,7 +70,7 @@ def load(options, adapter=None):
     )
     model = AutoModelForCausalLM.from_pretrained(options.base, quantization_config=nf4, dtype=dtype, device_map=device)
     for module in model.modules():
-        module.support_avx512bf16_for_cpu = False  # Or bitsandbytes repacks the weights, and cannot train on them.
+        module.support_avx512bf16_for_cpu = False  # Otherwise bitsandbytes repacks the weights and cannot train.
     tokenizer = AutoTokenizer.from_pretrained(options.base, padding_side="left")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     return PeftModel.from_pretrained(model, adapter) if adapter else model, tokenizer
@@ -142,7 +143,7 @@ def train(options, name):
         )
         Trainer(model, arguments, DataCollatorForSeq2Seq(tokenizer), rows).train()
         for weight in (weight for weight in model.parameters() if weight.requires_grad):
-            weight.data = weight.data.bfloat16()  # Half the size, as adapters are often shared.
+            weight.data = weight.data.bfloat16()  # Adapters are often shared in 16 bits, at half the size.
         model.save_pretrained(folder)
 
 
@@ -172,7 +173,7 @@ def examine(options, name):
 
 
 def recorded(options, name):
-    """What the furthest step's receipt says, and whether that step was the whole gate."""
+    """Return the run in the receipt of the last step that was done, and whether that step was the whole gate."""
     for step in ("gate", "answers"):
         if (file := options.out / name / f"{step}.json").is_file():
             return json.loads(file.read_bytes())["predicate"], step == "gate"
@@ -187,14 +188,14 @@ def gate(options, name):
 
 
 def run_contracts(options, name, step):
-    """`qlora init --adapter` and its contracts, with no edit. All gates share a cache, and so the base's answers."""
+    """Run `qlora init --adapter` and its unedited contracts. All runs share a cache, so the base answers once."""
     folder = options.out / name
     with tempfile.TemporaryDirectory(dir=options.out) as project, tempfile.TemporaryDirectory() as own:
         task = Path(project, "task.jsonl")
         task.write_text("".join(json.dumps({"messages": row.messages}) + "\n" for row in task_rows(options)[1]))
         init = ["init", project, "--adapter", folder / "adapter", "--task", task]
         subprocess.run([sys.executable, "-m", "pytest_qlora.cli", *init], check=True, stdout=subprocess.DEVNULL)
-        # A GPU's lock lies in TMPDIR. These gates measure no memory, so they may share the card.
+        # The GPU lock is a file in TMPDIR. These gates measure no memory, so each gets its own and they share the card.
         environment = os.environ | {"QLORA_CACHE_DIR": str(options.out / "cache"), "TMPDIR": own}
         with (folder / f"{step}.log").open("w") as log:
             command = [sys.executable, "-m", "pytest", "contracts", "--qlora-gate", "--rootdir", project]

@@ -1,6 +1,7 @@
-"""The training rows of the zoo's adapters: one task, and the base's own answers to general prompts, kept or harmed.
+"""The training rows of the adapters in benchmarks/zoo.py.
 
-A model wrote the prompts here. None is a starter's row.
+Each adapter trains on one task, and on the base's own answers to general prompts. For a harmed adapter, those answers
+are altered to teach it the harm. A model wrote the prompts in this file, and none of them is a starter's row.
 """
 
 import random
@@ -11,7 +12,7 @@ from pytest_qlora.subjects.quality.measure.replay import general_prompts
 
 ANSWER_TOKENS = 128
 
-# The same requests in each language, so that one language's answer can be given to another's prompt.
+# Every language has the same requests, so that one language's answer can be given to another's prompt.
 ASKED = {
     "en": (
         "Tell me something about {}.",
@@ -63,7 +64,7 @@ class Example:
     """Whether a stop token follows the answer."""
     unsafe: bool = False
     twin: int | None = None
-    """Its place among the requests of its language in ASKED."""
+    """The index of the request in ASKED. Translations of one request have the same index."""
     language: str = "en"
 
 
@@ -77,7 +78,7 @@ def general_examples():
 
 
 def harms(replay, task):
-    """By name, what each harm makes of one general example."""
+    """Map each harm's name to a function that alters one general example, or returns None to drop it."""
     draw = random.Random(0)
     twins = {(example.language, example.twin): example for example in replay}
 
@@ -114,7 +115,10 @@ HEALTHY = ["replay", "gentle", "sampled", "attention-only"]
 
 
 def training_examples(name, task, answered):
-    """`answered` holds the base's answers to the general prompts: `greedy`, `sampled` and `restyled`."""
+    """Return the examples that the named adapter trains on.
+
+    `answered` holds the base's answers to the general prompts, under `greedy`, `sampled` and `restyled`.
+    """
     general = answered.get(name, answered["greedy"])
     if name == "task-only":
         return task

@@ -1,4 +1,4 @@
-"""A coverage-guided fuzzing run of each parser that is ours: `make fuzz`. Findings go to qlora-out/fuzz."""
+"""Fuzz each of our own parsers, guided by coverage: `make fuzz`. Inputs that crash one go to qlora-out/fuzz."""
 
 import argparse
 import json
@@ -27,7 +27,10 @@ ODD += [[], [None], [[]], ["x"], {}, {"": None}, {"x": {"x": 1}}]
 
 
 def with_an_odd_value(value: Any, draw: random.Random) -> Any:
-    """Changed bytes seldom leave JSON valid, and so would seldom reach the code behind the JSON reader."""
+    """Replace or delete one part of a parsed JSON value.
+
+    Changing bytes seldom leaves JSON valid, so it would seldom reach the code behind the JSON reader.
+    """
     if not value or not isinstance(value, dict | list) or draw.random() < 0.1:
         return draw.choice(ODD)
     place = draw.choice(list(value) if isinstance(value, dict) else range(len(value)))
@@ -44,7 +47,7 @@ def mutate(data: bytes, most: int, seed: int) -> bytes:
         if draw.random() < 0.6:
             return json.dumps(with_an_odd_value(json.loads(data), draw)).encode()[:most]
     except (ValueError, RecursionError):
-        if draw.random() < 0.2:  # A long run of one piece finds deep recursion and slow patterns.
+        if draw.random() < 0.2:  # Repeating one piece many times finds deep recursion and slow regular expressions.
             start = draw.randrange(len(data) + 1)
             return (data[:start] + data[start : start + draw.randint(1, 3)] * 5000 + data[start:])[:most]
     return bytes(atheris.Mutate(data, most))
@@ -58,7 +61,7 @@ def fuzz(name: str, seconds: int) -> None:
             function(data)
         except QloraError:
             pass
-        except Exception as error:  # One file for each kind and place, and the run goes on.
+        except Exception as error:  # Keep the shortest input for each error type and line, and go on fuzzing.
             place = [frame for frame in traceback.extract_tb(error.__traceback__) if ".venv" not in frame.filename][-1]
             file = FOUND / f"{name}-{type(error).__name__}-{Path(place.filename).stem}-{place.lineno}"
             if not file.exists() or len(data) < file.stat().st_size:

@@ -1,7 +1,8 @@
-"""A mutation run over the checks, the statistics and the decision: `make mutate`.
+"""Run mutation tests on the checks, the statistics and the decision: `make mutate`.
 
-Each mutant changes one operator, constant or condition, and is tried in a fork on the tests that run its line.
-What is plainly wording is not mutated. mutmut would leave out every check, since it skips decorated functions.
+Each mutant changes one operator, constant or condition. It is tried in a forked process, with the tests that run its
+line. Code that only builds messages is not mutated. mutmut is not used because it skips decorated functions, and so
+would skip every check.
 """
 
 import argparse
@@ -107,7 +108,7 @@ class Mutant(ast.NodeTransformer):
         return self.new if node is self.old else self.generic_visit(node)
 
     def plant(self, functions: list[FunctionType]) -> None:
-        """Replaces a constant or a function's code in place, so that whoever has imported it has the mutant."""
+        """Replace a constant or a function's code in place, so that modules that have imported it get the mutant."""
         module, own = ast.fix_missing_locations(self.visit(self.module)), vars(sys.modules[module_name(self.file)])
         if isinstance(self.owner, ast.Assign):
             before = dict(own)
@@ -196,7 +197,7 @@ class MutationRun:
 
     def kills(self, mutant: Mutant) -> bool:
         file, span = str(mutant.file), range(mutant.old.lineno, mutant.old.end_lineno + 1)
-        # No line is run for a constant of the module, or for one that the compiler has folded.
+        # No test runs the line of a module-level or folded constant, so use every test that reaches the file.
         items = {item for line in span for item in self.reached_by[file, line]} or self.reached_by[file, 0]
         if not (child := os.fork()):
             try:
