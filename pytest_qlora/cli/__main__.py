@@ -1,10 +1,10 @@
-"""The `qlora` program."""
+"""The entry point of `qlora` and of `python -m pytest_qlora.cli`."""
 
 from pytest_qlora.cli import main
 
 
 def run() -> None:
-    main(alone=True)
+    main(owns_process=True)
 
 
 if __name__ == "__main__":

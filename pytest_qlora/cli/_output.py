@@ -1,4 +1,4 @@
-"""How commands print: lines for a person, or with `--json` one object and nothing else."""
+"""Print a command's result and write its files. With `--json`, standard output is one object and nothing else."""
 
 import json
 import os
@@ -19,13 +19,14 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.
 
 
 def show(lines: Iterable[str], data: dict[str, Any], *, as_json: bool) -> None:
+    """Print `lines` for a person, or `data` as JSON."""
     from pytest_qlora.core.frozen import plain
 
     typer.echo(json.dumps(plain(data), indent=2) if as_json else printable("\n".join(lines)))
 
 
 def finish(verdict: "Verdict", *, as_json: bool, **more: Any) -> NoReturn:
-    """Print the verdict, and exit with 1 unless it holds."""
+    """Print the verdict, and exit with 0 if it held or with 1 if not. `more` adds keys to the JSON object."""
     lines = [f"{verdict.status.upper()}: {verdict}", *(f"  not verified: {what}" for what in verdict.unverified)]
     parts = ("status", "summary", "violations", "warnings", "doubt", "unverified", "figures")
     show(lines, more | {part: getattr(verdict, part) for part in parts}, as_json=as_json)
@@ -33,7 +34,7 @@ def finish(verdict: "Verdict", *, as_json: bool, **more: Any) -> NoReturn:
 
 
 def save(output: Path, text: str) -> None:
-    """Write a page or a table where the user asked for it."""
+    """Write `text` to the file that the user named. Raise BadInput if that file is a receipt."""
     from pytest_qlora.core.files import write_atomically
     from pytest_qlora.gate.receipt import is_receipt
 
@@ -47,11 +48,12 @@ def save(output: Path, text: str) -> None:
 
 
 def refuse_to_overwrite(output: Path | None) -> None:
+    """Raise BadInput if `output` exists, unless it is an empty folder."""
     if output and output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise BadInput(f"{output} already exists, and is never overwritten")
 
 
-def deliver(source: Path, output: Path) -> Path:
+def copy_model(source: Path, output: Path) -> Path:
     """Copy a model's folder to where the user asked for it."""
     from pytest_qlora.core.files import building
     from pytest_qlora.core.integrity import signatures
@@ -61,14 +63,14 @@ def deliver(source: Path, output: Path) -> Path:
         with building(output.resolve(), exist_ok=False) as part:
             for name in signatures(source, ["*", *TOKENIZER_FILES]):
                 (part / name).parent.mkdir(exist_ok=True)
-                (_link if name.endswith((".safetensors", ".gguf")) else shutil.copy)(source / name, part / name)
+                (_link_or_copy if name.endswith((".safetensors", ".gguf")) else shutil.copy)(source / name, part / name)
     except OSError as error:
         raise BadInput(f"cannot write {output}: {error.strerror}; the model is in {source}") from None
     return output
 
 
-def _link(source: Path, target: Path) -> None:
-    """A hard link spares the disk a second copy of the weights, where both lie on one file system."""
+def _link_or_copy(source: Path, target: Path) -> None:
+    """Make a hard link, which avoids a second copy of the weights. Copy if that fails, as across file systems."""
     try:
         os.link(source.resolve(), target)
     except OSError:

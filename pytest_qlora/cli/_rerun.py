@@ -1,4 +1,4 @@
-"""Running a receipt's contracts again, from an empty cache."""
+"""`qlora verify --rerun`: run a receipt's contracts again with an empty cache, and compare the results."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pytest_qlora.core.errors import BadInput, MeasurementFailed
-from pytest_qlora.core.text import some_of
+from pytest_qlora.core.text import some_of, table_lines
 from pytest_qlora.core.units import format_size
 from pytest_qlora.gate.reading import read_document
 from pytest_qlora.gate.receipt import Receipt
@@ -19,6 +19,7 @@ from pytest_qlora.gate.verification import Verification
 
 
 def rerun(verified: Verification, receipt: Receipt, select: str | None) -> Reproduction:
+    """Run the contracts in a new pytest process, and compare its receipt with `receipt`. `select` is pytest's `-k`."""
     run, project, adapter = receipt.predicate, verified.places.project, verified.places.shipped
     if project is None:
         raise BadInput(f"a rerun needs the project's files; name the folder of {run.recipe_file} with --project")
@@ -27,10 +28,10 @@ def rerun(verified: Verification, receipt: Receipt, select: str | None) -> Repro
     if absent := [name for name in run.inputs if name in verified.files.absent and not name.startswith("<")]:
         raise BadInput(f"a rerun needs every file that the run read, and {project} lacks {some_of(absent)}")
     names = {PurePosixPath(item.id.partition("::")[0]).name for item in run.planned}
-    # Absolute, so that no name in a stranger's receipt can be taken for an option.
+    # The paths are absolute, so that pytest cannot take a file name from an untrusted receipt for an option.
     files = [str(project.absolute() / name) for name in run.inputs if PurePosixPath(name).name in names]
     if not files:
-        raise BadInput("the receipt holds no contract to run again")
+        raise BadInput("the receipt has no contract to run again")
 
     print(
         f"Running the code of {project}: its contracts, conftest.py, scorers and trainer.", file=sys.stderr, flush=True
@@ -43,7 +44,7 @@ def rerun(verified: Verification, receipt: Receipt, select: str | None) -> Repro
         command += [f"-k={select}"] if select else []
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_XDIST", "GITHUB_STEP_SUMMARY"))}
         environment = inherited | {"QLORA_CACHE_DIR": str(Path(scratch, "cache")), "QLORA_RERUN": "1"}
-        # Standard output is kept for the comparison.
+        # pytest prints to standard error, so that standard output has only this command's own result.
         status = subprocess.run(command, cwd=project, env=environment, stdout=2, check=False).returncode
         if not output.is_file():
             raise MeasurementFailed(f"the rerun left no receipt: pytest exited with status {status}, as shown above")
@@ -51,14 +52,15 @@ def rerun(verified: Verification, receipt: Receipt, select: str | None) -> Repro
 
 
 def rerun_lines(found: Reproduction) -> Iterator[str]:
-    yield f"{'':<36}{'author':>24}{'rerun':>24}"
+    """Yield the author's figures beside the rerun's, then how the environments differ and what was not measured."""
     for item, figures in groupby(found.figures, key=lambda figure: figure.item):
         yield item
-        yield from (
-            f"  {f.name:<34}{_shown(f.name, f.author):>24}{_shown(f.name, f.rerun):>24}"
+        rows = (
+            (f.name, _format_figure(f.name, f.author), _format_figure(f.name, f.rerun))
             for f in figures
             if f.author != f.rerun or not f.name.startswith(("classes.", "class_intervals."))
         )
+        yield from (f"  {line}" for line in table_lines(rows, ("", "author", "rerun"), align="<>>"))
     yield ""
     if found.environment:
         yield f"the environment differs, so a cohort's score may move by {TOLERANCE:.0%} of its range:"
@@ -69,9 +71,9 @@ def rerun_lines(found: Reproduction) -> Iterator[str]:
     yield from (f"warning: {warning}" for warning in found.warnings)
 
 
-def _shown(name: str, value: Any) -> str:
+def _format_figure(name: str, value: Any) -> str:
     if isinstance(value, list):
-        return " " + ", ".join(_shown(name, item) for item in value)[:60]
+        return ", ".join(_format_figure(name, item) for item in value)[:60]
     if isinstance(value, int) and name.endswith("_bytes"):
         return format_size(value)
     return "-" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)[:60]

@@ -1,4 +1,4 @@
-"""`qlora compare`."""
+"""`qlora compare`: score checkpoints and baselines on the same rows."""
 
 from pathlib import Path
 from typing import Annotated
@@ -31,12 +31,12 @@ def compare(
         list[Path], typer.Argument(metavar="ADAPTER...", help="Adapters, or a trainer's output folder.")
     ],
     task: Annotated[
-        str, typer.Option(metavar="FILE", help="Rows to choose on, with answers. Keep other rows for the gate.")
+        str, typer.Option(metavar="FILE", help="The rows to score, with answers. Keep different rows for the gate.")
     ],
     against: Against = None,
     few_shot: FewShot = None,
     instructions: Annotated[
-        str | None, typer.Option(help="For --few-shot, in place of those made from the task.")
+        str | None, typer.Option(help="The instructions for --few-shot. By default they are made from the task.")
     ] = None,
     train: Train = None,
     scorer: Scorer = None,
@@ -48,16 +48,19 @@ def compare(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a page that plots score against step.")
     ] = None,
-    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write every entry's answer to every row.")] = None,
+    csv: Annotated[Path | None, typer.Option(metavar="FILE", help="Write each model's answer to each row.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Score checkpoints, other adapters and the base on one task, and name the best. Needs no project."""
+    """Score adapters on one task, and name the best.
+
+    Checkpoints, other adapters and the base all answer the same rows. This needs no project.
+    """
     from pytest_qlora.data.reader import locate_rows
     from pytest_qlora.report.rows import records_csv
 
     inputs = {locate_rows(file, Path())[0].resolve() for file in (task, train) if file}
     if clash := next((output for output in (html, csv) if output and output.resolve() in inputs), None):
-        raise BadInput(f"{clash} holds the rows, so it is not overwritten")
+        raise BadInput(f"{clash} is the file that the rows are read from, so it is not overwritten")
     found = api.compare(
         adapters,
         task=task,

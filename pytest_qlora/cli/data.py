@@ -16,32 +16,43 @@ def register(app: typer.Typer) -> None:
     app.command()(data)
 
 
-def _share(text: str) -> Any:
-    return typer.Option(min=0, max=1, metavar="SHARE", help=f"The share of rows that may {text}.")
+def _share_option(defect: str) -> Any:
+    return typer.Option(min=0, max=1, metavar="SHARE", help=f"The share of rows that may {defect}.")
 
 
 def data(
     context: typer.Context,
     file: File,
-    base: Annotated[str, typer.Option(metavar="MODEL", help="A Hub id or folder. No weights are read.")],
-    max_length: Annotated[int | None, typer.Option(min=1, help="Where training cuts rows, in tokens.")] = None,
+    base: Annotated[str, typer.Option(metavar="MODEL", help="The base's Hub id or folder. No weights are read.")],
+    max_length: Annotated[
+        int | None, typer.Option(min=1, help="The length in tokens at which training cuts rows.")
+    ] = None,
     against: Annotated[
         list[str] | None, typer.Option(metavar="FILE", help="Held-out rows to search for leakage. May be repeated.")
     ] = None,
-    revision: Annotated[str | None, typer.Option(help="Of a base on the Hub.")] = None,
+    revision: Annotated[str | None, typer.Option(help="The base's revision on the Hub.")] = None,
     column: Column = None,
     system: System = None,
     encoding: Encoding = None,
-    truncated: Annotated[float, _share("be cut or dropped")] = 0.05,
-    duplicates: Annotated[float, _share("repeat another exactly")] = 0,
-    conflicts: Annotated[float, _share("contradict another's label")] = 0,
-    leaked: Annotated[float, _share("be training rows, in each held-out file")] = 0,
-    near_duplicates: Annotated[float | None, _share("nearly repeat another; unset, they only warn")] = None,
-    personal_data: Annotated[float | None, _share("hold personal data; unset, it only warns")] = None,
-    private_files: Annotated[bool, typer.Option("--private-files", help="Other users may not read the files.")] = False,
+    truncated: Annotated[float, _share_option("be cut or dropped")] = 0.05,
+    duplicates: Annotated[float, _share_option("repeat another row exactly")] = 0,
+    conflicts: Annotated[float, _share_option("contradict another row's label")] = 0,
+    leaked: Annotated[float, _share_option("also be training rows, in each held-out file")] = 0,
+    near_duplicates: Annotated[
+        float | None, _share_option("nearly repeat another row. By default such rows only cause a warning")
+    ] = None,
+    personal_data: Annotated[
+        float | None, _share_option("contain personal data. By default such rows only cause a warning")
+    ] = None,
+    private_files: Annotated[
+        bool, typer.Option("--private-files", help="Fail if other users can read the files.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Audit a training file: fields, duplicates, lengths, leakage and personal data."""
+    """Audit a training file.
+
+    The audit covers fields, duplicates, lengths, leakage and personal data.
+    """
     from pytest_qlora.data.base_files import find_base
     from pytest_qlora.data.model_folder import positions_of
     from pytest_qlora.data.reader import Reader
@@ -52,10 +63,10 @@ def data(
 
     source = row_source(column, system, encoding)
     readers = [Reader(location, Path(), source) for location in [file, *(against or [])]]
-    for reader in readers:  # A mistyped name should not wait for a download.
+    for reader in readers:  # Report a mistyped file name before the base is downloaded.
         next(iter(reader))
     folder = find_base(base, revision, Path(), weights=False)
-    tokenizer = _tokenizer(base, folder, alone=bool(context.obj))
+    tokenizer = _load_tokenizer(base, folder, owns_process=bool(context.obj))
     stop_the_clock(tokenizer)
     evidence = audit(
         file,
@@ -82,13 +93,14 @@ def data(
     finish(verdict, as_json=as_json, **dict(evidence))
 
 
-def _tokenizer(base: str, folder: Path, *, alone: bool) -> Any:
+def _load_tokenizer(base: str, folder: Path, *, owns_process: bool) -> Any:
     from pytest_qlora.data.base_files import has_tokenizer
 
     if not has_tokenizer(folder):
         raise BadInput(f'the base "{base}" has no tokenizer files')
-    if alone:
+    if owns_process:
         # transformers imports torch if it can, which takes many times as long as the audit of a small file.
+        # None in sys.modules makes that import fail.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     from transformers import AutoTokenizer

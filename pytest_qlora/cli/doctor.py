@@ -1,4 +1,4 @@
-"""`qlora doctor`."""
+"""`qlora doctor`: test this machine's GPU and libraries."""
 
 import time
 from pathlib import Path
@@ -15,11 +15,16 @@ def register(app: typer.Typer) -> None:
 
 
 def doctor(
-    recipe: Annotated[Path | None, typer.Option(help="Check for this recipe. Default: qlora.toml, if here.")] = None,
+    recipe: Annotated[
+        Path | None, typer.Option(help="Test what this recipe needs. Default: ./qlora.toml, if it exists.")
+    ] = None,
     lock: Annotated[Path | None, typer.Option(help="Compare installed versions with this lock file.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Try this machine's GPU and libraries for real, and say how to fix what is wrong."""
+    """Test this machine's GPU and libraries.
+
+    They are really run, and each problem is printed with how to fix it.
+    """
     from pytest_qlora.checks import can_train
     from pytest_qlora.core.recipe import parse_recipe, read_tables
     from pytest_qlora.lab.lab import workers_for
@@ -28,7 +33,7 @@ def doctor(
 
     file = recipe or RECIPE_FILE
     parsed = parse_recipe(read_tables(file), file) if recipe or file.is_file() else None
-    now = time.time()  # A doctor is called because something has changed, so nothing comes from the cache.
+    now = time.time()  # People run this after something has changed, so cached results are not used.
     workers = workers_for(parsed, fresh_since=now) if parsed else Workers(cache_folder(None), fresh_since=now)
     if parsed and parsed.environment.lock and not lock:
         lock = parsed.path(parsed.environment.lock)

@@ -1,4 +1,4 @@
-"""`qlora health`: judge the log of a training that ran elsewhere."""
+"""`qlora health`: judge the log of a training run that happened elsewhere."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,10 +15,12 @@ def register(app: typer.Typer) -> None:
 
 def health(
     state: Annotated[Path, typer.Argument(help="A trainer_state.json, or a trainer's output folder.")],
-    max_grad_norm: Annotated[float, typer.Option(min=0, help="The run's own, which its log does not record.")] = 1.0,
+    max_grad_norm: Annotated[
+        float, typer.Option(min=0, help="The max_grad_norm that the run used. Its log does not record it.")
+    ] = 1.0,
     as_json: JsonOption = False,
 ) -> None:
-    """Judge a training by its trainer_state.json."""
+    """Judge a training run by its trainer_state.json."""
     from pytest_qlora.subjects.training.checks import trains_healthily
     from pytest_qlora.subjects.training.measure import STATE, find_state, read_history
 

@@ -1,4 +1,4 @@
-"""`qlora report` and `qlora diff`."""
+"""`qlora report` and `qlora diff`: show one receipt, or compare two."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from pytest_qlora.cli._options import LATEST, ReceiptArgument, ReleasesOption, find_releases, nearest_recipe
+from pytest_qlora.cli._options import LATEST_RECEIPT, ReceiptArgument, ReleasesOption, find_releases, nearest_recipe
 from pytest_qlora.cli._output import JsonOption, save, show
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.text import printable
@@ -30,17 +30,26 @@ def register(app: typer.Typer) -> None:
 
 
 def report(
-    receipt: ReceiptArgument = LATEST,
-    form: Annotated[Format | None, typer.Option("--format", help="Default: by the output's suffix, or html.")] = None,
+    receipt: ReceiptArgument = LATEST_RECEIPT,
+    form: Annotated[
+        Format | None, typer.Option("--format", help="The format. Default: from the suffix of --output, or else html.")
+    ] = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="A file, or -. Default: beside the receipt for HTML, and otherwise -."),
+        typer.Option(
+            "--output",
+            "-o",
+            help="The file to write, or - for standard output. Default: beside the receipt for HTML, and otherwise -.",
+        ),
     ] = None,
     against: Annotated[Path | None, typer.Option(help="Compare with this receipt, not the promoted one.")] = None,
-    rows: Annotated[bool, typer.Option("--rows", help="Every row with its answers and scores, as CSV.")] = False,
+    rows: Annotated[bool, typer.Option("--rows", help="Write every row with its answers and scores, as CSV.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Render a receipt as one offline HTML page, as Markdown, or as CSV of its cohorts or its rows."""
+    """Render a receipt as HTML, Markdown or CSV.
+
+    The HTML is one page that works offline. The CSV lists the cohorts, or with --rows every row.
+    """
     from pytest_qlora.core.frozen import plain
     from pytest_qlora.gate.comparison import compare, compare_with_promoted
     from pytest_qlora.gate.files import is_version
@@ -50,7 +59,7 @@ def report(
     from pytest_qlora.report.rows import cohorts_csv, receipt_records, records_csv
 
     read, violations = readable_receipt(receipt)
-    if violations:  # The page must not lead with a decision that the receipt does not bear out.
+    if violations:  # The report must not show PROMOTE for a receipt that fails verification.
         reasons = [f"this receipt is refused: {violation}" for violation in violations]
         decision = "REJECT" if read.predicate.decision == "REJECT" else "HOLD"
         run = read.predicate.model_copy(update={"decision": decision, "reasons": reasons})
@@ -70,7 +79,7 @@ def report(
     else:
         text = (html.page if form is Format.html else markdown.summary)(read, promoted)
     if output is None and form is Format.html:
-        # A promoted version's folder never changes.
+        # A release's folder must never change, so its report goes to the current folder.
         file = receipt / RECEIPT if receipt.is_dir() else receipt
         output = Path("report.html") if is_version(file.parent) else html.beside(file)
         if output.exists() and not html.is_report(output):
@@ -87,15 +96,23 @@ def report(
 
 
 def diff(
-    first: Annotated[Path, typer.Argument(help="Given alone, it is compared with the promoted version.")] = LATEST,
-    second: Annotated[Path | None, typer.Argument()] = None,
+    first: Annotated[
+        Path,
+        typer.Argument(
+            help="The earlier receipt. If it is the only one given, it is compared with the current release."
+        ),
+    ] = LATEST_RECEIPT,
+    second: Annotated[Path | None, typer.Argument(help="The later receipt.")] = None,
     loss_at_most: Annotated[
         float | None, typer.Option(min=0, help="Exit with 1 unless every cohort is shown to lose no more than this.")
     ] = None,
     releases: ReleasesOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Compare two receipts: their adapters row by row, and what changed between the runs."""
+    """Compare two receipts.
+
+    This compares their adapters row by row, and lists what changed between the runs.
+    """
     from pytest_qlora.core.verdict import Violation
     from pytest_qlora.gate.comparison import compare
     from pytest_qlora.gate.verification import sound_receipt

@@ -1,4 +1,4 @@
-"""`qlora review`."""
+"""`qlora review`: write a blind review sheet, or import the reviewers' verdicts."""
 
 import json
 from pathlib import Path
@@ -20,29 +20,48 @@ def register(app: typer.Typer) -> None:
 
 
 def review(
-    verdicts: Annotated[Path | None, typer.Option("--import", help="A filled sheet, or what the page saved.")] = None,
-    reviewer: Annotated[str | None, typer.Option(help="Whose verdicts these are; by default the file's name.")] = None,
+    verdicts: Annotated[
+        Path | None,
+        typer.Option("--import", help="Import this filled-in sheet, or the file that the review page saved."),
+    ] = None,
+    reviewer: Annotated[
+        str | None, typer.Option(help="The reviewer's name. Default: the imported file's name.")
+    ] = None,
     replace: Annotated[bool, typer.Option("--replace", help="Replace this reviewer's earlier verdicts.")] = False,
     recipe: Annotated[Path, typer.Option(help="The recipe, with a [review] table.")] = RECIPE_FILE,
     adapter: Annotated[Path | None, typer.Option(help="Review this adapter, not the recipe's candidate.")] = None,
-    win_rate_at_least: Annotated[float, typer.Option(help="For --import; the gate reads the contract's.")] = 0.5,
-    rating_loss_at_most: Annotated[float, typer.Option(min=0, help="In points out of 5; likewise.")] = 0.5,
+    win_rate_at_least: Annotated[
+        float,
+        typer.Option(help="With --import, the lowest win rate that passes. The gate uses the contract's own limit."),
+    ] = 0.5,
+    rating_loss_at_most: Annotated[
+        float,
+        typer.Option(
+            min=0,
+            help="With --import, the largest fall in a rating that passes, in points out of 5. "
+            "The gate uses the contract's own limit.",
+        ),
+    ] = 0.5,
     as_json: JsonOption = False,
 ) -> None:
-    """Write a blind sheet for people to review, or import and unblind their verdicts."""
-    from pytest_qlora.cli._options import open_candidates_lab
+    """Have people compare the candidate's answers with the base's.
+
+    This writes a blind sheet, which does not say which model gave which answer. With --import, it stores a reviewer's
+    verdicts and judges all the verdicts so far.
+    """
+    from pytest_qlora.cli._options import open_lab_for_candidate
     from pytest_qlora.core.recipe import read_tables
     from pytest_qlora.subjects.preference.checks import reviewers_prefer
     from pytest_qlora.subjects.preference.review import reviewed, store_marks
     from pytest_qlora.subjects.preference.sheets import read_marks
 
     if verdicts is None and (reviewer or replace):
-        raise BadInput("--reviewer and --replace go with --import")
+        raise BadInput("--reviewer and --replace can have no effect without --import")
     if "review" not in read_tables(recipe):
         raise BadInput(f"{recipe.name} has no [review]; add that line, which also makes the gate wait for verdicts")
-    lab = open_candidates_lab(recipe, adapter, "`qlora review`")
+    lab = open_lab_for_candidate(recipe, adapter, "`qlora review`")
     if verdicts is None:
-        return _export(lab, as_json=as_json)
+        return _write_sheet(lab, as_json=as_json)
     if (sheet := reviewed(lab).sheet) is None:
         raise BadInput(
             f"review.other_adapter: no sheet was made for this adapter and these prompts, so {verdicts.name} is "
@@ -53,7 +72,7 @@ def review(
     finish(reviewers_prefer(reviewed(lab), **limits), as_json=as_json)
 
 
-def _export(lab: "Lab", *, as_json: bool) -> None:
+def _write_sheet(lab: "Lab", *, as_json: bool) -> None:
     from pytest_qlora.core.files import write_atomically
     from pytest_qlora.subjects.preference.page import sheet_page
     from pytest_qlora.subjects.preference.review import KEY, candidates_sheet, review_folder
@@ -69,7 +88,7 @@ def _export(lab: "Lab", *, as_json: bool) -> None:
         return
     page, table = (file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file for file in (page, table))
     lines = [
-        f"{count(len(sheet.items), 'item')} to review. Send either file, but not {KEY}, which unblinds them:",
+        f"{count(len(sheet.items), 'item')} to review. Send either file, but not {KEY}, which identifies the models:",
         f"  {page}",
         f"  {table}  (a_is: better, tie or worse than B; ratings: 1 to 5)",
         "Then: qlora review --import FILE",

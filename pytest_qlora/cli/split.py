@@ -1,4 +1,4 @@
-"""`qlora split`: training, validation and test files with no question in two of them."""
+"""`qlora split`: write training, validation and test files that share no question."""
 
 from pathlib import Path
 from typing import Annotated
@@ -17,22 +17,37 @@ def register(app: typer.Typer) -> None:
 
 def split(
     file: File,
-    out: Annotated[Path, typer.Option(metavar="DIR", help="For train.jsonl, validation.jsonl and test.jsonl.")],
-    validation: Annotated[float, typer.Option(min=0, max=1, metavar="SHARE")] = 0.1,
-    test: Annotated[float, typer.Option(min=0, max=1, metavar="SHARE")] = 0.1,
-    seed: int = 0,
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="The folder for train.jsonl, validation.jsonl and test.jsonl.")
+    ],
+    validation: Annotated[
+        float, typer.Option(min=0, max=1, metavar="SHARE", help="The share of rows for validation.jsonl.")
+    ] = 0.1,
+    test: Annotated[float, typer.Option(min=0, max=1, metavar="SHARE", help="The share of rows for test.jsonl.")] = 0.1,
+    seed: Annotated[int, typer.Option(help="The same seed and file give the same split.")] = 0,
     stratify: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Keep its shares. By default, the answer where it is a label.")
+        str | None,
+        typer.Option(
+            metavar="COLUMN",
+            help="Give each file the same mix of this column's values. Default: the answers, if they are class labels.",
+        ),
     ] = None,
-    group: Annotated[str | None, typer.Option(metavar="COLUMN", help="Rows that share it stay together.")] = None,
-    mask: Annotated[bool, typer.Option("--mask", help="Replace personal data first.")] = False,
-    drop_duplicates: Annotated[bool, typer.Option("--drop-duplicates", help="Keep one of each exact repeat.")] = False,
+    group: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Keep rows with the same value in this column in one file.")
+    ] = None,
+    mask: Annotated[bool, typer.Option("--mask", help="Replace personal data with placeholders first.")] = False,
+    drop_duplicates: Annotated[
+        bool, typer.Option("--drop-duplicates", help="Keep only the first of identical rows.")
+    ] = False,
     column: Column = None,
     system: System = None,
     encoding: Encoding = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Make seeded, stratified, leak-free splits."""
+    """Split rows into training, validation and test files.
+
+    The split is seeded and stratified, and no question ends up in two files.
+    """
     from pytest_qlora.data import writing
     from pytest_qlora.data.encoding import batches
     from pytest_qlora.data.reader import Reader
@@ -60,8 +75,8 @@ def split(
         "near_duplicates_together": result.near_duplicates_together,
     }
     lines = [f"{files[name]}: {count(len(part), 'row')}" for name, part in result.parts.items()]
-    unstratified = f"not stratified: {'one value' if stratify else 'the answers are no classes; see --stratify'}"
-    lines.append(f"stratified over {result.strata:,} values" if result.strata > 1 else unstratified)
+    reason = "the column has only one value" if stratify else "the answers are not class labels; see --stratify"
+    lines.append(f"stratified over {result.strata:,} values" if result.strata > 1 else f"not stratified: {reason}")
     lines += [f"masked personal data in {count(spool.masked, 'row')}"] * mask
     lines += [f"dropped {count(spool.dropped, 'duplicate')}"] * drop_duplicates
     lines += [f"not read as rows: {count(number, 'line')} {why}" for why, number in reader.skipped.items()]

@@ -1,4 +1,4 @@
-"""`qlora sweep`."""
+"""`qlora sweep`: measure several values of one setting."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import typer
 from pytest_qlora.cli._output import JsonOption
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.paths import RECIPE_FILE
-from pytest_qlora.core.text import printable
+from pytest_qlora.core.text import printable, table_lines
 from pytest_qlora.core.units import format_size
 
 
@@ -21,12 +21,19 @@ def register(app: typer.Typer) -> None:
 
 def sweep(
     setting: Annotated[
-        str, typer.Argument(metavar="TABLE.KEY=A,B,C", help="A list goes in brackets: [q_proj,v_proj].")
+        str,
+        typer.Argument(
+            metavar="TABLE.KEY=A,B,C",
+            help="A recipe key and the values to try. Put a value that is a list in brackets, as in [q_proj,v_proj].",
+        ),
     ],
     recipe: Annotated[Path, typer.Option(help="The recipe.")] = RECIPE_FILE,
     as_json: JsonOption = False,
 ) -> None:
-    """Vary one setting, and compare memory, speed and cohort scores after a brief training."""
+    """Measure several values of one setting.
+
+    Each value gets a brief training run. Their memory, speed and cohort scores are printed side by side.
+    """
     from pytest_qlora.subjects.rank.measure import sweep as measure
 
     if not (parts := re.fullmatch(r"(\w+)\.(\w+)=(.+)", setting)):
@@ -44,20 +51,18 @@ def sweep(
         speed = f"{point.tokens_per_second:,.0f}" if point.tokens_per_second else "-"
         scores = [f"{point.scores[name]:.3f}" if name in point.scores else "-" for name in cohorts]
         rows.append(
-            [str(point.value), format_size(point.peak_bytes) + " (too much)" * (not point.fits), speed, *scores]
+            [str(point.value), format_size(point.peak_bytes) + " (does not fit)" * (not point.fits), speed, *scores]
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(printable("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True))))
-    print("* scored on rows that gate promotion: do not choose by it. All scores are after a brief training.")
+    print(printable("\n".join(table_lines(rows, align=">" * len(rows[0])))))
+    print("* scored on the gate's own rows, so do not choose a value by it. All scores are after a brief training run.")
 
 
 def parse_values(text: str) -> list[Any]:
-    """Comma-separated TOML values, where strings need no quotes."""
-    return [_value(item.strip()) for item in re.findall(r"""(?:\[[^\]]*\]|"[^"]*"|'[^']*'|[^,])+""", text)]
+    """Parse comma-separated TOML values. Strings need no quotes."""
+    return [_parse_value(item.strip()) for item in re.findall(r"""(?:\[[^\]]*\]|"[^"]*"|'[^']*'|[^,])+""", text)]
 
 
-def _value(text: str) -> Any:
+def _parse_value(text: str) -> Any:
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:

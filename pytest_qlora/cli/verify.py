@@ -1,4 +1,4 @@
-"""`qlora verify`, `keygen` and `sign`."""
+"""`qlora verify`, `qlora keygen` and `qlora sign`: check receipts and sign them."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from pytest_qlora.cli._options import LATEST, KeyOption, PackageOption, ProjectOption, ReceiptArgument
+from pytest_qlora.cli._options import LATEST_RECEIPT, KeyOption, PackageOption, ProjectOption, ReceiptArgument
 from pytest_qlora.cli._output import JsonOption, show
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.core.text import count, some_of
@@ -22,22 +22,26 @@ def register(app: typer.Typer) -> None:
 
 
 def verify(
-    receipt: ReceiptArgument = LATEST,
+    receipt: ReceiptArgument = LATEST_RECEIPT,
     key: KeyOption = None,
     rerun: Annotated[bool, typer.Option("--rerun", help="Measure again. This runs the project's code.")] = False,
-    select: Annotated[str | None, typer.Option("-k", help="Rerun only the items that match, as in pytest.")] = None,
+    select: Annotated[str | None, typer.Option("-k", help="Rerun only the tests that match, as in pytest.")] = None,
     project: ProjectOption = None,
     package: PackageOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Recompute a receipt's verdicts and decision, and rehash its files. A true REJECT verifies too."""
+    """Check that a receipt agrees with its evidence and files.
+
+    This recomputes the verdicts and the decision, and hashes the files again. A correct receipt verifies even if its
+    decision is HOLD or REJECT.
+    """
     from pytest_qlora.gate import verification
     from pytest_qlora.gate.reading import read_document
 
     if select and not rerun:
         raise BadInput("-k can have no effect without --rerun")
     found = verification.verify(read_document(receipt), key=key, project=project, package=package)
-    lines = list(_checked(found))
+    lines = list(_verification_lines(found))
     data: dict[str, Any] = {
         "signed_by": found.signed_by,
         "recomputed": found.audit.recomputed,
@@ -61,27 +65,28 @@ def verify(
     raise typer.Exit(1 if found.violations else 0)
 
 
-def _checked(found: "Verification") -> Iterator[str]:
+def _verification_lines(found: "Verification") -> Iterator[str]:
+    """Yield lines that say what was checked and what could not be."""
     if found.receipt is None:
         return
     yield f"recomputed: {count(found.audit.recomputed, 'verdict')} and the decision"
     yield from (f"attested only: {item}" for item in found.audit.attested)
     yield f"rehashed: {count(len(found.files.matching), 'file')}{' and the base' * found.files.base_matches} as judged"
     if (base := found.receipt.predicate.base) and not found.files.base_matches and not found.violations:
-        why = f"its commit {base.revision:.12} pins it" if base.revision else "its folder is not at hand"
+        why = f"its commit {base.revision:.12} pins it" if base.revision else "its folder was not found"
         yield f"not rehashed: the base; {why}"
     if found.files.absent:
-        yield f"not at hand: {some_of(found.files.absent)}"
+        yield f"not found here: {some_of(found.files.absent)}"
     yield from (f"not verified by the run: {what}" for what in found.receipt.predicate.unverified)
     if found.signed_by:
         yield f"signed by: {found.signed_by[:16]}"
     elif not found.violations:
         unchecked = "its signature was not checked (--key)" if found.document.envelope else "it is not signed"
-        yield f"{unchecked}, so this shows that it agrees with itself, and not who measured it"
+        yield f"{unchecked}, so this shows only that the receipt is consistent, and not who measured it"
 
 
 def keygen(
-    name: Annotated[Path, typer.Argument(help="The pair is written to NAME.key and NAME.pub.")] = Path("qlora"),
+    name: Annotated[Path, typer.Argument(help="The keys are written to NAME.key and NAME.pub.")] = Path("qlora"),
     as_json: JsonOption = False,
 ) -> None:
     """Make an Ed25519 key pair for signing receipts."""
@@ -99,8 +104,10 @@ def keygen(
 
 
 def sign(
-    receipt: ReceiptArgument = LATEST,
-    key: Annotated[Path | None, typer.Option(help="The private key. Default: its text in QLORA_SIGNING_KEY.")] = None,
+    receipt: ReceiptArgument = LATEST_RECEIPT,
+    key: Annotated[
+        Path | None, typer.Option(help="The private key's file. Default: the key's text in QLORA_SIGNING_KEY.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Sign a receipt that verifies. The DSSE envelope is written beside it."""

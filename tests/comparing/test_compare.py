@@ -83,7 +83,7 @@ def test_folders_of_one_name_are_told_apart():
     ("arguments", "cause"),
     [
         (["nowhere"], "nowhere"),
-        (["out", "--csv", "task.jsonl"], "holds the rows"),
+        (["out", "--csv", "task.jsonl"], "the rows are read from"),
         (["out", "--against", "promoted"], "nothing has been promoted"),
         (["out", "--few-shot", 64], "one must be left to score"),
         (["out", "--instructions", "Be brief."], "for the few-shot baseline"),

@@ -44,7 +44,7 @@ def test_verify_needs_no_torch_and_no_files(finished, tmp_path):
     script = "import sys; sys.modules['torch'] = None; from pytest_qlora.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", script, "verify", alone], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "not at hand: " in done.stdout
+    assert "not found here: " in done.stdout
 
 
 def _score(statement):

@@ -45,7 +45,7 @@ def test_verdicts_and_exit_status(qlora):
         (["./nowhere/at/all"], "is missing"),
         (["base", "--gpu", "L5"], 'unknown card "L5"'),
         (["base", "--lengths", "12,x"], '"x" is not a token count'),
-        (["base", "--lengths", "12", "--html"], "cannot go with --lengths"),
+        (["base", "--lengths", "12", "--html"], "cannot be used with --lengths"),
         (["base", "--output", "base"], "cannot write the page"),
         (["base", "--set", "rank"], "TABLE.KEY=VALUE"),
         (["base", "--set", "lora.lora_aplha=2"], 'did you mean "lora_alpha"'),
