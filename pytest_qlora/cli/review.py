@@ -74,11 +74,10 @@ def review(
 
 def _write_sheet(lab: "Lab", *, as_json: bool) -> None:
     from pytest_qlora.core.files import write_atomically
-    from pytest_qlora.subjects.preference.page import sheet_page
-    from pytest_qlora.subjects.preference.review import KEY, candidates_sheet, review_folder
-    from pytest_qlora.subjects.preference.sheets import sheet_csv
+    from pytest_qlora.subjects.preference.review import KEY, read_or_make_sheet, review_folder
+    from pytest_qlora.subjects.preference.sheets import sheet_csv, sheet_page
 
-    sheet, folder = candidates_sheet(lab), review_folder(lab)
+    sheet, folder = read_or_make_sheet(lab), review_folder(lab)
     page, table = folder / f"{sheet.id}.html", folder / f"{sheet.id}.csv"
     for file, render in ((page, sheet_page), (table, sheet_csv)):
         if not file.exists():  # Someone may be filling it in.

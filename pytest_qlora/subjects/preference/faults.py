@@ -1,4 +1,4 @@
-"""Faults of a judge and of a review."""
+"""Faults for the controls of the `judge` and `human-review` contracts."""
 
 from dataclasses import dataclass
 

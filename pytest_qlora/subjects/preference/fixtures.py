@@ -1,4 +1,7 @@
-"""Fixtures for a judge's and for people's verdicts. Without its table, each is not applicable and needs nothing."""
+"""The `judge` and `review` fixtures.
+
+If the recipe lacks a fixture's table, the fixture measures nothing and its contract is not applicable.
+"""
 
 import pytest
 
@@ -11,11 +14,11 @@ from pytest_qlora.subjects.preference.review import reviewed
 
 @pytest.fixture
 def judge(_lab: Lab, planted: Fault | None) -> Judged:
-    """The verdicts of the `[judge]` model on base against candidate, each pair in both orders."""
+    """The `[judge]` model's choices between the base's and the candidate's answers, with each pair in both orders."""
     return judged(_lab, planted)
 
 
 @pytest.fixture
 def review(_lab: Lab, planted: Fault | None) -> Reviewed:
-    """The candidate's review sheet, and the verdicts that `qlora review --import` has brought in."""
+    """The candidate's review sheet, and the verdicts that `qlora review --import` has stored."""
     return reviewed(_lab, planted)

@@ -1,4 +1,4 @@
-"""The prompts that a judge or a person compares base and adapter on, and both answers to each."""
+"""Choose the prompts for a judge or a reviewer, and pair the base's answer to each with the adapter's."""
 
 import random
 from collections.abc import Sequence
@@ -18,15 +18,18 @@ from pytest_qlora.subjects.quality.measure.answers import base_completions, tune
 from pytest_qlora.subjects.quality.measure.samples import Sample, gate_sample, groups_of, trained_questions
 from pytest_qlora.subjects.quality.scorers.scoring import STOP_RATE, cohort_problems, score
 
-_OWN_FILE_TOKENS = 256
+_OWN_FILE_ANSWER_TOKENS = 256
 
 
-def samples_of(lab: Lab, table: ComparisonTable, name: str) -> list[Sample]:
-    """The table's own file, or its cohorts, or else the task."""
+def prompt_samples(lab: Lab, table: ComparisonTable, name: str) -> list[Sample]:
+    """Return the prompts of a `[judge]` or `[review]` table.
+
+    They come from the table's own `data` file, or else its `cohorts`, or else the task or the first cohort.
+    """
     cohorts = lab.recipe.row_cohorts
     if table.data:
         reading = {key: getattr(table, key) for key in table.model_fields_set & set(RowSource.model_fields)}
-        own = CohortTable(data=table.data, scorer=STOP_RATE, answer_tokens=_OWN_FILE_TOKENS, **reading)
+        own = CohortTable(data=table.data, scorer=STOP_RATE, answer_tokens=_OWN_FILE_ANSWER_TOKENS, **reading)
         return [Sample(table.data, own, lab.rows(table.data, own))]
     if not cohorts:
         raise BadInput(f"[{name}] has no prompts; give it data, or add a cohort")
@@ -35,46 +38,49 @@ def samples_of(lab: Lab, table: ComparisonTable, name: str) -> list[Sample]:
 
 
 def evaluation_problems(lab: Lab) -> list[str]:
-    """What is wrong with the cohorts' scorers, and with the prompts of `[judge]` and `[review]`. It needs no model."""
+    """List the problems with the cohorts' scorers and the prompts of `[judge]` and `[review]`. No model is loaded."""
     problems = [problem for name in lab.recipe.row_cohorts for problem in cohort_problems(lab, name)]
     for name, table in (("judge", lab.recipe.judge), ("review", lab.recipe.review)):
         try:
             if table is not None:
-                samples_of(lab, table, name)
-        except BadRecipe:  # A cohort's, which is listed already.
+                prompt_samples(lab, table, name)
+        except BadRecipe:  # This is a cohort's problem, and is already in the list.
             continue
         except BadInput as error:
             problems.append(f"{name}: {error}")
     return problems
 
 
-def matchups(
+def make_matchups(
     lab: Lab, table: ComparisonTable, samples: Sequence[Sample], adapter: Adapter | None
 ) -> list[tuple[Matchup, float | None]]:
-    """Held-out rows, one of each group so that they are independent, with the adapter's automatic score in 0 to 1.
+    """Generate both answers to the held-out rows. Return each matchup with the adapter's automatic score.
 
-    With no adapter, the base answers twice.
+    Only one row of each group is used, so that the matchups are independent. The score is scaled to the range 0 to 1,
+    and is None for the table's own file or a cohort that is scored on logits. With no adapter, the base answers twice.
     """
     unscored = [bool(table.data) or sample.table.scorer in BY_LOGITS for sample in samples]
     asked = []
-    for sample, bare in zip(samples, unscored, strict=True):
+    for sample, is_unscored in zip(samples, unscored, strict=True):
         changes: dict[str, Any] = (
             {"max_new_tokens": table.max_new_tokens, "answer_tokens": None} if table.max_new_tokens else {}
         )
         sample = replace(
-            sample, table=sample.table.model_copy(update=changes | ({"scorer": STOP_RATE} if bare else {}))
+            sample, table=sample.table.model_copy(update=changes | ({"scorer": STOP_RATE} if is_unscored else {}))
         )
-        if bare:  # No gate needs these answers, so only those that will be read are generated.
-            sample = replace(sample, rows=[sample.rows[at] for at in sorted(_independent(lab, sample)[: table.rows])])
+        if is_unscored:  # No other contract needs these answers, so generate only as many as will be compared.
+            sample = replace(
+                sample, rows=[sample.rows[at] for at in sorted(_independent_rows(lab, sample)[: table.rows])]
+            )
         asked.append(sample)
-    wanted = [(sample, bare) for sample, bare in zip(asked, unscored, strict=True) if sample.rows]
+    wanted = [(sample, is_unscored) for sample, is_unscored in zip(asked, unscored, strict=True) if sample.rows]
     asked = [sample for sample, _ in wanted]
     bases, tuned = base_completions(lab, asked), tuned_completions(lab, asked, adapter, "the candidate")
 
     found: dict[str, tuple[Matchup, float | None]] = {}
-    for (sample, bare), before, after in zip(wanted, bases, tuned, strict=True):
+    for (sample, is_unscored), before, after in zip(wanted, bases, tuned, strict=True):
         (low, high), answers = sample.table.score_range, score(lab, sample.table, sample.rows, after)
-        for at in sorted(_independent(lab, sample)):
+        for at in sorted(_independent_rows(lab, sample)):
             row = sample.rows[at]
             matchup = Matchup(
                 source=sample.name,
@@ -84,12 +90,14 @@ def matchups(
                 base_text=before.generations[at].spoken.strip(),
                 adapter_text=after.generations[at].spoken.strip(),
             )
-            found.setdefault(matchup.prompt, (matchup, None if bare else (answers[at].score - low) / (high - low)))
+            found.setdefault(
+                matchup.prompt, (matchup, None if is_unscored else (answers[at].score - low) / (high - low))
+            )
     return list(found.values())
 
 
-def _independent(lab: Lab, sample: Sample) -> list[int]:
-    """In a random order that is the same every time."""
+def _independent_rows(lab: Lab, sample: Sample) -> list[int]:
+    """Return the index of one row from each group, leaving out training questions. The order is random but seeded."""
     seen, groups = trained_questions(lab), groups_of(sample)
     order = [at for at, row in enumerate(sample.rows) if row not in seen]
     random.Random(0).shuffle(order)
@@ -100,6 +108,7 @@ def _independent(lab: Lab, sample: Sample) -> list[int]:
 
 
 def _conversation(row: Row) -> str:
+    """Return the turns before the answer as text. Each is labelled with its role if there are several."""
     if len(row.context) == 1:
         return row.prompt
     return "\n\n".join(f"{turn['role'].capitalize()}: {spoken(turn)}" for turn in row.context)

@@ -1,4 +1,4 @@
-"""A blind sample for people to review, and their verdicts, kept in the project's review folder."""
+"""Draw a blind sample for people to review, and keep it with their verdicts in the project's review folder."""
 
 import random
 import re
@@ -19,41 +19,52 @@ from pytest_qlora.lab.faults import Fault, ZeroedAdapter
 from pytest_qlora.lab.lab import Lab
 from pytest_qlora.subjects.preference.evidence import Marks, Matchup, Reviewed, Sheet, SheetItem
 from pytest_qlora.subjects.preference.faults import OtherAdaptersSheet
-from pytest_qlora.subjects.preference.pairs import matchups, samples_of
+from pytest_qlora.subjects.preference.pairs import make_matchups, prompt_samples
 
 T = TypeVar("T", bound=Frozen)
 
-KEY, VERDICTS = "key.json", "verdicts"
-_PASSING = 0.5
-"""Where in its range an automatic score begins to count as a pass."""
+KEY = "key.json"
+"""The file with the whole sheet, including which answer is the adapter's. Reviewers must not see it."""
+VERDICTS = "verdicts"
+"""The folder with one file of marks for each reviewer."""
+_PASSING_SCORE = 0.5
+"""The lowest automatic score, scaled to the range 0 to 1, that counts as a pass."""
 
 
-def _table(lab: Lab) -> ReviewTable:
+def _review_table(lab: Lab) -> ReviewTable:
     if lab.recipe.review is None:
         raise lab.nothing_to_judge("human review", "the recipe has no [review]")
     return lab.recipe.review
 
 
 def review_folder(lab: Lab) -> Path:
-    """Named by what is reviewed and not by the answers, so that another machine finds it without generating them."""
-    table = _table(lab)
-    prompts = [[row.messages for row in sample.rows] for sample in samples_of(lab, table, "review")]
+    """Return the folder for this adapter, base, prompts and settings.
+
+    Its name does not depend on the answers, so another machine can find it without generating them.
+    """
+    table = _review_table(lab)
+    prompts = [[row.messages for row in sample.rows] for sample in prompt_samples(lab, table, "review")]
     identity = [candidate(lab).digest, lab.base.weights_fingerprint, prompts, table.rows, table.criteria]
     mode = filter(None, [lab.mode and lab.mode.chat_template_kwargs])
     return lab.recipe.path(table.folder) / json_digest([*identity, table.max_new_tokens, *mode])[:12]
 
 
 def draw(pool: Sequence[tuple[Matchup, float | None]], rows: int, seed: str) -> list[SheetItem]:
-    """As many automatic passes as failures where there are enough, each weighted by the rows that it stands for."""
+    """Draw `rows` items, with as many that passed the automatic score as failed it, if there are enough of each.
+
+    Each item is weighted by the number of rows that it stands for.
+    """
     shuffler = random.Random(seed)
     strata: dict[str, list[Matchup]] = {}
     for matchup, score in pool:
-        strata.setdefault("unscored" if score is None else "pass" if score >= _PASSING else "fail", []).append(matchup)
+        strata.setdefault("unscored" if score is None else "pass" if score >= _PASSING_SCORE else "fail", []).append(
+            matchup
+        )
     drawn: list[tuple[Matchup, str, float]] = []
     for done, (name, members) in enumerate(sorted(strata.items(), key=lambda item: len(item[1]))):
         size = min(len(members), max(1, (rows - len(drawn)) // (len(strata) - done)))
         drawn += [(matchup, name, len(members) / size) for matchup in shuffler.sample(members, size)]
-    # Within each stratum the adapter is A as often as B, so a reviewer's liking for one side favours neither.
+    # Within each stratum the adapter is A as often as B, so a reviewer's bias for A or B cancels out.
     start = shuffler.randrange(2)
     items = [
         SheetItem(**dict(matchup), adapter_is_a=at % 2 == start, stratum=name, weight=weight)
@@ -64,9 +75,9 @@ def draw(pool: Sequence[tuple[Matchup, float | None]], rows: int, seed: str) -> 
 
 
 def make_sheet(lab: Lab, adapter: Adapter) -> Sheet:
-    """The draw follows from the adapter's bytes, so it cannot be repeated until it is a kind one."""
-    table = _table(lab)
-    pool = matchups(lab, table, samples_of(lab, table, "review"), adapter)
+    """Draw a sheet. The adapter's digest is the seed, so nobody can draw again to get a more favourable sample."""
+    table = _review_table(lab)
+    pool = make_matchups(lab, table, prompt_samples(lab, table, "review"), adapter)
     return Sheet(
         adapter_digest=adapter.digest,
         base_fingerprint=lab.base.weights_fingerprint,
@@ -75,8 +86,8 @@ def make_sheet(lab: Lab, adapter: Adapter) -> Sheet:
     )
 
 
-def candidates_sheet(lab: Lab) -> Sheet:
-    """The sheet in the review folder, which is made if there is none."""
+def read_or_make_sheet(lab: Lab) -> Sheet:
+    """Return the candidate's sheet from the review folder. Make and store it first if there is none."""
     key = review_folder(lab) / KEY
     if not key.is_file():
         sheet = make_sheet(lab, candidate(lab))
@@ -87,6 +98,7 @@ def candidates_sheet(lab: Lab) -> Sheet:
 
 
 def reviewed(lab: Lab, fault: Fault | None = None) -> Reviewed:
+    """Read the candidate's sheet, if it has one, and every reviewer's marks from the review folder."""
     folder = review_folder(lab)
     if isinstance(fault, OtherAdaptersSheet):
         sheet: Sheet | None = make_sheet(lab, candidate(lab, ZeroedAdapter()))
@@ -103,7 +115,7 @@ def reviewed(lab: Lab, fault: Fault | None = None) -> Reviewed:
 
 
 def store_marks(lab: Lab, reviewer: str, marks: Marks, *, replace: bool) -> None:
-    """A later file of the same reviewer may add verdicts. It changes or drops one only with `replace`."""
+    """Store a reviewer's marks. They may add to earlier marks, but may change or drop one only with `replace`."""
     name = re.sub(r"[^\w-]+", "-", reviewer).strip("-")[:80]
     if not name:
         raise BadInput("a reviewer's name needs a letter or a digit; give one with --reviewer")
@@ -112,12 +124,13 @@ def store_marks(lab: Lab, reviewer: str, marks: Marks, *, replace: bool) -> None
     if changed := [number for number, mark in earlier.items() if marks.items.get(number) != mark]:
         raise BadInput(
             f'"{name}" already has another verdict on item {changed[0]}; '
-            "give another person's file --reviewer NAME, or a corrected one --replace"
+            "use --reviewer NAME if this file is another person's, or --replace if it is a correction"
         )
     write_atomically(file, marks.model_dump_json(indent=1))
 
 
 def _read(lab: Lab, file: Path, kind: type[T]) -> T:
+    """Parse a file of the review folder, and record it as an input of the run."""
     name = str(file.relative_to(lab.recipe.root) if file.is_relative_to(lab.recipe.root) else file)
     lab.note_input(name)
     try:

@@ -1,10 +1,15 @@
-"""Write a review sheet as CSV, and read the verdicts from a sheet that a reviewer has filled in."""
+"""Write a review sheet as CSV or as a web page, and read the verdicts from a sheet that a reviewer has filled in."""
 
+import base64
 import csv
+import hashlib
 import io
 import logging
 import unicodedata
+from importlib.resources import files
 from pathlib import Path
+
+from jinja2 import Environment, StrictUndefined
 
 from pytest_qlora.core import limits
 from pytest_qlora.core.decoding import decode_spreadsheet_export
@@ -43,6 +48,22 @@ def sheet_csv(sheet: Sheet) -> str:
         texts = (inert(visible(text)) for text in (item.prompt, item.reference or "", *item.shown))
         writer.writerow([sheet.id, number, *texts, *[""] * len(to_fill)])
     return "\ufeff" + out.getvalue()  # Excel reads UTF-8 only after a byte-order mark.
+
+
+def sheet_page(sheet: Sheet) -> str:
+    """Render the sheet as one HTML page that works offline."""
+    template, script = (files(__package__).joinpath(name).read_text("utf-8") for name in ("review.html", "review.js"))
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    # Only what a reviewer may see reaches the template.
+    items = [[visible(text) for text in (item.prompt, item.reference or "", *item.shown)] for item in sheet.items]
+    return environment.from_string(template).render(
+        id=sheet.id,
+        items=items,
+        criteria=sheet.criteria,
+        columns=["a_is", *rating_columns(sheet)],
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
 
 
 def read_marks(file: Path, sheet: Sheet) -> Marks:
@@ -90,7 +111,7 @@ def _whole_number(row: dict[str, str], column: str, most: int) -> int:
 
 
 def _read_rows(file: Path, needed: list[str]) -> list[tuple[int, dict[str, str]]]:
-    """The rows below the header, each as its number and its cells by column key. Missing cells are empty."""
+    """Return the rows below the header, each as its number and its cells by column key. Missing cells are empty."""
     try:
         header, table = _read_table(file, set(map(key_of, needed)))
     except (Damaged, csv.Error) as error:
@@ -103,7 +124,7 @@ def _read_rows(file: Path, needed: list[str]) -> list[tuple[int, dict[str, str]]
 
 
 def _read_table(file: Path, known: set[str]) -> tuple[Header | None, list[tuple[int, list[str]]]]:
-    """The header and rows of a CSV file, or of the first sheet of a workbook that has all the `known` columns."""
+    """Return the header and rows of a CSV file, or of a workbook's first sheet that has all the `known` columns."""
     raw = limits.read_bytes(file, limits.GENERATED)
     if is_workbook(file):
         with sheets_of(file) as sheets:

@@ -16,9 +16,8 @@ from pytest_qlora.core.errors import BadInput
 from pytest_qlora.gate.recomputing import evidence_of
 from pytest_qlora.gate.withholding import withhold
 from pytest_qlora.subjects.preference.evidence import Mark, Marks, Matchup, Reviewed, Sheet
-from pytest_qlora.subjects.preference.page import sheet_page
 from pytest_qlora.subjects.preference.review import draw
-from pytest_qlora.subjects.preference.sheets import read_marks, sheet_csv
+from pytest_qlora.subjects.preference.sheets import read_marks, sheet_csv, sheet_page
 from tests.support.project import QUALITY
 
 MARKUP = [
