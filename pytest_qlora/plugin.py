@@ -20,14 +20,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None, None, None]:
-    """Start the run here, before a conftest.py of the project gets the chance to end it."""
+    """Withdraw the last receipt and start tracking files before the project's conftest.py loads, since it may fail."""
     options, here = early_config.known_args_namespace, early_config.invocation_params.dir
     paths = options.file_or_dir or [str(early_config.rootpath / path) for path in early_config.getini("testpaths")]
     recipe = here / options.qlora_recipe if options.qlora_recipe else _nearest_recipe(early_config, paths)
     if recipe or options.qlora_gate:
-        from pytest_qlora.harness.startup import begin_early
+        from pytest_qlora.harness.startup import early_startup
 
-        with begin_early(early_config, recipe, has_contracts=_has_contracts(here, paths or ["."])):
+        with early_startup(early_config, recipe, has_contracts=_has_contracts(here, paths or ["."])):
             return (yield)
     return (yield)
 
@@ -37,8 +37,8 @@ def pytest_configure(config: pytest.Config) -> None:
         from pytest_qlora.harness.activation import activate
 
         activate(config, recipe)
-    elif asked := [name for name in ("adapter", "receipt", "gate", "fresh") if config.getoption(f"qlora_{name}")]:
-        raise pytest.UsageError(f"--qlora-{asked[0]} needs a recipe, and no qlora.toml was found; use --qlora-recipe")
+    elif flags := [name for name in ("adapter", "receipt", "gate", "fresh") if config.getoption(f"qlora_{name}")]:
+        raise pytest.UsageError(f"--qlora-{flags[0]} needs a recipe, and no qlora.toml was found; use --qlora-recipe")
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)

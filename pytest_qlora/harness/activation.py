@@ -1,4 +1,4 @@
-"""Switching the harness on for a run that has a recipe."""
+"""Registers the markers, hooks and fixtures of the harness, in a pytest run that has a recipe."""
 
 import importlib
 import time
@@ -18,9 +18,10 @@ from pytest_qlora.harness.state import STATE, State, is_xdist_worker
 from pytest_qlora.subjects.declarations import declaring_packages
 
 _MARKERS = (
-    "contract(name, needs=None): this test is a contract of the promotion gate; without the table it needs, HOLD",
-    "control(fault, violates): run the contract again on a planted fault, which must violate it in the named way",
-    "gpu: added to every contract where CUDA is available; `-m gpu` is the gate",
+    "contract(name, needs=None): this test is a contract of the promotion gate; "
+    "the decision is HOLD if the recipe lacks the table that `needs` names",
+    "control(fault, violates): run the contract again on a planted fault, where it must fail with that code",
+    "gpu: added to every contract where CUDA is available; `-m gpu` runs the gate",
 )
 
 

@@ -12,7 +12,7 @@ from pytest_qlora.data.adapter_files import Adapter
 from pytest_qlora.engine.evidence import ProbeJob
 from pytest_qlora.faults import Fault
 from pytest_qlora.harness.markers import faults_by_fixture
-from pytest_qlora.harness.state import STATE, overrides, uncaptured
+from pytest_qlora.harness.state import STATE, recipe_overrides, uncaptured
 from pytest_qlora.lab import candidate as candidates
 from pytest_qlora.lab.lab import Lab
 from pytest_qlora.lab.progress import ProgressLine
@@ -21,13 +21,13 @@ from pytest_qlora.subjects.validation import open_lab
 
 @pytest.fixture
 def planted() -> object:
-    """The fault of the control that is running; None for the candidate."""
+    """The fault that the running control plants, or None when the contract runs on the candidate."""
     return None
 
 
 @pytest.fixture
 def _upcoming_faults(request: pytest.FixtureRequest) -> Mapping[str, list[object]]:
-    """By fixture, the faults that this run's controls will plant, so that one worker can measure them together."""
+    """The faults of this run's controls, by fixture name, so that one worker can measure several together."""
     return faults_by_fixture(request.session.items)
 
 
@@ -35,9 +35,11 @@ def _upcoming_faults(request: pytest.FixtureRequest) -> Mapping[str, list[object
 def _lab(request: pytest.FixtureRequest) -> Lab:
     config = request.config
     state = config.stash[STATE]
-    if state.lab is None:  # An ordinary test is asking, in a run with no contracts.
+    if state.lab is None:  # The run has no contracts, and an ordinary test uses the fixture.
         progress = ProgressLine(lambda: uncaptured(config))
-        state.lab = open_lab(state.recipe_file, overrides(config), fresh_since=state.fresh_since, progress=progress)
+        state.lab = open_lab(
+            state.recipe_file, recipe_overrides(config), fresh_since=state.fresh_since, progress=progress
+        )
     return state.lab
 
 
@@ -49,7 +51,7 @@ def candidate(_lab: Lab, planted: Fault | None) -> Adapter:
 
 @pytest.fixture
 def probe(_lab: Lab, candidate: Adapter) -> Callable[..., Any]:
-    """`probe("path.py:function", **arguments)` is `function(model, tokenizer, **arguments)`, run in a worker.
+    """`probe("path.py:function", **arguments)` calls `function(model, tokenizer, **arguments)` in a worker.
 
     The model is the base with the candidate attached. Arguments and result are JSON data, and the result is cached.
     """
@@ -69,14 +71,17 @@ def probe(_lab: Lab, candidate: Adapter) -> Callable[..., Any]:
 
 @pytest.fixture
 def quantized_model(_lab: Lab) -> Iterator[Any]:
-    """The base, loaded as the recipe says, with no adapter. Not cached and not isolated; it holds the device."""
+    """The base with no adapter, loaded into pytest's own process as the recipe says.
+
+    Nothing is cached or isolated in a worker, and the device stays locked until the test ends.
+    """
     os.environ.setdefault("USE_HUB_KERNELS", _lab.workers.environment["USE_HUB_KERNELS"])
     from pytest_qlora.lab.worker.load import load_base
 
     with _lab.workers.device():
         model = load_base(_lab.model)
         yield model
-        # pytest keeps its reference to the model until after this, so the weights have to be let go by hand.
+        # pytest keeps its reference to the model until after this teardown, so free the weights explicitly.
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.new_empty(0)
         gc.collect()

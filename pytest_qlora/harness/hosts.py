@@ -1,4 +1,4 @@
-"""Sharing measurements between several GPUs and hosts, through pytest-xdist."""
+"""Shares measurements between several GPUs and hosts, through pytest-xdist."""
 
 import os
 import re
@@ -18,18 +18,23 @@ from pytest_qlora.lab.gpus import installed_gpus, visible_gpus
 from pytest_qlora.lab.sharing import CHUNK, Relay, SharingWorkers, unpack
 
 
-class Depot:
+class SharedStore:
+    """The controller's store of job results, which hosts that share no disk reach through `lab.sharing.Relay`.
+
+    A host claims the name of a result, writes its archive and releases the claim. Other hosts can then read it.
+    """
+
     def __init__(self) -> None:
-        self._spool = tempfile.TemporaryDirectory(prefix="qlora-depot-")
+        self._folder = tempfile.TemporaryDirectory(prefix="qlora-store-")
         self._lock = threading.Lock()
         self._claims: dict[str, object] = {}
         self._ready: set[str] = set()
 
     def serve(self, channel: Any) -> None:
-        """Requests are answered in execnet's thread for that host, while xdist keeps the main one."""
+        """Answer one host's requests. This happens in execnet's thread for that host, since xdist uses the main one."""
 
         def answer(request: tuple[Any, ...] | None) -> None:
-            if request is None:  # The host is gone, so another may take over.
+            if request is None:  # The host has disconnected, so free its claims for other hosts.
                 with self._lock:
                     self._claims = {name: owner for name, owner in self._claims.items() if owner is not channel}
                 return
@@ -44,9 +49,10 @@ class Depot:
         channel.setcallback(answer, endmarker=None)
 
     def _file(self, name: str) -> Path:
-        return Path(self._spool.name, text_digest(name))
+        return Path(self._folder.name, text_digest(name))
 
     def _claim(self, owner: object, names: list[str]) -> list[str] | None:
+        """Claim the missing results and return the names of the ready ones, or None if another host has a claim."""
         if any(self._claims.get(name, owner) is not owner for name in names):
             return None
         for name in set(names) - self._ready:
@@ -58,10 +64,10 @@ class Depot:
         with self._file(name).open("ab") as file:
             file.write(chunk)
 
-    def _release(self, owner: object, name: str, whole: bool) -> None:
+    def _release(self, owner: object, name: str, complete: bool) -> None:
         if self._claims.get(name) is owner:
             del self._claims[name]
-            self._ready |= {name} if whole else set()
+            self._ready |= {name} if complete else set()
 
     def _read(self, owner: object, name: str, offset: int) -> bytes:
         with self._file(name).open("rb") as file:
@@ -69,8 +75,8 @@ class Depot:
             return file.read(CHUNK)
 
     def close(self, output: Path) -> None:
-        """Keeps the candidate and the package, so that they can be promoted here."""
-        with self._spool:
+        """Unpack the candidate and the package into `output`, where they can be promoted, and delete the store."""
+        with self._folder:
             for name in self._ready:
                 if re.fullmatch(r"(candidates|packages)/[0-9a-f]+", name):
                     unpack(self._file(name), None, output / name)
@@ -81,13 +87,13 @@ def _is_remote(spec: Any) -> bool:
 
 
 class Controller:
-    """Tells each worker its place on its host, and keeps the depot if any of them is remote."""
+    """The plugin of xdist's controller. It numbers each host's workers, and runs the store if any worker is remote."""
 
     def __init__(self, config: pytest.Config) -> None:
         self.config, self.state, self.started = config, config.stash[STATE], time.time()
-        self.depot: Depot | None = None
-        self.places: dict[int, int] = {}
-        # xdist would connect to a dead host again, and end in a traceback. The decision is HOLD either way.
+        self.store: SharedStore | None = None
+        self.indexes: dict[int, int] = {}
+        # xdist would try to reconnect to a dead host and end in a traceback. The decision is HOLD either way.
         remote = any("socket=" in spec or "ssh=" in spec for spec in config.getoption("tx", None) or [])
         if remote and config.getoption("maxworkerrestart") is None:
             config.option.maxworkerrestart = "0"
@@ -95,14 +101,17 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
         hosts = [spec.ssh or (spec.socket or "").rpartition(":")[0] for spec in specs]
-        self.places = {id(spec): hosts[:index].count(hosts[index]) for index, spec in enumerate(specs)}
+        self.indexes = {id(spec): hosts[:index].count(hosts[index]) for index, spec in enumerate(specs)}
         if any(map(_is_remote, specs)):
-            self.depot = Depot()
+            self.store = SharedStore()
             if not (self.config.getoption("rsyncdir", None) or self.config.getini("rsyncdirs")):
                 self._pass_paths_as_options()
 
     def _pass_paths_as_options(self) -> None:
-        """xdist refuses a path among the arguments unless it copies that folder itself, which it has deprecated."""
+        """Rewrite the command line so that no path is an argument by itself.
+
+        xdist refuses such a path unless it copies the folder to the hosts, and it has deprecated that copying.
+        """
         given, paths = self.config.invocation_params, []
         arguments: list[str] = []
         for argument in map(str, given.args):
@@ -118,12 +127,13 @@ class Controller:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         spec = node.gateway.spec
-        node.workerinput["qlora_place"] = self.places.get(id(spec), 0)
-        if not _is_remote(spec):  # One clock for one cache, so that under --qlora-fresh each measurement runs once.
+        node.workerinput["qlora_place"] = self.indexes.get(id(spec), 0)
+        # Local workers share a cache. With the same start time, they run each measurement once under --qlora-fresh.
+        if not _is_remote(spec):
             node.workerinput["qlora_started"] = self.started
-        if self.depot:
-            node.workerinput["qlora_depot"] = channel = node.gateway.newchannel()
-            self.depot.serve(channel)
+        if self.store:
+            node.workerinput["qlora_store"] = channel = node.gateway.newchannel()
+            self.store.serve(channel)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
@@ -132,41 +142,42 @@ class Controller:
             self.state.problems.append("a pytest worker crashed or was cut off")
 
     def pytest_sessionfinish(self) -> None:
-        if self.depot:
+        if self.store:
             try:
-                self.depot.close(self.state.recipe_file.parent / OUTPUT_FOLDER)
+                self.store.close(self.state.recipe_file.parent / OUTPUT_FOLDER)
             except OSError as error:
                 self.state.problems.append(f"the package could not be kept on the controller: {error.strerror}")
 
 
 class Worker:
-    """Takes its own GPU, and shares what it measures."""
+    """The plugin of an xdist worker. It picks the worker's GPU, and shares its measurements with other workers."""
 
     def __init__(self, config: pytest.Config, given: dict[str, Any]) -> None:
-        self.state, self.place = config.stash[STATE], given.get("qlora_place", 0)
-        self.channel = given.pop("qlora_depot", None)
+        self.state, self.index_on_host = config.stash[STATE], given.get("qlora_place", 0)
+        self.channel = given.pop("qlora_store", None)
         self.relay = Relay(self._ask) if self.channel is not None else None
         self.first_gpu: str | None = None
         self.environment = pytest.MonkeyPatch()
-        config.add_cleanup(self.environment.undo)  # A socket server goes on to the next run in the same process.
+        config.add_cleanup(self.environment.undo)  # A socket server reuses this process for the next run.
 
     def _ask(self, *request: Any) -> Any:
         self.channel.send(request)
-        done, reply = self.channel.receive()
-        if not done:
+        succeeded, reply = self.channel.receive()
+        if not succeeded:
             raise OSError(f"on the controller: {reply}")
         return reply
 
-    @pytest.hookimpl(wrapper=True)  # Around the hook that opens the lab.
+    @pytest.hookimpl(wrapper=True)  # Pick the GPU before `collection` opens the lab, and set up sharing after.
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Any:
         if any(item.get_closest_marker("contract") for item in items) and len(gpus := visible_gpus()) > 1:
-            self.environment.setenv("CUDA_VISIBLE_DEVICES", gpus[self.place % len(gpus)])
+            self.environment.setenv("CUDA_VISIBLE_DEVICES", gpus[self.index_on_host % len(gpus)])
             self.first_gpu = gpus[0] if len({gpu.name for gpu in installed_gpus()}) <= 1 else None
         yield
         if (lab := self.state.lab) and (self.relay or self.first_gpu):
             lab.workers = SharingWorkers(lab.workers, like_gpu=self.first_gpu, relay=self.relay, output=lab.output)
 
     def pytest_runtest_logfinish(self) -> None:
+        """Send the trained candidate and any package to the controller, unless it has them already."""
         if not self.relay or not (lab := self.state.lab):
             return
         folders = {Path(name).parent for name in lab.subjects if name.startswith("packages/")}

@@ -1,4 +1,4 @@
-"""What travels from the process that ran an item to the one that writes the receipt."""
+"""The report that the process which ran an item sends to the process which writes the receipt."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from pytest_qlora.gate.decision import Judgement, Planned, Result
 from pytest_qlora.gate.receipt import BASE_FILE, Device, Environment, Evidence, Target
 from pytest_qlora.gate.recomputing import codes, evidence_of, judgement_of, recompute
 from pytest_qlora.gate.withholding import WITHHELD, strings_in, withhold
-from pytest_qlora.harness.redaction import Portable
+from pytest_qlora.harness.redaction import Redactor
 from pytest_qlora.harness.startup import tracker_of
 from pytest_qlora.harness.state import STATE, State
 from pytest_qlora.lab.environment import CARD_VARIABLES, library_versions, measured_settings
@@ -29,10 +29,15 @@ from pytest_qlora.subjects.training.measure import STATE as TRAINER_STATE
 from pytest_qlora.subjects.training.measure import load_state
 
 _MOST_LOSSES = 400
+"""The most points of the training loss curve that a receipt keeps."""
 
 
-class Dispatch(Frozen):
-    """It repeats what was collected, which xdist's controller cannot see and a crashed worker could not send later."""
+class ItemReport(Frozen):
+    """One item's result and evidence, with everything that the receipt needs to know about the run.
+
+    Each report repeats the facts about the run, such as which items were collected. xdist's controller cannot see them,
+    and a worker that crashes could not send them at the end.
+    """
 
     result: Result
     evidence: dict[str, Evidence]
@@ -48,52 +53,53 @@ class Dispatch(Frozen):
     environment: Environment
 
 
-def dispatch_for(config: pytest.Config, result: Result, verdicts: list[Verdict]) -> Dispatch:
+def item_report_for(config: pytest.Config, result: Result, verdicts: list[Verdict]) -> ItemReport:
+    """Build an item's report, without local paths and secrets, and without the rows' text if the recipe asks so."""
     state = config.stash[STATE]
     lab = state.lab
     assert lab is not None
-    portable = Portable(lab)
-    recipe, environment = portable.recipe(plain(lab.recipe.model_dump(exclude_unset=True))), _environment(lab)
+    redactor = Redactor(lab)
+    recipe, environment = redactor.recipe(plain(lab.recipe.model_dump(exclude_unset=True))), _environment(lab)
     judgements, evidence = [], {}
     for verdict in verdicts:
         item = evidence_of(verdict.evidence)
-        # A path in a row or an answer is the example's own text.
-        scrub: Callable[[Any], Any] = (
-            (lambda value: value) if isinstance(verdict.evidence, CohortScores) else portable.data
+        # Scores are not redacted, because a path in a row or an answer is part of that text.
+        redact: Callable[[Any], Any] = (
+            (lambda value: value) if isinstance(verdict.evidence, CohortScores) else redactor.data
         )
-        if (data := scrub(item.data)) != item.data:
+        if (data := redact(item.data)) != item.data:
             item = item.model_copy(update={"data": data})
-            verdict = _reworded(verdict, item)
+            verdict = _recomputed_from(verdict, item)
         if not lab.recipe.receipt.examples:
             public = {*strings_in(recipe), *strings_in(plain(environment))}
             verdict, item = withhold(verdict, item, public, _rows_text(lab))
         evidence[key := json_digest(item.data)] = item
-        judgements.append(Judgement.model_validate(scrub(plain(judgement_of(verdict, key)))))
-    message = result.message if lab.recipe.receipt.examples else _quoting_nothing(result, judgements)
+        judgements.append(Judgement.model_validate(redact(plain(judgement_of(verdict, key)))))
+    message = result.message if lab.recipe.receipt.examples else _message_without_rows(result, judgements)
     candidate = lab.candidate
     _note_inputs(lab, tracker_of(config, lab.recipe.root), state)
-    return Dispatch(
+    return ItemReport(
         result=result.model_copy(
             update={
                 "judgements": judgements,
-                "message": portable.message(message),
-                "fault": portable.data(result.fault),
+                "message": redactor.message(message),
+                "fault": redactor.data(result.fault),
             }
         ),
         evidence=evidence,
         unverified=[
-            portable.message(what)
+            redactor.message(what)
             for what in (
                 *(what for verdict in verdicts if not result.control for what in verdict.unverified),
                 *lab.unverified,
             )
         ],
-        planned=[item.model_copy(update={"fault": portable.data(item.fault)}) for item in state.planned.values()],
-        problems=[*state.problems, *(portable.message(str(changed_meanwhile(name))) for name in lab.changed_files())],
+        planned=[item.model_copy(update={"fault": redactor.data(item.fault)}) for item in state.planned.values()],
+        problems=[*state.problems, *(redactor.message(str(changed_meanwhile(name))) for name in lab.changed_files())],
         recipe=recipe,
         subjects=lab.subjects,
-        inputs=portable.inputs(lab.inputs) | {BASE_FILE + name: digest for name, digest in lab.base_settings.items()},
-        candidate_folder=portable.path(candidate.path) if candidate else None,
+        inputs=redactor.inputs(lab.inputs) | {BASE_FILE + name: digest for name, digest in lab.base_settings.items()},
+        candidate_folder=redactor.path(candidate.path) if candidate else None,
         losses=_losses(lab, candidate.path) if candidate else [],
         base=lab.base,
         environment=environment,
@@ -101,7 +107,7 @@ def dispatch_for(config: pytest.Config, result: Result, verdicts: list[Verdict])
 
 
 def _note_inputs(lab: Lab, tracker: Tracker, state: State) -> None:
-    """Adds the files that no fixture names: the recipe, the lock, and all that the project's code has read."""
+    """Record the input files that no fixture names: the recipe, the lock file and whatever the project's code read."""
     lab.note_read({state.recipe_file.name: state.recipe_digest})
     if lock := lab.recipe.environment.lock:
         lab.note_input(lock)
@@ -110,18 +116,21 @@ def _note_inputs(lab: Lab, tracker: Tracker, state: State) -> None:
     lab.note_read(lab.workers.files_read.get(lab.recipe.root, {}))
 
 
-def _reworded(verdict: Verdict, scrubbed: Evidence) -> Verdict:
-    """As `qlora verify` will word it, from the evidence that the receipt holds."""
+def _recomputed_from(verdict: Verdict, redacted: Evidence) -> Verdict:
+    """Recompute the verdict from the redacted evidence, so that it is worded as `qlora verify` will word it.
+
+    The original is returned if it cannot be recomputed, or if the codes would change.
+    """
     try:
-        again = recompute(verdict.check, plain(verdict.limits), scrubbed)
+        recomputed = recompute(verdict.check, plain(verdict.limits), redacted)
     except ValueError:
         return verdict
-    return again if again is not None and codes(again) == codes(verdict) else verdict
+    return recomputed if recomputed is not None and codes(recomputed) == codes(verdict) else verdict
 
 
 def _environment(lab: Lab) -> Environment:
     machine, variables = lab.machine, measured_settings(lab.workers.environment)
-    for name in CARD_VARIABLES:  # Which of several like cards measured is of no account.
+    for name in CARD_VARIABLES:  # It does not matter which of several identical cards was used.
         variables.pop(name, None)
     if machine.kind == "cpu" and (threads := lab.workers.environment.get("OMP_NUM_THREADS")):
         variables["OMP_NUM_THREADS"] = threads
@@ -136,13 +145,13 @@ def _environment(lab: Lab) -> Environment:
 
 @cached_on_the_lab
 def _rows_text(lab: Lab) -> set[str]:
-    """Every turn and column of the rows that the run has read."""
+    """Return the text of every turn and column of the rows that the run has read."""
     texts = [[[turn.get("content") for turn in row.messages], list(row.columns.values())] for row in lab.rows_read]
     return set(strings_in(texts))
 
 
-def _quoting_nothing(result: Result, judgements: list[Judgement]) -> str:
-    """The message again, from verdicts that were made without the examples' text."""
+def _message_without_rows(result: Result, judgements: list[Judgement]) -> str:
+    """Rebuild the result's message from judgements in which the text of the rows is withheld."""
     if result.status in ("skipped", "not_applicable"):
         return result.message
     if result.status == "held":
@@ -156,6 +165,7 @@ def _quoting_nothing(result: Result, judgements: list[Judgement]) -> str:
 
 @cached_on_the_lab
 def _losses(lab: Lab, candidate_folder: Path) -> list[tuple[int, float | None]]:
+    """Return (step, loss) from the trainer's log, thinned evenly back from the last step. None means not finite."""
     try:
         log = load_state(candidate_folder / TRAINER_STATE)["log_history"]
         losses = [(int(entry["step"]), float(entry["loss"])) for entry in log if "loss" in entry]

@@ -1,4 +1,4 @@
-"""Reading the `contract` and `control` markers."""
+"""Reads and validates the `contract` and `control` markers."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -28,13 +28,13 @@ def contract_name(node: pytest.Item) -> str | None:
 
 
 def needed_table(node: pytest.Item) -> object:
-    """The table of the recipe without which the contract holds the adapter back."""
+    """Return the marker's `needs` argument: a table that the recipe must have, or else the decision is HOLD."""
     marker = node.get_closest_marker("contract")
     return marker.kwargs.get("needs") if marker else None
 
 
 def controls_of(node: pytest.Item) -> list[Control]:
-    """The well-formed controls, from the top of the file down, and then those of single `parametrize` cases."""
+    """Return the valid controls: the test's own in source order, then those that mark single `parametrize` cases."""
     markers = list(node.iter_markers("control"))[::-1]
     for parametrize in node.iter_markers("parametrize"):
         cases = parametrize.args[1] if len(parametrize.args) > 1 else parametrize.kwargs.get("argvalues")
@@ -54,6 +54,7 @@ def controls_of(node: pytest.Item) -> list[Control]:
 
 
 def _codes(marker: pytest.Mark) -> list[str]:
+    """Return the control's `violates` argument as a list, or an empty list if it holds anything but strings."""
     given = marker.kwargs["violates"]
     codes = list(given) if isinstance(given, tuple | list) else [given]
     return codes if all(isinstance(code, str) for code in codes) else []
@@ -63,13 +64,17 @@ def _control_of(item: object) -> Control | None:
     return item.callspec.params.get("_qlora_control") if hasattr(item, "callspec") else None
 
 
-def is_another_cases_control(item: object) -> bool:
-    """pytest pairs every `parametrize` case with every control, also with one that marks a single other case."""
+def is_control_of_another_case(item: object) -> bool:
+    """Whether the item pairs one `parametrize` case with a control that marks only a different case.
+
+    Such items exist because pytest pairs every case with every control.
+    """
     control = _control_of(item)
     return bool(control and isinstance(item, pytest.Item) and control.marker not in item.iter_markers("control"))
 
 
 def plan_of(item: pytest.Item) -> Planned | None:
+    """Describe the item for the receipt, or return None if it does not belong to a contract."""
     if (contract := contract_name(item)) is None:
         return None
     if (control := _control_of(item)) is None:
@@ -85,7 +90,7 @@ def plan_of(item: pytest.Item) -> Planned | None:
 
 
 def marker_problems(item: pytest.Item) -> Iterator[str]:
-    """Markers that could have no effect, or that would hide a failure."""
+    """Yield a message for each marker that is malformed, could have no effect, or would hide a failure."""
     contracts, controls = list(item.iter_markers("contract")), list(item.iter_markers("control"))
     if not contracts:
         if controls:
@@ -118,7 +123,7 @@ def fixtures_of(item: pytest.Item) -> list[Fixture]:
 
 
 def faults_by_fixture(items: Iterable[pytest.Item]) -> Mapping[str, list[object]]:
-    """By the name of a fixture, the faults of the controls among `items` that use it."""
+    """Map the name of each fixture to the faults of those controls among `items` that use it."""
     faults: dict[str, list[object]] = defaultdict(list)
     for item in items:
         if control := _control_of(item):

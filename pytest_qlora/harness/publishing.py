@@ -1,4 +1,4 @@
-"""What a run writes beside its receipt."""
+"""Writes a run's outputs other than the receipt: the HTML report, rows.csv, the GitHub summary and JUnit properties."""
 
 import os
 from pathlib import Path
@@ -14,7 +14,7 @@ from pytest_qlora.report import html, markdown
 from pytest_qlora.report.rows import receipt_records, records_csv, suite_properties
 
 
-def against_promoted(receipt: Receipt, recipe_file: Path) -> Comparison | None:
+def comparison_with_promoted(receipt: Receipt, recipe_file: Path) -> Comparison | None:
     return compare_with_promoted(receipt, releases_of(recipe_file)) if receipt.predicate.evidence else None
 
 
@@ -25,6 +25,7 @@ def write_report(receipt: Receipt, promoted: Comparison | None, path: Path) -> N
 
 
 def rows_beside(receipt: Path) -> Path:
+    """Return the path of the CSV file of scored rows that goes with a receipt."""
     stem = receipt.name.removesuffix(".json")
     return receipt.with_name("rows.csv" if stem == "receipt" else f"{stem}.rows.csv")
 
@@ -37,7 +38,7 @@ def is_table_of_rows(path: Path) -> bool:
 
 
 def write_rows(receipt: Receipt, path: Path) -> Path | None:
-    """None where no row was scored."""
+    """Write the scored rows as CSV and return the path, or return None if no row was scored."""
     if not (records := receipt_records(receipt.predicate)):
         return None
     if path.exists():
@@ -53,7 +54,10 @@ def append_step_summary(receipt: Receipt, promoted: Comparison | None) -> None:
 
 
 def add_junit_properties(config: pytest.Config, receipt: Receipt) -> None:
-    """pytest offers the suite's properties only to fixtures, and has written its file before the decision is known."""
+    """Add the decision to the JUnit XML as properties of the suite, and have pytest write that file again.
+
+    pytest offers the suite's properties only to fixtures, and first writes the file before the decision is known.
+    """
     for plugin in config.pluginmanager.get_plugins():
         if type(plugin).__name__ == "LogXML":
             for name, value in suite_properties(receipt).items():

@@ -1,4 +1,4 @@
-"""Keeping this machine's folders, its user's name and any secret out of the receipt."""
+"""Keeps this machine's folders, its user's name and any secrets out of the receipt."""
 
 import os
 import re
@@ -18,7 +18,9 @@ _SECRET_IN_A_QUERY = re.compile(r"([?&][\w-]*(?:key|token|secret|password|sig|si
 _FOLDERS = re.compile(r"""(?<![^\s"'(=])/(?:[^\s/"']+/)+""")
 
 
-class Portable:
+class Redactor:
+    """Rewrites values for the receipt. There is one method for each kind of value."""
+
     def __init__(self, lab: Lab) -> None:
         self.root = lab.recipe.root
         named = set(strings_in(lab.recipe.model_dump(exclude_unset=True)))
@@ -36,7 +38,7 @@ class Portable:
         self._known = re.compile(rf"(?<![\w./-])({'|'.join(map(re.escape, longest_first))})(?![\w-])")
 
     def data(self, value: Any) -> Any:
-        """Evidence and verdicts, in which only what is known to be this machine's is replaced."""
+        """Redact evidence or a verdict: replace this machine's known folders, and drop logins and queries from URLs."""
         if isinstance(value, dict):
             return {self.data(key): self.data(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -46,11 +48,11 @@ class Portable:
         return _URL_SECRETS.sub(r"\1\2", self._known.sub(lambda found: self._names[found[1]], value))
 
     def message(self, text: str) -> str:
-        """A path in the project becomes relative, and any other just its last part."""
+        """Redact a message. A path in the project becomes relative, and any other path is cut to its last part."""
         return _URL_SECRETS.sub(r"\1\2", _FOLDERS.sub("", text.replace(f"{self.root}/", "")))
 
     def recipe(self, value: Any, key: str = "") -> Any:
-        """Only a key that names a file or a secret is rewritten: a pattern or a prompt has to stay as it was used."""
+        """Redact the recipe's paths and secrets. Other values stay, since a pattern or a prompt must read as used."""
         if isinstance(value, dict):
             return {name: self.recipe(item, f"{key}.{name}" if key else name) for name, item in value.items()}
         if isinstance(value, list):
@@ -64,15 +66,23 @@ class Portable:
         return _SECRET_IN_A_QUERY.sub(r"\1<secret>", _URL_USER.sub(r"\1", value)) if "://" in value else value
 
     def path(self, location: str | Path) -> str | None:
-        """Relative to the recipe, if it lies near it or in the same repository."""
+        """Return the path relative to the recipe if it is near the recipe or in the same repository, else None."""
         relative = Path(os.path.relpath(self.root / Path(location).expanduser(), self.root))
-        ups = relative.parts.count("..")
+        levels_up = relative.parts.count("..")
         personal = {Path.home().name, "home", "Users"} & set(relative.parts)
-        in_the_repository = any(os.path.exists(folder / ".git") for folder in self.root.parents[max(0, ups - 1) :])
-        return relative.as_posix() if not ups or (not personal and (ups == 1 or in_the_repository)) else None
+        in_the_repository = any(
+            os.path.exists(folder / ".git") for folder in self.root.parents[max(0, levels_up - 1) :]
+        )
+        return (
+            relative.as_posix() if not levels_up or (not personal and (levels_up == 1 or in_the_repository)) else None
+        )
 
     def inputs(self, digests: dict[str, str]) -> dict[str, str]:
-        """Each as the recipe names it, unless that is absolute or leads through this machine's folders."""
+        """Redact the names of input files.
+
+        A relative path that the recipe gives is kept. Any other is made relative by `path`, or else becomes
+        `<elsewhere>/NAME`. If two different files end up with one name, the second gets the start of its digest too.
+        """
         named: dict[str, str] = {}
         for location, digest in digests.items():
             elsewhere = f"<elsewhere>/{Path(location).name}"

@@ -1,4 +1,4 @@
-"""Telling the lab which tests come next, so that it can keep a model loaded and estimate the time left."""
+"""Tells the lab which tests come next, so that it can keep a model loaded and estimate the time left."""
 
 from collections import Counter
 from collections.abc import Generator
