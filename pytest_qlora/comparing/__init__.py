@@ -1,4 +1,4 @@
-"""Adapters against each other, and against a prompted base."""
+"""Compares adapters with each other and with a prompted base, for `qlora compare` and the `baselines` contract."""
 
 from pytest_qlora.subjects.declarations import Contract, Fixture
 

@@ -1,4 +1,4 @@
-"""The adapters that some folders hold."""
+"""Finds the adapters in a trainer's output folder, and gives them distinct names."""
 
 import re
 from collections import Counter
@@ -29,20 +29,24 @@ def _step(folder: Path) -> int | None:
 
 
 def checkpoints_in(folder: Path, notes: list[str]) -> list[Checkpoint]:
-    """A trainer's checkpoints by step, then its final adapter unless that is one of them. Else the adapter itself."""
+    """Return the folder's checkpoints in order of step, then its final adapter unless that repeats a checkpoint.
+
+    A folder without checkpoints must be an adapter itself. A checkpoint that cannot be read is left out, and a note
+    about it is added to `notes`.
+    """
     folder = folder.expanduser()
-    below = sorted(
+    by_step = sorted(
         (step, path) for path in folder.glob("checkpoint-*") if path.is_dir() and (step := _step(path)) is not None
     )
-    if not below:
+    if not by_step:
         find_adapter(str(folder.absolute()), None)
         return [Checkpoint(folder, _step(folder))]
     found: list[Checkpoint] = []
     weights, problems = set(), []
-    for path in [*(path for _, path in below), *[folder] * (folder / CONFIG).is_file()]:
+    for path in [*(path for _, path in by_step), *[folder] * (folder / CONFIG).is_file()]:
         try:
             digest = read_adapter(path).files[WEIGHTS]
-        except BadInput as error:  # The trainer may be writing it just now.
+        except BadInput as error:  # The trainer may still be writing this checkpoint.
             problems.append(f"{path} is left out: {error}")
             continue
         if path != folder or digest not in weights:
@@ -55,13 +59,13 @@ def checkpoints_in(folder: Path, notes: list[str]) -> list[Checkpoint]:
 
 
 def distinct_names(folders: Sequence[Path], taken: Sequence[str]) -> list[str]:
-    """Each folder's own name, with as many of its parents as it takes to tell it from the others."""
+    """Name each folder by its last part, adding parents until the name differs from the others and from `taken`."""
     parts = [(folder.resolve() if folder.name in ("", "..") else folder.absolute()).parts for folder in folders]
     depths = [1] * len(folders)
     while True:
         names = ["/".join(each[-depth:]) for each, depth in zip(parts, depths, strict=True)]
-        times = Counter([*names, *taken])
-        if not (clashing := [at for at, name in enumerate(names) if times[name] > 1 and depths[at] < len(parts[at])]):
+        counts = Counter([*names, *taken])
+        if not (clashing := [at for at, name in enumerate(names) if counts[name] > 1 and depths[at] < len(parts[at])]):
             return names
         for at in clashing:
             depths[at] += 1

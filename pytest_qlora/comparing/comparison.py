@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tabulate import tabulate
-
 from pytest_qlora.comparing.ranking import Entry, best_of, figures_of
-from pytest_qlora.core.text import count, printable, signed, some_of
+from pytest_qlora.core.text import count, printable, signed, some_of, table_lines
 from pytest_qlora.report import charts, html
 from pytest_qlora.report.rows import records
 from pytest_qlora.subjects.quality.checks.figures import rows_that_would_decide
@@ -19,7 +17,10 @@ _EXTRA_COLUMNS = {"macro_f1": "macro-F1", "valid_json": "valid JSON", "unknown_l
 
 
 class Comparison:
-    """`entries` and `rows` are lists of flat dicts, which `pandas.DataFrame` takes. `best` is an entry's name."""
+    """The scores of several adapters and baselines on one task.
+
+    `entries` and `rows` are lists of flat dicts, which `pandas.DataFrame` accepts. `best` is the best entry's name.
+    """
 
     def __init__(self, entries: list[Entry], task: str, notes: list[str]) -> None:
         self._entries, self._task, self._best = entries, task, best_of(entries)
@@ -27,7 +28,7 @@ class Comparison:
         self.entries = [figures_of(entry, self._best) for entry in entries]
         self.notes = [
             *notes,
-            "Rows used to choose an adapter flatter it, so they should not also gate it. Keep other rows for that.",
+            "The rows that chose an adapter overstate its score, so they should not also gate it. Use other rows.",
         ]
 
     @property
@@ -42,15 +43,15 @@ class Comparison:
     def _too_close(self) -> list[str]:
         return [entry["name"] for entry in self.entries if entry["too_close"]]
 
-    def _subject(self) -> str:
+    def _heading(self) -> str:
         return f"{count(self._best.card.rows, 'row')} of {self._task}: {what_it_measures(self._best.scores.scorer)}"
 
-    def _finding(self) -> str:
-        found = f"best: {self.best}, at {self._best.level.mean:.3f}"
+    def _conclusion(self) -> str:
+        found = f"best: {self.best}, at {self._best.score.mean:.3f}"
         if not (close := [entry for entry in self._entries if entry.name in self._too_close()]):
             return f"{found}, and clearly ahead of each other entry"
         runner_up = best_of(close)
-        more = rows_that_would_decide(self._best.over(runner_up).rows_to_decide(0))
+        more = rows_that_would_decide(self._best.gain_over(runner_up).rows_to_decide(0))
         which = f"for {runner_up.name}, " * (len(close) > 1)
         return f"{found}, but the rows are too few to tell it from {some_of((e.name for e in close), 5)}; {which}{more}"
 
@@ -74,8 +75,8 @@ class Comparison:
 
     def lines(self) -> Iterator[str]:
         head, lines = self._table()
-        yield from (self._subject(), "", *tabulate(lines, head, tablefmt="plain", disable_numparse=True).splitlines())
-        yield from ("", self._finding())
+        yield from (self._heading(), "", *table_lines(lines, head))
+        yield from ("", self._conclusion())
         yield from (
             f"  {line}" for line in error_lines(self._best.scores, self._best.card, "; --csv FILE writes every row")
         )
@@ -84,7 +85,7 @@ class Comparison:
             yield f"Next: qlora init gate --adapter {shlex.quote(str(self._best.folder))} --task OTHER_ROWS"
 
     def page(self) -> str:
-        """One offline HTML page, with the scores against the training step."""
+        """Return a self-contained HTML page, with a plot of the scores against the training step."""
         runs: dict[Path, list[Entry]] = {}
         for entry in self._entries:
             if entry.folder and entry.step is not None:
@@ -92,24 +93,24 @@ class Comparison:
                     entry.folder.parent if entry.folder.name.startswith("checkpoint-") else entry.folder, []
                 ).append(entry)
         curves = {
-            str(run): sorted((entry.step or 0, entry.level.mean, *entry.level.interval()) for entry in entries)
+            str(run): sorted((entry.step or 0, entry.score.mean, *entry.score.interval()) for entry in entries)
             for run, entries in runs.items()
         }
-        levels = {entry.name: entry.level.mean for entry in self._entries if entry.step is None}
+        levels = {entry.name: entry.score.mean for entry in self._entries if entry.step is None}
         return html.render(
             "comparison.html",
             rows=html.embedded_rows([self._best.scores], {self._best.scores.title}),
             steps=charts.step_chart(curves, levels),
             card=self._best.card,
             best=self.best,
-            subject=self._subject(),
-            finding=self._finding(),
+            subject=self._heading(),
+            finding=self._conclusion(),
             table=self._table(),
             notes=self.notes,
         )
 
     def _repr_html_(self) -> str:
-        return html.notebook_table([self._subject(), self._finding(), *self.notes], *self._table())
+        return html.notebook_table([self._heading(), self._conclusion(), *self.notes], *self._table())
 
     def __repr__(self) -> str:
         return printable("\n".join(self.lines()))

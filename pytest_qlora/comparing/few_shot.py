@@ -1,4 +1,4 @@
-"""The base with instructions and examples in its prompt: what the task would cost with no fine-tune at all."""
+"""The few-shot baseline: the base with instructions and examples in its prompt, to show what needs no fine-tune."""
 
 import itertools
 import random
@@ -16,10 +16,10 @@ from pytest_qlora.subjects.quality.scorers.classes import JSON_MATCH, NAME_A_CLA
 from pytest_qlora.subjects.quality.scorers.scoring import KL, LIKELIHOOD, cohort_classes
 
 EXAMPLES = 8
-_MOST_LISTED = 200
-"""Classes. A longer list would crowd out the rest of the prompt."""
-_CONSIDERED = 400
-"""Training rows whose likeness to the task is measured."""
+_MOST_CLASSES_LISTED = 200
+"""The most classes that the instructions list. A longer list would crowd out the rest of the prompt."""
+_MOST_ROWS_COMPARED = 400
+"""The most training rows whose similarity to the task is measured."""
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,16 @@ class FewShot:
     examples: list[Row]
     source: Literal["training", "task"]
     left_out: frozenset[int]
-    """The places in the sample of the rows that are examples, or stand or fall with one."""
+    """The indexes of the sample's rows that are not scored, because they are examples or share a group with one."""
 
-    def prompting(self, sample: Sample) -> Sample:
-        return replace(sample, rows=[self._prompted(row) for row in sample.rows])
+    def applied_to(self, sample: Sample) -> Sample:
+        return replace(sample, rows=[self._with_prompt(row) for row in sample.rows])
 
-    def _prompted(self, row: Row) -> Row:
-        """The examples are earlier turns. The instructions lead the first, since some templates have no system turn."""
+    def _with_prompt(self, row: Row) -> Row:
+        """Insert the examples as earlier turns of the row.
+
+        The instructions go at the start of the first example or question, since some templates have no system turn.
+        """
         system = list(itertools.takewhile(lambda turn: turn["role"] == "system", row.messages))
         shown = [turn for example in self.examples for turn in example.messages if turn["role"] != "system"]
         first, *rest = shown + row.messages[len(system) :]
@@ -43,17 +46,18 @@ class FewShot:
 
 
 def few_shot_for(lab: Lab, sample: Sample, examples: int, instructions: str | None) -> FewShot:
+    """Choose the examples and instructions. Examples come from the training rows if there are any, else the sample."""
     if examples < 0:
         raise BadInput(f"the number of examples cannot be negative, but is {examples}")
     if sample.table.scorer in (LIKELIHOOD, KL) or not all(row.answered for row in sample.rows):
         raise BadInput(f"a few-shot baseline needs an answer in each row of {sample.name}, and a scorer that reads it")
     classes = cohort_classes(lab, sample.table)
-    pool = _like_the_task(lab.training_rows, sample, classes) if lab.recipe.data else list(sample.rows)
+    pool = _rows_like_the_task(lab.training_rows, sample, classes) if lab.recipe.data else list(sample.rows)
     pool = list({row.question: row for row in pool}.values())
     if len(pool) < examples + (not lab.recipe.data):
         rows = "training rows that resemble the task" if lab.recipe.data else "task rows, and one must be left to score"
-        raise BadInput(f"{count(examples, 'example')} cannot be had from {len(pool):,} {rows}")
-    chosen = _spread(pool, classes)[:examples]
+        raise BadInput(f"{count(examples, 'example')} cannot be chosen from {len(pool):,} {rows}")
+    chosen = _shuffled_across_classes(pool, classes)[:examples]
     questions = Asked(chosen)
     used, groups = {at for at, row in enumerate(sample.rows) if row in questions}, groups_of(sample)
     shared = {groups[at] for at in used} - {None}
@@ -65,24 +69,29 @@ def few_shot_for(lab: Lab, sample: Sample, examples: int, instructions: str | No
     )
 
 
-def _like_the_task(training: Sequence[Row], sample: Sample, classes: Classes | None) -> list[Row]:
-    """Training rows often hold replayed general answers too, and those would make a weak baseline."""
+def _rows_like_the_task(training: Sequence[Row], sample: Sample, classes: Classes | None) -> list[Row]:
+    """Return the training rows that resemble the sample's rows without repeating them.
+
+    Training data often includes replayed general answers, and examples of those would make a weak baseline.
+    """
     from rapidfuzz import fuzz, process
 
     rows = [row for row in apart_from(training, sample.rows) if row.answered]
     if classes:
-        due = {classes.of(row.reference or "") for row in sample.rows}
-        return [row for row in rows if classes.of(row.reference or "") in due]
+        task_classes = {classes.of(row.reference or "") for row in sample.rows}
+        return [row for row in rows if classes.of(row.reference or "") in task_classes]
     if sample.table.scorer == JSON_MATCH:
         return [row for row in rows if is_structured(row.reference or "")]
-    rows = random.Random(0).sample(rows, min(len(rows), _CONSIDERED))
+    rows = random.Random(0).sample(rows, min(len(rows), _MOST_ROWS_COMPARED))
     texts = [[f"{row.prompt[:200]} {(row.reference or '')[:200]}" for row in part] for part in (rows, sample.rows[:50])]
-    likeness = process.cdist(*texts, scorer=fuzz.ratio).mean(axis=1)
-    return [rows[at] for at in (-likeness).argsort(kind="stable")[: max(len(rows) // 4, min(len(rows), 4 * EXAMPLES))]]
+    similarity = process.cdist(*texts, scorer=fuzz.ratio).mean(axis=1)
+    return [
+        rows[at] for at in (-similarity).argsort(kind="stable")[: max(len(rows) // 4, min(len(rows), 4 * EXAMPLES))]
+    ]
 
 
-def _spread(pool: Sequence[Row], classes: Classes | None) -> list[Row]:
-    """In a random order that is the same every time, with one row of each class before a second of any."""
+def _shuffled_across_classes(pool: Sequence[Row], classes: Classes | None) -> list[Row]:
+    """Shuffle the rows with a fixed seed, and put one row of every class before a second row of any class."""
     by_class: dict[str | None, list[Row]] = {}
     for row in random.Random(0).sample(list(pool), len(pool)):
         by_class.setdefault(classes.of(row.reference or "") if classes else None, []).append(row)
@@ -96,5 +105,5 @@ def _instructions(sample: Sample, classes: Classes | None, examples: int) -> str
     if classes and scorer in NAME_A_CLASS:
         names = sorted({name for row in sample.rows if (name := classes.of(row.reference or ""))})
         subject = f'The field "{classes.field}" is' if classes.field else "Reply with nothing but"
-        sentences += [f"{subject} one of: {', '.join(names)}."] * (len(names) <= _MOST_LISTED)
+        sentences += [f"{subject} one of: {', '.join(names)}."] * (len(names) <= _MOST_CLASSES_LISTED)
     return " ".join(sentences)

@@ -1,4 +1,4 @@
-"""The fixture for comparing the candidate with something other than the bare base."""
+"""The fixture for comparing the candidate with something other than the plain base."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_qlora.comparing.baselines import Against, OtherAdapter, PromptedBase, other_adapter
+from pytest_qlora.comparing.baselines import CohortsAgainstBaseline, OtherAdapter, PromptedBase, other_adapter
 from pytest_qlora.comparing.few_shot import EXAMPLES
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.data.adapter_files import WEIGHTS
@@ -20,27 +20,32 @@ from pytest_qlora.subjects.quality.evidence import CohortScores
 
 @pytest.fixture
 def against(_lab: Lab, planted: Fault | None) -> Callable[..., Mapping[str, CohortScores]]:
-    """`against(baseline)` is `cohorts` with that baseline in the base's place.
+    """`against(baseline)` returns scores like those of `cohorts`, with that baseline in the base's place.
 
-    It is "promoted", an adapter's folder, or "few-shot", which also takes `examples` (a number) and `instructions`.
+    The baseline is "promoted", an adapter's folder, or "few-shot". Only "few-shot" takes `examples`, which is a number,
+    and `instructions`.
     """
 
     def scores(
         baseline: str | os.PathLike[str], *, examples: int | None = None, instructions: str | None = None
     ) -> Mapping[str, CohortScores]:
         if baseline == "few-shot":
-            return Against(_lab, planted, PromptedBase(_lab, EXAMPLES if examples is None else examples, instructions))
+            return CohortsAgainstBaseline(
+                _lab, planted, PromptedBase(_lab, EXAMPLES if examples is None else examples, instructions)
+            )
         if examples is not None or instructions is not None:
             raise BadInput('examples and instructions are for against("few-shot")')
         other = (
             _promoted(_lab) if baseline == "promoted" else other_adapter(_lab, _lab.recipe.path(os.fspath(baseline)))
         )
-        return Against(_lab, planted, other)
+        return CohortsAgainstBaseline(_lab, planted, other)
 
     return scores
 
 
 def _promoted(lab: Lab) -> OtherAdapter:
+    """Return the current release as a baseline. Raise NotApplicable if there is none, or if it is the candidate."""
+
     def nothing_to_beat(why: str) -> NoReturn:
         raise lab.nothing_to_judge("that it beats the promoted version", why)
 

@@ -1,4 +1,4 @@
-"""Scoring adapters and baselines on one task, with no project and on one load of the base."""
+"""Scores adapters and baselines on one task for `qlora compare`. It needs no project, and loads the base once."""
 
 import math
 import os
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pytest_qlora.comparing.baselines import PromptedBase, other_adapter, without
+from pytest_qlora.comparing.baselines import PromptedBase, other_adapter, without_rows
 from pytest_qlora.comparing.checkpoints import Checkpoint, checkpoints_in, distinct_names
 from pytest_qlora.comparing.comparison import Comparison
 from pytest_qlora.comparing.ranking import Entry
@@ -32,14 +32,15 @@ from pytest_qlora.subjects.validation import lab_problems
 @dataclass(frozen=True)
 class Baselines:
     against: Sequence[str] = ()
-    """Folders, or "promoted"."""
+    """The adapters to compare with. Each is a folder, or "promoted" for the current release."""
     few_shot: int | None = None
+    """The number of examples in the few-shot baseline, or None to leave that baseline out."""
     instructions: str | None = None
 
 
 def rank(folders: Sequence[Path], given: DraftOptions, baselines: Baselines) -> Comparison:
     if baselines.instructions is not None and baselines.few_shot is None:
-        raise BadInput("instructions are for the few-shot baseline; ask for that too, with 0 examples if need be")
+        raise BadInput("instructions are for the few-shot baseline; ask for that baseline too (0 examples is allowed)")
     notes: list[str] = []
     others = {(folder := _folder_of(name)).resolve(): Checkpoint(folder, None) for name in baselines.against}
     found = {each.folder.resolve(): each for folder in folders for each in checkpoints_in(folder, notes)}
@@ -51,7 +52,7 @@ def rank(folders: Sequence[Path], given: DraftOptions, baselines: Baselines) -> 
         entries = _entries(lab, others | found, set(others), given, baselines, notes)
     finally:
         release_engine()
-    notes += [note for entry in entries for note in _doubts(entry)]
+    notes += [note for entry in entries for note in _warnings_about(entry)]
     return Comparison(entries, given.task or "", notes)
 
 
@@ -64,6 +65,7 @@ def _folder_of(name: str) -> Path:
 
 
 def _lab_for(adapter: Path, given: DraftOptions, notes: list[str]) -> Lab:
+    """Open a lab on a recipe that is drafted in memory for the adapter. What it assumes is added to `notes`."""
     draft = Draft(Path.cwd())
     draft_tables(draft, adapter, given)
     if draft.unpinned:
@@ -84,9 +86,10 @@ def _entries(
     baselines: Baselines,
     notes: list[str],
 ) -> list[Entry]:
+    """Score the base, the few-shot baseline and each adapter. `others` holds the folders of baseline adapters."""
     sample = gate_sample(lab, TASK)
     names = distinct_names([each.folder for each in checkpoints.values()], ["base", "few-shot"])
-    # All that can refuse comes before anything is generated.
+    # Prepare every adapter first, so that bad input is reported before any time is spent on generating.
     adapters = [
         other_adapter(lab, each.folder, as_packaged=given.quantization is None) for each in checkpoints.values()
     ]
@@ -100,10 +103,12 @@ def _entries(
     if prompted:
         notes.append(f"few-shot is {prompted.baseline} from the {prompted.baseline.examples_from} rows.")
     if left_out:
-        notes.append(f"{count(len(left_out), 'row')} left out for everyone, for being or repeating an example.")
+        notes.append(
+            f"{count(len(left_out), 'row')} left out of every score, for being or repeating a few-shot example."
+        )
 
     def scores(completions: Completions) -> CohortScores:
-        return without(paired(lab, sample, base, completions), left_out)
+        return without_rows(paired(lab, sample, base, completions), left_out)
 
     entries = [Entry("base", "base", scores(base))]
     if not entries[0].scores.held_out:
@@ -111,23 +116,27 @@ def _entries(
     if seen := len(entries[0].scores.pairs) - len(entries[0].scores.held_out):
         notes.append(f"{count(seen, 'row')} left out for being in the training data too.")
     entries += [Entry("few-shot", "few-shot", scores(prompted.completions))] if prompted else []
-    for name, (place, checkpoint), adapter in zip(names, checkpoints.items(), adapters, strict=True):
+    for name, (resolved, checkpoint), adapter in zip(names, checkpoints.items(), adapters, strict=True):
         answered = adapter.answer(sample, 1).completions
         entries.append(
             Entry(
-                name, "against" if place in others else "adapter", scores(answered), checkpoint.folder, checkpoint.step
+                name,
+                "against" if resolved in others else "adapter",
+                scores(answered),
+                checkpoint.folder,
+                checkpoint.step,
             )
         )
         if adapter.baseline.base_assumed:
             notes.append(f"The base that {name} records was not found, so it ran on {lab.base.model}.")
         elif adapter.lab.model != lab.model:
-            notes.append(f"{name} ran on {adapter.lab.base.model}, loaded as it records, and not as the others did.")
+            notes.append(f"{name} ran on {adapter.lab.base.model} with its own recorded settings, unlike the others.")
     return entries
 
 
-def _doubts(entry: Entry) -> Iterator[str]:
+def _warnings_about(entry: Entry) -> Iterator[str]:
     answers = [pair.adapter for pair in entry.scores.held_out]
     if broken := sum(not math.isfinite(answer.score) for answer in answers):
         yield f"{entry.name}: logits are not finite on {count(broken, 'row')}, which count as wrong."
     if cut := sum(answer.unfinished and answer.score < 1 for answer in answers):
-        yield f"{entry.name}: {count(cut, 'answer')} cut unfinished at {entry.scores.max_new_tokens:,} tokens."
+        yield f"{entry.name}: {count(cut, 'answer')} cut off unfinished at {entry.scores.max_new_tokens:,} tokens."

@@ -1,4 +1,4 @@
-"""Adapters and baselines in order of their scores on one task."""
+"""Ranks adapters and baselines by their scores on one task."""
 
 import math
 from dataclasses import dataclass
@@ -13,16 +13,18 @@ from pytest_qlora.subjects.quality.evidence import CohortScores
 
 @dataclass(frozen=True)
 class Entry:
+    """One adapter or baseline in a comparison. The kind "against" is an adapter that was given as a baseline."""
+
     name: str
     kind: Literal["adapter", "against", "few-shot", "base"]
     scores: CohortScores
-    """Its answers stand in each pair's `adapter`. All entries have the same rows."""
+    """The entry's answers are in each pair's `adapter` field, whatever its kind. All entries have the same rows."""
     folder: Path | None = None
     step: int | None = None
 
     @cached_property
-    def level(self) -> Unpaired:
-        """A row on which its logits were not finite counts as wrong."""
+    def score(self) -> Unpaired:
+        """The mean score with its interval. A row on which the logits were not finite counts as wrong."""
         pairs = self.scores.held_out
         values = [pair.adapter.score if math.isfinite(pair.adapter.score) else 0.0 for pair in pairs]
         return Unpaired(values, groups=[pair.group for pair in pairs])
@@ -31,27 +33,31 @@ class Entry:
     def card(self) -> Scorecard:
         return scorecard(self.scores)
 
-    def over(self, other: "Entry") -> Paired:
-        return Paired(other.level.values, self.level.values, groups=self.level.groups)
+    def gain_over(self, other: "Entry") -> Paired:
+        return Paired(other.score.values, self.score.values, groups=self.score.groups)
 
 
 def best_of(entries: list[Entry]) -> Entry:
-    """A tie goes to what is there already, and among checkpoints to the earliest."""
+    """Return the entry with the highest score.
+
+    A tie goes to the option that needs the least change: the base, then the few-shot prompt, then a baseline adapter,
+    then the earliest checkpoint.
+    """
     return max(
-        entries, key=lambda entry: (entry.level.mean, ("adapter", "against", "few-shot", "base").index(entry.kind))
+        entries, key=lambda entry: (entry.score.mean, ("adapter", "against", "few-shot", "base").index(entry.kind))
     )
 
 
 def figures_of(entry: Entry, best: Entry) -> dict[str, Any]:
-    """One line of the table, as flat JSON data."""
-    (low, high), change = entry.level.interval(), entry.over(best)
+    """Return the entry's line of the comparison table, as flat JSON data."""
+    (low, high), change = entry.score.interval(), entry.gain_over(best)
     behind = (0.0, 0.0) if entry is best else change.interval()
     return {
         "name": entry.name,
         "kind": entry.kind,
         "path": entry.folder and str(entry.folder),
         "step": entry.step,
-        "score": entry.level.mean,
+        "score": entry.score.mean,
         "low": low,
         "high": high,
         "against_best": change.mean,

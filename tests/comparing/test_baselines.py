@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from pytest_qlora.comparing.baselines import Against, other_adapter
+from pytest_qlora.comparing.baselines import CohortsAgainstBaseline, other_adapter
 from pytest_qlora.comparing.few_shot import few_shot_for
 from pytest_qlora.core.errors import BadInput
 from pytest_qlora.data.fingerprint import stored_tensors
@@ -34,7 +34,10 @@ def test_it_beats_a_weaker_adapter_and_the_prompted_base(checkpoints, qlora):
 @pytest.mark.hand_made
 def test_the_controls_escape_where_their_fault_is_not_planted(checkpoints, qlora, monkeypatch):
     with_baselines(checkpoints, qlora, "--against", "out/checkpoint-2", "--few-shot", 2)
-    monkeypatch.setattr("pytest_qlora.comparing.fixtures.Against", lambda lab, fault, other: Against(lab, None, other))
+    monkeypatch.setattr(
+        "pytest_qlora.comparing.fixtures.CohortsAgainstBaseline",
+        lambda lab, fault, other: CohortsAgainstBaseline(lab, None, other),
+    )
     outcome = checkpoints.run(paths=["contracts/test_baselines.py"])
     assert outcome.statuses("baselines", "ScrambledAdapter") == ["escaped"] * 2
 
@@ -79,7 +82,7 @@ def test_examples_are_training_rows_of_the_task_and_cover_its_classes(project):
     prompt = few_shot_for(lab, sample := gate_sample(lab, "task"), 4, None)
     assert sorted(row.reference for row in prompt.examples) == ["high", "high", "low", "low"]
     assert (prompt.source, prompt.left_out) == ("training", set())
-    asked = prompt.prompting(sample).rows[0]
+    asked = prompt.applied_to(sample).rows[0]
     assert [turn["role"] for turn in asked.messages] == ["user", "assistant"] * 5
     assert "one of: high, low" in asked.messages[0]["content"]
     assert asked.messages[-2:] == sample.rows[0].messages

@@ -32,7 +32,7 @@ def test_a_trainers_folder_is_ranked(no_project, qlora):
     assert (rows.answer == rows.reference).groupby(rows.entry).mean().to_dict() == pytest.approx(scores)
 
     text = qlora("compare", "out", "--task", "task.jsonl", "--few-shot", 2, "--html", "page.html").text
-    assert "2 rows left out for everyone" in text
+    assert "2 rows left out of every score" in text
     assert "should not also gate" in text
     assert Path("page.html").read_text().count("<circle") == 2
 
