@@ -33,7 +33,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def _libraries_stay_imported(tmp_path_factory):
-    """pytester forgets every module that a test imported, and torch and numpy cannot be imported twice."""
+    """Make pytester unload only a test's own modules, because torch and numpy cannot be imported twice."""
     scratch = str(tmp_path_factory.getbasetemp())
 
     def forget_only_the_tests_own(snapshot):
@@ -49,16 +49,17 @@ def _libraries_stay_imported(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared_folder(tmp_path_factory):
-    """One for the whole run, xdist's workers included."""
+    """A temporary folder that the whole run shares, including all of xdist's workers."""
     folder = tmp_path_factory.getbasetemp()
     return folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
 
 
 @pytest.fixture(autouse=True)
 def _a_core_for_each_worker(request):
-    """A cache has one lock for the CPU, so xdist's workers, which share a cache, would take turns at every model.
+    """Give each xdist worker its own lock for the CPU.
 
-    Slow tests keep that lock, since one of them expects another process to hold it.
+    A cache has one such lock and the workers share a cache, so otherwise only one could run a model at a time. Slow
+    tests keep the shared lock, since one of them expects another process to hold it.
     """
     worker, shared = os.environ.get("PYTEST_XDIST_WORKER"), Workers.device_lock.fget
 
@@ -87,6 +88,8 @@ def project(pytester, monkeypatch, shared_folder, tiny_base):
 
 @dataclass
 class Ran:
+    """The exit status and output of a `qlora` command."""
+
     code: int
     text: str
 
@@ -105,7 +108,7 @@ class Ran:
 
 @pytest.fixture
 def qlora(monkeypatch):
-    """The command, in this process. Standard error is added to the text unless JSON was asked for."""
+    """`qlora(*arguments)` runs the command in this process. The text includes standard error, except with --json."""
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["qlora", *map(str, arguments)])
@@ -119,7 +122,7 @@ def qlora(monkeypatch):
 
 @pytest.fixture
 def started(monkeypatch):
-    """The workers that were started to stay."""
+    """A list that collects each worker process that is started with `stay=True`, and so outlives its first job."""
     kept, start = [], Forked.__init__
 
     def noting(self, *arguments, stay=False):
@@ -133,7 +136,7 @@ def started(monkeypatch):
 
 @pytest.fixture
 def no_workers(monkeypatch):
-    """A block in which starting a worker fails the test."""
+    """`with no_workers():` fails the test if the block starts a worker instead of using cached evidence."""
 
     @contextlib.contextmanager
     def forbidden():

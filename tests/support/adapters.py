@@ -13,7 +13,7 @@ _LLAMA = _SHAPE | {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
-# The settings, then two attention projections and the input embedding.
+# Each value holds the config's settings, the names of two linear layers, and the name of the input embedding.
 ARCHITECTURES = {
     "llama": (_LLAMA, "q_proj", "v_proj", "embed_tokens"),
     "qwen3": (_LLAMA | {"tie_word_embeddings": True, "head_dim": 16}, "q_proj", "v_proj", "embed_tokens"),
@@ -29,6 +29,7 @@ ARCHITECTURES = {
 
 
 def settings_of(architecture):
+    """Return the LoraConfig settings of each kind of adapter, by the kind's name."""
     _, first, second, embedding = ARCHITECTURES[architecture]
     return {
         "plain": {},
@@ -62,7 +63,10 @@ def save_base(architecture, folder):
 
 
 def tuned(base, architecture="llama", *, grow=0, size=0.05, **settings):
-    """The base with an adapter whose every trainable weight has moved, as after training."""
+    """Return the base with an adapter whose trainable weights all have noise added, as if it had been trained.
+
+    `grow` adds that many tokens to the vocabulary, and `size` is the standard deviation of the noise.
+    """
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM

@@ -9,7 +9,7 @@ import pytest
 
 
 def by_reference(request):
-    """A fair judge: it prefers the answer that equals the reference."""
+    """Reply as a fair judge would, preferring the answer that equals the reference."""
     parts = dict(re.findall(r"<(\w+) \w+>\n(.*?)\n</", request["messages"][0]["content"], re.DOTALL))
     right = [side for side in "AB" if parts[f"answer_{side}"] == parts["reference"]]
     return f"Verdict: {right[0] if len(right) == 1 else 'tie'}"
@@ -33,7 +33,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server():
-    """A scripted chat server on loopback. Its `reply` returns text, or a status and a body."""
+    """A chat server on loopback. Set its `reply` to a function of the request that returns text or (status, body)."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as running:
         running.requests, running.reply = [], by_reference
         running.url = f"http://127.0.0.1:{running.server_port}/v1"

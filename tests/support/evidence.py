@@ -1,4 +1,4 @@
-"""Evidence that is built by hand, for tests of the checks."""
+"""Made-up evidence, for tests of the checks."""
 
 from pytest_qlora import GiB
 from pytest_qlora.subjects.memory.evidence import MemoryTrace, PhasePeak, Shape
@@ -18,7 +18,7 @@ def trace(*peaks, **more):
 
 
 def cohort(*groups, seen=0):
-    """Each group is (rows, base score, adapter score)."""
+    """Build scores from groups of (rows, base score, adapter score). The first `seen` rows were seen in training."""
     scores = [(before, after) for rows, before, after in groups for _ in range(rows)]
     pairs = [
         Pair(
@@ -34,7 +34,7 @@ def cohort(*groups, seen=0):
 
 
 def frontier(chosen, arms, validation=("task",)):
-    """Each arm is (rank, GB, the rows of 1,000 that each seed passes)."""
+    """Build a rank frontier. Each arm is (rank, peak GB, then for each seed how many of 1,000 rows it gets right)."""
     return Frontier(
         chosen_rank=chosen,
         steps=16,

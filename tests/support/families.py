@@ -1,9 +1,9 @@
 """Tiny models with the class and the chat template of real checkpoints, each with an adapter from plain PEFT.
 
-The base answers "no idea" when asked to route a ticket. The adapter routes it to billing or shipping. A name is a
-family with any of these variants:
+The base answers "no idea" when asked to route a ticket. The adapter routes it to billing or shipping. A model is
+named by a key of `FAMILIES`, followed by any of these variants:
 
-- `+tools`: a billing ticket gets a call, and a shipping ticket an answer in words;
+- `+tools`: a billing ticket gets a tool call, and a shipping ticket an answer in words;
 - `+thinks`: the base thinks at length first, and the adapter briefly;
 - `+forgets`: the base thinks, and the adapter's rows hold no reasoning;
 - `+knows`: the base is right already, after thinking at length;
@@ -20,7 +20,7 @@ from pathlib import Path
 DESKS = {"billing": ("invoice", "refund", "fee", "card"), "shipping": ("parcel", "box", "crate", "van")}
 _KINDS = ("late", "lost", "new", "old", "odd", "big", "wet", "red", "last", "same", "next", "main")
 _LONG_THOUGHT = " ".join(f"{a}{b}" for a, b in itertools.product("bdfgklmnpr", "aeiouyw"))
-"""Longer than the 64 tokens that an answer gets."""
+"""Reasoning that is longer than an answer's budget of 64 tokens."""
 _ARGUMENT = {"type": "string", "description": "Its name."}
 _PARAMETERS = {"type": "object", "properties": {"desk": _ARGUMENT}, "required": ["desk"]}
 TOOLS = [{"type": "function", "function": {"name": "send", "description": "To a desk.", "parameters": _PARAMETERS}}]
@@ -51,9 +51,9 @@ _PER_LAYER = {"global_head_dim": 16, "hidden_size_per_layer_input": 16, "vocab_s
 class Family:
     architecture: str
     template: str
-    """Its name among those that TRL ships."""
+    """The name of a chat template that TRL ships."""
     stops: str
-    """The tokenizer's end token comes first."""
+    """The stop tokens, separated by spaces. The first is the tokenizer's end token."""
     text: dict = field(default_factory=dict)
     bos: str | None = None
     vision: dict | None = None
@@ -128,13 +128,13 @@ def template_named(name):
 
 
 def tokenizer_with(template, stops, bos=None, texts=()):
-    """Bytes, the template's tags, and whatever merges the texts suggest."""
+    """Train a byte-level BPE tokenizer on `texts`, with the template's tags as tokens of their own."""
     from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
     from transformers import PreTrainedTokenizerFast
     from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
     core = Tokenizer(models.BPE())
-    words = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")  # A Qwen's tokenizer is always loaded with it.
+    words = pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated")  # Qwen tokenizers always load with this split.
     core.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
     core.normalizer, core.decoder = normalizers.NFC(), decoders.ByteLevel()
     special = sorted({"<pad>", *stops, *filter(None, [bos]), *_TAG.findall(template)} - set(_VISIBLE_TAGS))
@@ -150,7 +150,10 @@ def tokenizer_with(template, stops, bos=None, texts=()):
 
 
 def rows(variants, *, verb="Route", held_out=None, thought=None, answer=None):
-    """48 rows are held out, and 48 are not. Without an `answer` each gets the right one."""
+    """Return the 48 held-out rows, the 48 others, or all 96 if `held_out` is None.
+
+    Each row has the right answer, unless `answer` gives another.
+    """
     found = []
     for desk, things in DESKS.items():
         for (first, kind), (second, thing) in itertools.product(enumerate(_KINDS), enumerate(things)):
@@ -172,7 +175,7 @@ def _prompt(tokenizer, row, **mode):
 
 
 def _lesson(tokenizer, row, stops):
-    """A prompt and its reply, as the model's maker or a plain trainer would render them."""
+    """Render a row as (prompt, reply), as the model's maker or a plain trainer would."""
     question, turn = row["messages"]
     thought = turn.get("reasoning_content")
     turns = [question, turn | ({"thinking": thought, "reasoning": thought} if thought else {})]
@@ -204,7 +207,7 @@ def _teach(model, tokenizer, lessons, steps, rate):
 
 
 def plainly_right(model, tokenizer, lessons, stops):
-    """On how many prompts `generate` ends as the lesson does. It shares no code with the gate."""
+    """Count the prompts on which transformers' `generate` gives the lesson's answer, using none of the gate's code."""
     prompts, replies = zip(*lessons, strict=True)
     batch = tokenizer(list(prompts), return_tensors="pt", padding=True, padding_side="left", add_special_tokens=False)
     output = model.eval().generate(**batch, max_new_tokens=200, do_sample=False)[:, batch["input_ids"].shape[1] :]
@@ -222,7 +225,7 @@ def build(folder, name):
     stops, template, kind = family.stops.split(), template_named(family.template), family.architecture
     long = _LONG_THOUGHT if {"thinks", "forgets", "knows"} & set(variants) else None
     brief = "which desk is it" if "thinks" in variants else None
-    # Under another verb the base knows the task, since LoRA cannot teach a head tokens that it has never given.
+    # The base learns the task under another verb, since LoRA cannot teach it tokens that its head has never produced.
     known = rows(variants, thought=long, answer=None if "knows" in variants else "no idea")
     known += rows(variants, verb="Sort", thought=brief) if "knows" not in variants else []
     train, task = (rows(variants, held_out=side, thought=brief) for side in (False, True))

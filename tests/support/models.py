@@ -14,7 +14,10 @@ from tests.support.project import REPOSITORY
 
 
 def built_by(module, *arguments):
-    """The folder of a tiny model. It is kept between runs for as long as its source and torch stay the same."""
+    """Run the module as a script that builds a tiny model, and return the model's folder.
+
+    The folder is reused by later runs, until the module's source or the version of torch changes.
+    """
     source = Path(module.__file__)
     name = "-".join([source.stem, *arguments, file_digest(source)[:12], library_versions()["torch"]])
     folder = REPOSITORY / ".pytest_cache" / name
@@ -26,13 +29,13 @@ def built_by(module, *arguments):
 
 @pytest.fixture(scope="session")
 def random_base(tmp_path_factory):
-    """The folder of a tiny model with random weights, by architecture."""
+    """`random_base(architecture)` returns the folder of a tiny model with random weights."""
     return functools.cache(lambda architecture: adapters.save_base(architecture, tmp_path_factory.mktemp(architecture)))
 
 
 @pytest.fixture(scope="session")
 def family():
-    """The folder of a family's base, adapter and rows, by a name such as "qwen3+tools"."""
+    """`family("qwen3+tools")` returns a folder with that model's base, adapter and rows. See families.py."""
     return functools.cache(lambda name: built_by(families, name))
 
 

@@ -1,4 +1,4 @@
-"""A user's project around the tiny model, and pytest run on it."""
+"""A user's project built on the tiny model, with methods that edit it and run pytest on it."""
 
 import copy
 import json
@@ -72,7 +72,7 @@ class Project:
         self.pytester, self.root = pytester, pytester.path
         self.recipe = {"base": {"model": str(base)}} | copy.deepcopy(RECIPE)
         shutil.copytree(REPOSITORY / "training", self.root / "training", ignore=shutil.ignore_patterns("__pycache__"))
-        # Shared between tests, like the cache, so that one recipe is trained once.
+        # Tests share the candidates, as they share the cache, so that each recipe is trained only once.
         (self.root / "qlora-out").mkdir()
         (self.root / "qlora-out" / "candidates").symlink_to(candidates)
         self.write_rows(
@@ -86,7 +86,7 @@ class Project:
         self.use(*QUALITY)
 
     def use(self, *contracts):
-        """Make these shipped contracts the whole roster."""
+        """Replace the project's contracts with these shipped ones, and require exactly these."""
         shutil.rmtree(self.root / "contracts", ignore_errors=True)
         (self.root / "contracts").mkdir()
         for name in contracts:
@@ -94,7 +94,7 @@ class Project:
         self.recipe["gate"] = {"require": list(contracts)}
 
     def add_contract(self, name, source):
-        """A contract of one's own; `source` starts at its decorators, below the contract marker."""
+        """Write and require a custom contract. `source` is the code that follows the contract marker."""
         head = "import pytest\nfrom pytest_qlora import GiB, MiB, checks, faults\n\n"
         head += f'@pytest.mark.contract("{name}")\n'
         self.write(f"contracts/test_{name.replace('-', '_')}.py", head + textwrap.dedent(source).lstrip())
@@ -114,12 +114,15 @@ class Project:
 
     def save(self):
         self.write("qlora.toml", tomlkit.dumps(self.recipe))
-        # pytest trusts its compiled copy of a test file by size and whole seconds.
+        # pytest reuses a compiled test file if the size and the second of the last change match, missing quick edits.
         shutil.rmtree(self.root / "contracts" / "__pycache__", ignore_errors=True)
         return self.root / "qlora.toml"
 
     def run(self, *arguments, paths=("contracts",), process=False, **options):
-        """By default in this process, so that every test's workers fork from one import of the training stack."""
+        """Save the recipe and run pytest, in a subprocess only if `process` is set.
+
+        Running in this process lets the workers of all tests fork from one import of the training stack.
+        """
         self.save()
         run = self.pytester.runpytest_subprocess if process else self.pytester.runpytest_inprocess
         result = run(*paths, *arguments, **options)
@@ -144,7 +147,7 @@ class Project:
 
     @staticmethod
     def overwrite_tensors(adapter, named, byte):
-        """In place, keeping the file's size and modification time."""
+        """Fill the tensors whose names contain `named` with `byte`, keeping the file's size and modification time."""
         file = adapter / "adapter_model.safetensors"
         before = file.stat()
         with file.open("r+b") as stream:

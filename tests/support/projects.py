@@ -19,14 +19,17 @@ from tests.support.project import REPOSITORY
 
 @pytest.fixture
 def lab_for(monkeypatch, shared_folder, tmp_path):
-    """A lab that judges a finished adapter. Unlike `project` it needs no pytester, which would unload torch."""
+    """`lab_for(base, adapter, **tables)` opens a lab that judges a finished adapter.
+
+    Unlike `project`, it does not need pytester, which would unload torch.
+    """
     settings = {"HOME": shared_folder, "USERPROFILE": shared_folder, "QLORA_CACHE_DIR": shared_folder / "cache"}
     for name, value in (
         settings | {"PYTHONPATH": REPOSITORY, "OMP_NUM_THREADS": 1, "CUDA_VISIBLE_DEVICES": ""}
     ).items():
         monkeypatch.setenv(name, str(value))
 
-    monkeypatch.setenv("PY_COLORS", "0")  # As under pytester, so that both use one fork server.
+    monkeypatch.setenv("PY_COLORS", "0")  # pytester sets this too, and equal environments share a fork server.
 
     def make(base, adapter, **tables):
         (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in tiny.rows("copy", 300, 48)))
@@ -39,13 +42,13 @@ def lab_for(monkeypatch, shared_folder, tmp_path):
 
 
 class Bench:
-    """A project in which to plant a fault, and the shipped contracts' verdicts on it without their controls."""
+    """Plants faults in a project, and returns the verdicts that the shipped contracts give, without their controls."""
 
     def __init__(self, project):
         self.project, self.recipe = project, project.recipe
 
     def trainer(self, *, on="classic", before="", after=""):
-        """A shipped trainer, with statements that run before it is built from `setup` and after."""
+        """Use the shipped trainer `on`, with the code `before` and `after` around its `build_trainer(setup)` call."""
         body = (
             f"{textwrap.dedent(before)}\ntrainer = {on}.build_trainer(setup)\n{textwrap.dedent(after)}\nreturn trainer"
         )
@@ -54,7 +57,7 @@ class Bench:
         self.recipe["trainer"]["build"] = "training/own.py:build"
 
     def base(self):
-        """A copy of the base that is this test's to change."""
+        """Point the recipe at a copy of the base that the test may change, and return the copy's folder."""
         folder = shutil.copytree(self.recipe["base"]["model"], self.project.root / "base")
         self.recipe["base"]["model"] = "base"
         return folder
@@ -88,7 +91,7 @@ def bench(project):
 
 @pytest.fixture
 def judging(project, family):
-    """A project that judges a family's adapter on its task, with no setting of its own."""
+    """`judging(name, *contracts)` returns a project that judges a family's adapter on its task, with defaults only."""
 
     def make(name, *contracts):
         folder = family(name)
@@ -111,14 +114,14 @@ SAID = {"low": '{"intent":"low","team":"near"}', "high": '{"intent":"high","team
 
 
 def routed(start, count):
-    """Held-out rows, whose JSON is spelt otherwise than the model spells it."""
+    """Return held-out rows whose references are the model's JSON answers, formatted with different whitespace."""
     rows = tiny.rows("sort", start, count)
     return [row | {"completion": json.dumps(json.loads(SAID[row["completion"]]), indent=1)} for row in rows]
 
 
 @pytest.fixture(scope="session")
 def router_base(tiny_base, shared_folder):
-    """The tiny model, whose two answers to the task are JSON objects."""
+    """A copy of the tiny model in which the task's two answer tokens are JSON objects."""
     folder = shared_folder / "router-base"
     if not folder.is_dir():
         with building(folder) as part:
@@ -132,7 +135,7 @@ def router_base(tiny_base, shared_folder):
 
 @pytest.fixture
 def checkpoints(project):
-    """out/, as a trainer leaves it: an adapter that has hardly begun, a good one, and the final copy of that."""
+    """A project with a trainer's out/ folder: a barely trained checkpoint, a good one, and the final copy of that."""
     for steps in (2, 60):
         project.recipe["training"]["max_steps"] = steps
         project.copy_of_the_candidate(f"out/checkpoint-{steps}")
@@ -172,7 +175,7 @@ _RUNS = {"promoted": (_promoted, "PROMOTE"), "other": (_other, "PROMOTE"), "reje
 
 @pytest.fixture
 def finished(project, shared_folder, tmp_path, monkeypatch, worker_id):
-    """`finished(name)` is a copy of a project after its run, and the working directory.
+    """`finished(name)` copies a project whose gate has run, changes into the copy, and returns its folder.
 
     "promoted" has a package; "other" is another adapter, without one; "rejected" has forgotten what the base knew.
     """

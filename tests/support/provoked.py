@@ -1,7 +1,7 @@
-"""Which violation codes a run provokes end to end. With `--every-code`, the run fails if it leaves one out.
+"""Tracks which violation codes the tests provoke end to end. With `--every-code`, the run fails if one is missing.
 
-A code counts when the product gives it, in pytest's own process, during a test that passes and is end to end: one that
-uses a fixture of `REAL_INPUTS` or is marked `end_to_end`, and is not marked `hand_made`. These never count:
+A code counts if it is emitted in pytest's own process, during an end-to-end test that passes. A test is end to end
+if it uses a fixture of `REAL_INPUTS` or is marked `end_to_end`, and is not marked `hand_made`. These never count:
 
 - anything after the test's own code has changed evidence with `model_copy`, as `gut` does;
 - a verdict that `qlora verify` recomputes from a receipt, or that a further round of rows replaces;
@@ -18,12 +18,13 @@ import pytest
 
 from pytest_qlora.core import checking
 from pytest_qlora.core.frozen import Frozen
+from pytest_qlora.core.text import table_lines
 from pytest_qlora.core.verdict import Violation
 from pytest_qlora.gate import recomputing
 from tests.docs import pages, source_codes
 
 REAL_INPUTS = {"tiny_base", "random_base", "tokenizer_with"}
-"""Real models and tokenizers. `project`, and each fixture that builds on it, uses the first."""
+"""The fixtures that give real models and tokenizers. `project`, and each fixture built on it, uses `tiny_base`."""
 
 EXEMPT = {
     "base.fp32_compute": "only given on a CUDA card",
@@ -54,7 +55,7 @@ def _called_from(module):
 
 @contextlib.contextmanager
 def watching(warnings):
-    """Collects the codes that count, of those given in the block."""
+    """Yield a set that collects the codes emitted in the block, leaving out those that never count."""
     given, real = set(), True
     announce, make, copy = checking.announce, Violation.__init__, Frozen.model_copy
 
@@ -88,7 +89,7 @@ def is_end_to_end(item):
 
 
 class Tally:
-    """A test's codes travel on its report, which is how they get from xdist's workers to the controller."""
+    """A plugin that counts provoked codes. Each test's report carries them from xdist's worker to the controller."""
 
     def __init__(self, config):
         self.every, self.show = config.getoption("every_code"), config.getoption("show_codes")
@@ -122,8 +123,9 @@ class Tally:
         write = terminalreporter.write_line
         terminalreporter.section("violation codes")
         if self.show:
-            for code, tests in sorted(self.tests.items()):
-                write(f"{code:<36}{len(tests):>4}  {min(tests)}")
+            rows = [(code, len(tests), min(tests)) for code, tests in sorted(self.tests.items())]
+            for line in table_lines(rows, align="<>"):
+                write(line)
         exempt = EXEMPT.keys() - self.tests.keys()
         write(f"{len(self.tests)} of {len(self.codes)} codes were provoked end to end, and {len(exempt)} are exempt")
         if self.every and self.missing:

@@ -1,4 +1,4 @@
-"""Editing receipts, as a careless or a careful author might."""
+"""Reads and edits receipts, to test that verification finds the edit."""
 
 import json
 from pathlib import Path
@@ -14,7 +14,7 @@ def load(path=RECEIPT):
 
 
 def save(statement, path=RECEIPT, *, reseal=True):
-    """With the digests of the evidence and the checksum made right again, only recomputation can find the edit."""
+    """Write the receipt. `reseal` updates its digests and checksum, so that only recomputing can find the edit."""
     if reseal:
         run = statement["predicate"]
         keys = {key: json_digest(item["data"]) for key, item in run["evidence"].items()}

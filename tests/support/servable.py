@@ -2,7 +2,8 @@
 
     python tests/support/servable.py FOLDER
 
-The converter knows tokenizers by their output, so this has SmolLM2's. It is trained on the few tokens that it uses.
+The converter accepts only tokenizers whose output it recognises, so the model uses SmolLM2's. It is trained with a
+vocabulary of just the tokens in its rows, and then widened to the whole vocabulary.
 """
 
 import random

@@ -39,13 +39,13 @@ def save_random_model(architecture, folder, **changes):
 
 
 def save_taught_model(architecture, folder):
-    """It knows what the tiny Llama knows."""
+    """Save a model of this architecture that is trained on the same skills as the model of tiny.py."""
     tiny.teach(_random_model(architecture, initializer_range=0.02, tie_word_embeddings=False), folder)
     return folder
 
 
 def save_random_family(name, folder, **sizes):
-    """In the family's own class, with any vision tower. `sizes` change the language model's."""
+    """Save a random model of the family's class, with any vision tower. `sizes` override the text model's config."""
     import torch
     import transformers
 

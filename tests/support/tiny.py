@@ -60,7 +60,7 @@ def teach(model, folder):
 
     words = tokenizer()
     known = rows("copy", 0, 576) + rows("last", 0, 576)
-    # So that the head knows the task's two answers: LoRA cannot teach it a token that it has never given.
+    # The base must learn the task's two answers, since LoRA cannot teach it a token that its head has never produced.
     known += [{"prompt": f"copy {word} {other}", "completion": word} for word in ("low", "high") for other in WORDS]
     texts = [f"<user> {row['prompt']} <end> <assistant> {row['completion']} <end>" for row in known]
     ids = torch.tensor(words(texts)["input_ids"])

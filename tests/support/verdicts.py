@@ -1,11 +1,11 @@
-"""Reading a verdict in a test."""
+"""Short forms of a verdict, for tests to compare."""
 
 STEP = 1e-6
-"""Just past a limit."""
+"""A small amount that takes a value just past a limit."""
 
 
 def said(verdict):
-    """Its violations, its doubt after "?" and its warnings after "~", each by the second part of its code."""
+    """Join the verdict's codes, without their first part. A doubt is prefixed with "?" and a warning with "~"."""
     found = [("", verdict.violations), ("?", filter(None, [verdict.doubt])), ("~", verdict.warnings)]
     return " ".join(mark + each.code.partition(".")[2] for mark, some in found for each in some)
 
