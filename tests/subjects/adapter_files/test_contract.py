@@ -250,7 +250,7 @@ def test_a_folder_of_checkpoints_says_where_the_adapter_is(check, adapter):
         check(adapter.parent)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_command_needs_no_project_and_only_the_base_config(adapter, base, tmp_path):
     (tmp_path / "bare").mkdir()
     shutil.copy(base / "config.json", tmp_path / "bare")
