@@ -112,7 +112,7 @@ class Unsaved(Frozen):
 
 
 class UnsavedJob(Job[Unsaved]):
-    runs = "pytest_qlora.subjects.adapter_files.worker.audit:list_unsaved"
+    runs = "pytest_qlora.subjects.adapter_files.worker.unsaved:list_unsaved"
     evidence = Unsaved
 
     model: ModelSpec

@@ -1,9 +1,11 @@
-"""Read an adapter's tensors and tokenizer without loading its base, and find trained weights that are not saved."""
+"""Read an adapter's tensors and tokenizer without loading its base.
+
+`qlora check` runs this without bitsandbytes, so it must import nothing that trains.
+"""
 
 import dataclasses
 import json
 import pickle
-import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any
 
 import torch
 from jinja2 import TemplateError
-from peft import PEFT_TYPE_TO_CONFIG_MAPPING, get_peft_model_state_dict
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
@@ -24,7 +26,7 @@ from pytest_qlora.data.base_files import has_tokenizer, weight_files
 from pytest_qlora.data.fingerprint import stored_tensors
 from pytest_qlora.data.model_folder import declared_stop_tokens, read_settings
 from pytest_qlora.lab.worker.layout import Unbuildable, layout
-from pytest_qlora.subjects.adapter_files.evidence import AdapterAuditJob, Contents, Tokens, Unsaved, UnsavedJob
+from pytest_qlora.subjects.adapter_files.evidence import AdapterAuditJob, Contents, Tokens
 
 Tensors = dict[str, Any]
 
@@ -79,24 +81,6 @@ def audit(job: AdapterAuditJob) -> Contents:
         if "layout" in found and not (found["not_finite"] or found["layout"].misshapen or base_changing_init(config)):
             found["already_in_base"] = _already_in_base(config, tensors, base)
     return Contents(**found)
-
-
-def list_unsaved(job: UnsavedJob) -> Unsaved:
-    """Build the recipe's trainer, and list the parameters that it trains but PEFT would not save."""
-    # `qlora check` imports this module with bitsandbytes hidden, and these imports need it.
-    from pytest_qlora.lab.worker.load import load_base
-    from pytest_qlora.lab.worker.trainer import BRIEF, build_trainer, encode_rows, training_tokenizer
-
-    spec = job.trainer.with_training(**BRIEF)
-    tokenizer = training_tokenizer(job.model, spec)
-    rows = encode_rows(job.rows.read(), tokenizer, spec)
-    with tempfile.TemporaryDirectory() as scratch:
-        model = build_trainer(spec, load_base(job.model), tokenizer, rows, None, Path(scratch)).model
-    # Tensors are compared by storage, because PEFT renames the ones that it saves.
-    saved = {tensor.data_ptr() for tensor in get_peft_model_state_dict(model).values()}
-    return Unsaved(
-        names=[name for name, p in model.named_parameters() if p.requires_grad and p.data_ptr() not in saved]
-    )
 
 
 def _unpickle(file: Path) -> Tensors:
