@@ -91,7 +91,8 @@ def test_a_cache_that_cannot_be_written_is_named(project, qlora, monkeypatch):
 
 
 @pytest.mark.thorough
-def test_a_gate_on_a_full_disk_shows_no_traceback(project):
+def test_a_gate_on_a_full_disk_shows_no_traceback(project, monkeypatch):
+    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)  # coverage itself would print one.
     project.save()
     done = subprocess.run(
         [sys.executable, "-B", "-m", "pytest", "contracts", "--qlora-gate", "--capture=sys"],
