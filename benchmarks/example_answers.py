@@ -19,6 +19,7 @@ from statistics import fmean
 
 import torch
 from peft import PeftModel
+from tabulate import tabulate
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 ROOT = Path(__file__).parents[1]
@@ -90,12 +91,11 @@ def main():
                 before = figures(rows, answers(model, tokenizer, chats, args.new, args.batch))
             after = figures(rows, answers(model, tokenizer, chats, args.new, args.batch))
             print(f"{name}, {'with' if system else 'without'} the system prompt")
-            for what, had in before.items():
-                kept = "nothing to keep"
-                if had:
-                    shares.append(after[what] / had)
-                    kept = f"{shares[-1]:.0%} kept"
-                print(f"  {what:<20} base {had:>5.3g}  adapter {after[what]:>5.3g}  {kept}", flush=True)
+            kept = {what: after[what] / had for what, had in before.items() if had}
+            shares += kept.values()
+            table = [(what, had, after[what], kept.get(what)) for what, had in before.items()]
+            formats = ("", ".3g", ".3g", ".0%")
+            print(tabulate(table, ["", "base", "adapter", "kept"], floatfmt=formats, missingval="-"), flush=True)
     print(f"least kept: {min(shares):.0%}")
 
 

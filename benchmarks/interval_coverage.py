@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 from scipy import stats
+from tabulate import tabulate
 
 from pytest_qlora.stats.intervals import bounded_mean_interval
 
@@ -22,14 +23,15 @@ CHANGES = {
 
 
 def main(samples):
-    print(f"{'change per row':<30}{'rows':>5}{'ours':>8}{'t':>8}")
+    table = []
     for name, (mean, draw) in CHANGES.items():
         for rows in (20, 100):
             drawn = [draw(rows) for _ in range(samples)]
             ours = np.mean([bounded_mean_interval(values, -1, 1)[0] > mean for values in drawn])
             margin = stats.t.ppf(0.975, rows - 1) / np.sqrt(rows)
             student = np.mean([values.mean() - margin * values.std(ddof=1) > mean for values in drawn])
-            print(f"{name:<30}{rows:>5}{ours:>8.1%}{student:>8.1%}")
+            table.append((name, rows, ours, student))
+    print(tabulate(table, ["change per row", "rows", "ours", "t"], floatfmt=".1%"))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tabulate import tabulate
 from transformers import AutoConfig
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -35,8 +36,8 @@ def rule_of_thumb(row, parameters):
 
 def report(title, rows):
     """Print the errors on these rows. Return whether every prediction and limit was met."""
-    print(f"\n{title}\n{'':<58}{'measured':>9}{'allocated':>11}{'reserved':>10}{'rule of thumb':>15}")
-    errors, sound = {"allocated": [], "reserved": [], "rule of thumb": []}, True
+    print(f"\n{title}", flush=True)
+    table, errors, sound = [], {"allocated": [], "reserved": [], "rule of thumb": []}, True
     for row in rows:
         with tempfile.TemporaryDirectory() as folder:
             planner = open_planner(None, reference.write_recipe(Path(folder), row), None, reference.lengths_of(row), [])
@@ -46,21 +47,21 @@ def report(title, rows):
         shape = f"{batch} x {max(row['lengths'])}"
         liger, ddp = row["recipe"]["training"].get("use_liger_kernel", False), "processes" in row
         trainer = row["trainer"] + ", Liger" * liger + ", DDP" * ddp
-        line = f"{row['model']:<24}{reference.card_of(row):<6}{trainer:<16}{shape:<12}"
+        figures, capped = [None] * 4, None
         if survived:
             allocated = reference.measured_peak(row, "allocated")
             errors["allocated"].append(peak.allocated_bytes / allocated - 1)
             errors["reserved"].append(peak.reserved_bytes / reference.measured_peak(row, "reserved") - 1)
             errors["rule of thumb"].append(rule_of_thumb(row, prediction.parameters) / allocated - 1)
-            line += f"{allocated / GiB:>5.2f} GiB" + "{:>+11.2%}{:>+10.2%}{:>+15.0%}".format(
-                *(e[-1] for e in errors.values())
-            )
+            figures = [allocated / GiB, *(found[-1] for found in errors.values())]
             sound &= prediction.trainable_parameters == row["measured"]["trainable"]
         if row["allocator_cap_bytes"]:
             verdict = fit_of(peak.used_bytes, capacity)
             sound &= (verdict != "oom") == survived
-            line += f"  capped: {row['measured']['outcome']}; predicted {verdict}"
-        print(line, flush=True)
+            capped = f"{row['measured']['outcome']}; predicted {verdict}"
+        table.append((row["model"], reference.card_of(row), trainer, shape, *figures, capped))
+    headers = ["model", "card", "trainer", "batch", "measured GiB", *errors, "with capped memory"]
+    print(tabulate(table, headers, floatfmt=("", "", "", "", ".2f", "+.2%", "+.2%", "+.0%")))
     for kind, found in errors.items():
         median, worst = statistics.median(map(abs, found)), max(map(abs, found))
         met = kind not in LIMITS or (median <= LIMITS[kind][0] and worst <= LIMITS[kind][1])

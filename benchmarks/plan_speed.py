@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import psutil
+from tabulate import tabulate
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -46,7 +47,8 @@ def cost(command):
 def speed(folder):
     seventy = next(row["config"] for row in reference.own_rows() if row["model"] == "llama-3.1-70b")
     baseline = cost([sys.executable, "-c", "import bitsandbytes; from trl import SFTTrainer"])[0]
-    print(f"importing the training stack: {baseline:.1f} s")
+    print(f"importing the training stack: {baseline:.1f} s", flush=True)
+    table = []
     for name, config, options in (
         ("7B, the answer", reference.QWEN_7B, ["--no-alternatives"]),
         ("7B, with alternatives", reference.QWEN_7B, ["--gpu", "L4"]),
@@ -54,16 +56,16 @@ def speed(folder):
         ("70B, with alternatives", seventy, ["--gpu", "H100"]),
     ):
         cpu, wall, most = cost([*PLAN, str(reference.write_base(folder, config)), *options])
-        print(
-            f"{name:<24}{cpu:5.1f} s ({cpu / baseline:.1f} x the import; wall {wall:.0f} s), {most / GiB:.2f} GiB",
-            flush=True,
-        )
+        table.append((name, cpu, cpu / baseline, wall, most / GiB))
+    headers = ["plan", "CPU seconds", "times the import", "wall seconds", "GiB"]
+    print(tabulate(table, headers, floatfmt=("", ".1f", ".1f", ".0f", ".2f")), end="\n\n", flush=True)
 
 
 def alternatives(folder):
     base = str(reference.write_base(folder, reference.QWEN_7B))
     heavy = ["training.per_device_train_batch_size=4", "training.activation_checkpointing=false"]
     classic = [f"trainer.build={reference.REPOSITORY}/training/classic.py:build_trainer", heavy[0]]
+    table = []
     for gpu, given in (("L4", []), ("4090", heavy), ("L4", classic)):
         advice = open_planner(base, None, gpu, None, given).advice(every_change=True, other_cards=False)
         for change in filter(None, [advice.largest_batch, advice.longest_rows, *advice.changes]):
@@ -73,8 +75,9 @@ def alternatives(folder):
                 settings = given + [f"{key}={value}" for key, value in change.settings.items()]
             planner = open_planner(base, None, gpu, None, settings)
             traced = planner.predictions[0].peak_on(0).used_bytes
-            error = change.needed_bytes / traced - 1
-            print(f"{gpu:<6}{change.what:<28}{traced / GiB:6.2f} GiB in full; extrapolated {error:+.1%}", flush=True)
+            table.append((gpu, change.what, traced / GiB, change.needed_bytes / traced - 1))
+    headers = ["card", "change", "GiB, traced in full", "error of the extrapolation"]
+    print(tabulate(table, headers, floatfmt=("", "", ".2f", "+.1%"), disable_numparse=[0]))
 
 
 if __name__ == "__main__":

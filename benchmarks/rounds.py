@@ -10,6 +10,7 @@ import functools
 import sys
 
 import numpy as np
+from tabulate import tabulate
 
 from pytest_qlora import checks
 from pytest_qlora.stats.paired import Paired
@@ -57,14 +58,15 @@ def outcome(kinds, limit, *, adjusted):
 def main(samples):
     random = np.random.default_rng(0)
     Paired.rows_to_decide = lambda *_: None  # It only serves a message, and would take most of the time.
-    print(f"{'adapter':<36}{'held':>8}{'violated':>10}{'mean rows':>11}{'held, unadjusted':>18}")
+    table = []
     for name, (rows, limit, lost, won) in CASES.items():
         found = []
         for kinds in random.choice(3, (samples, rows), p=[lost, won, 1 - lost - won]):
             (ours, used), (plain, _) = (outcome(kinds, limit, adjusted=adjusted) for adjusted in (True, False))
             found.append((ours == "held", ours == "violated", used, plain == "held"))
-        held, violated, used, unadjusted = np.mean(found, axis=0)
-        print(f"{name:<36}{held:>8.1%}{violated:>10.1%}{used:>11.0f}{unadjusted:>18.1%}", flush=True)
+        table.append((name, *np.mean(found, axis=0)))
+    headers = ["adapter", "held", "violated", "mean rows", "held, unadjusted"]
+    print(tabulate(table, headers, floatfmt=("", ".1%", ".1%", ".0f", ".1%")))
 
 
 if __name__ == "__main__":
